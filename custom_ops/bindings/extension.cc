@@ -1,0 +1,159 @@
+// The Python extension. It uses only Python's stable ABI and no Paddle header, so that one build
+// serves every version of both.
+#include <Python.h>
+
+#include <cstring>
+
+#include "bindings/entry.h"
+#include "bindings/views.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+
+namespace optext {
+namespace {
+
+PyObject* refused_error;
+
+void fail(PyObject* type, const char* message) {
+  PyErr_SetString(type, message);
+  throw PythonError{};
+}
+
+// Each update is a tuple of its tensors by role, then an object whose `packed` is its Settings.
+void read_updates(PyObject* list, const Viewer& view, std::vector<Update>& updates) {
+  const Owned packed_name = own(PyUnicode_InternFromString("packed"));
+  updates.resize(PyList_Size(list));
+  for (size_t index = 0; index < updates.size(); ++index) {
+    PyObject* fields = PyList_GetItem(list, index);
+    if (!fields || PyTuple_Size(fields) != kRoles + 1) fail(PyExc_TypeError, "malformed update");
+    for (int role = 0; role < kRoles; ++role) {
+      updates[index].views[role] = view(PyTuple_GetItem(fields, role));
+    }
+    const Owned packed = own(PyObject_GetAttr(PyTuple_GetItem(fields, kRoles), packed_name.get()));
+    if (PyBytes_Size(packed.get()) != sizeof(Settings)) {
+      fail(PyExc_RuntimeError, "the compiled kernels are stale: reinstall paddle_opt_ext");
+    }
+    std::memcpy(&updates[index].settings, PyBytes_AsString(packed.get()), sizeof(Settings));
+  }
+}
+
+PyObject* run(PyObject* arguments) {
+  PyObject *describe, *capsule, *is_dense, *list, *sums, *workspace, *rate, *found_inf, *loss_scale;
+  long long clip_groups;
+  unsigned long long stream;
+  int measure, skip_nonfinite;
+  Request request{};
+  if (!PyArg_ParseTuple(arguments, "(OOO)O!LOOdOOOppiiK", &describe, &capsule, &is_dense,
+                        &PyList_Type, &list, &clip_groups, &sums, &workspace, &request.rate, &rate,
+                        &found_inf, &loss_scale, &measure, &skip_nonfinite, &request.first_stage,
+                        &request.last_stage, &stream)) {
+    return nullptr;
+  }
+  const Viewer view(describe, capsule, is_dense);
+  std::vector<Update> updates;
+  read_updates(list, view, updates);
+  request.updates = updates.data();
+  request.count = updates.size();
+  request.clip_groups = clip_groups;
+  request.sums = view(sums);
+  request.workspace = view(workspace);
+  request.device_rate = view(rate);
+  request.found_inf = view(found_inf);
+  request.loss_scale = view(loss_scale);
+  request.measure = measure;
+  request.skip_nonfinite = skip_nonfinite;
+  request.stream = reinterpret_cast<void*>(static_cast<uintptr_t>(stream));
+
+  Outcome outcome;
+  PyThreadState* thread = PyEval_SaveThread();
+  run_request(&request, &outcome);
+  PyEval_RestoreThread(thread);
+
+  if (outcome.status == Outcome::kFailed) fail(PyExc_RuntimeError, outcome.message);
+  if (outcome.status != Outcome::kRefused) return PyLong_FromLongLong(outcome.workspace_bytes);
+  const long long tensor = outcome.tensor;
+  PyErr_SetObject(refused_error, own(Py_BuildValue("(Ls)", tensor, outcome.message)).get());
+  return nullptr;
+}
+
+PyObject* entry_point(PyObject*) {
+  return PyLong_FromVoidPtr(reinterpret_cast<void*>(Entry{run_request}));
+}
+
+PyObject* instruction_sets(PyObject*) {
+  Owned names = own(PyList_New(0));
+  for (const std::string& name : cpu::instruction_sets()) {
+    if (PyList_Append(names.get(), own(PyUnicode_FromString(name.c_str())).get())) return nullptr;
+  }
+  return names.release();
+}
+
+PyObject* instruction_set(PyObject* arguments) {
+  const char* name = nullptr;
+  if (!PyArg_ParseTuple(arguments, "|s", &name)) return nullptr;
+  if (name && !cpu::use_instruction_set(name)) {
+    return PyErr_Format(PyExc_ValueError, "this CPU has no instruction set '%s'", name);
+  }
+  return PyUnicode_FromString(cpu::instruction_set().c_str());
+}
+
+PyObject* threads(PyObject* arguments) {
+  int count = 0;
+  if (!PyArg_ParseTuple(arguments, "|i", &count)) return nullptr;
+  if (count > 0) cpu::set_thread_count(count);
+  return PyLong_FromLong(cpu::thread_count());
+}
+
+#ifdef OPTEXT_WITH_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+PyObject* is_capturing(PyObject* arguments) {
+  unsigned long long stream;
+  if (!PyArg_ParseTuple(arguments, "K", &stream)) return nullptr;
+  if constexpr (kHasCuda) {
+    if (cuda::is_capturing(reinterpret_cast<void*>(static_cast<uintptr_t>(stream)))) Py_RETURN_TRUE;
+  }
+  Py_RETURN_FALSE;
+}
+
+template <PyObject* (*kFunction)(PyObject*)>
+PyObject* guarded(PyObject*, PyObject* arguments) {
+  try {
+    return kFunction(arguments);
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+}
+
+PyMethodDef methods[] = {
+    {"run", guarded<run>, METH_VARARGS,
+     "Runs a step and returns 0, or runs nothing and returns the workspace bytes it needs."},
+    {"entry_point", guarded<entry_point>, METH_VARARGS, "The address that the op calls."},
+    {"instruction_sets", guarded<instruction_sets>, METH_VARARGS, "Those that this CPU runs."},
+    {"instruction_set", guarded<instruction_set>, METH_VARARGS, "Gets or sets the one in use."},
+    {"threads", guarded<threads>, METH_VARARGS, "Gets or sets the number of threads."},
+    {"is_capturing", guarded<is_capturing>, METH_VARARGS, "Whether a stream records a graph."},
+    {}};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_kernels", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace optext
+
+PyMODINIT_FUNC PyInit__kernels() {
+  using namespace optext;
+  Owned module(PyModule_Create(&definition));
+  refused_error = PyErr_NewException("_kernels.Refused", PyExc_ValueError, nullptr);
+  if (!module || !refused_error) return nullptr;
+  if (PyObject_SetAttrString(module.get(), "Refused", refused_error) ||
+      PyModule_AddIntConstant(module.get(), "has_cuda", kHasCuda)) {
+    return nullptr;
+  }
+  return module.release();
+}

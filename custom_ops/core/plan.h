@@ -1,0 +1,109 @@
+// The work of one step: checked addresses, cut into items that threads or CUDA blocks can take.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/request.h"
+
+#ifdef __CUDACC__
+#define OPTEXT_SHARED __host__ __device__ __forceinline__
+#else
+#define OPTEXT_SHARED inline __attribute__((always_inline))
+#endif
+
+namespace optext {
+
+// Items have fixed sizes and their sums are combined in a fixed order, so the number of threads
+// never changes a result.
+constexpr int64_t kChunk = 16384;    // elements in an item
+constexpr int64_t kGroup = 32;       // elements that share an int8 scale
+constexpr int64_t kPanel = 1024;     // columns in an item of column sums
+constexpr int64_t kBlockTile = 256;  // Adam-mini blocks in an item
+constexpr int64_t kScalarBytes = 192;
+
+// What a pass has one item for.
+enum Domain { kChunks, kLineTiles, kBlockTiles, kTensors, kOnce };
+
+OPTEXT_SHARED int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+OPTEXT_SHARED int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Adam-mini sums each row or column in segments, and adds those up afterwards.
+struct LinePlan {
+  int64_t length;  // of a line in this shard
+  int64_t segments, segment_length;
+  int64_t pieces_per_tile;  // row segments in an item
+  int64_t blocks;
+  int64_t partials, factors;  // byte offsets in the workspace
+  int64_t block_sums;         // index in the sums
+};
+
+struct Job {
+  void* data[kRoles];
+  int64_t size;
+  Settings settings;
+  int64_t first_item[kTensors];
+  LinePlan lines;
+  Dtype grad;
+  bool plain;  // aligned, and without the options that only the general loop handles
+};
+
+// All that a pass needs. Its pointers are valid where the kernels run.
+struct Context {
+  const Job* jobs;
+  int64_t count, clip_groups;
+  char* workspace;
+  char* scalars;
+  double* chunk_sums;  // two for each chunk
+  double* sums;
+  double rate;
+  const double* device_rate;
+  const bool* found_inf;
+  const float* loss_scale;
+  bool measure, skip_nonfinite;
+
+  OPTEXT_SHARED double& clip_total(int64_t group) const { return sums[kHeaderSize + group]; }
+  OPTEXT_SHARED double& sum(TensorSum kind, int64_t tensor) const {
+    return sums[kHeaderSize + clip_groups + kind * count + tensor];
+  }
+  OPTEXT_SHARED bool skipped() const { return sums[kSkipped] != 0; }
+  OPTEXT_SHARED double unscale() const { return loss_scale ? 1.0 / *loss_scale : 1.0; }
+};
+
+struct Refusal : std::runtime_error {
+  Refusal(int64_t index, const std::string& why) : std::runtime_error(why), tensor(index) {}
+  int64_t tensor;
+};
+
+class Plan {
+ public:
+  // Throws Refusal unless every tensor is what its settings call for.
+  explicit Plan(const Request& request);
+
+  // The number of the first item of job `index`; `index` may be one past the last job.
+  int64_t first_item(Domain domain, int64_t index) const;
+  // The caller makes `jobs` readable by the kernels; the workspace starts with room for a copy.
+  Context context(const Job* readable_jobs) const;
+
+  const Request& request;
+  std::vector<Job> jobs;
+  int64_t workspace_bytes = 0;
+  bool has_elements = false, has_blocks = false, has_caution = false, has_trust = false;
+  bool has_double = false;
+
+ private:
+  int64_t reserve(int64_t bytes);
+  void add(const Update& update);
+  int64_t plan_lines(Job& job);
+
+  int64_t items_[kTensors] = {};
+  int64_t sums_size_, scalars_, chunk_sums_;
+};
+
+int64_t block_count(const Settings& settings);
+
+// The one gate between a caller's tensors and the kernels.
+void check_request(const Request& request);
+
+}  // namespace optext

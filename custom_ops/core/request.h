@@ -1,0 +1,151 @@
+// What a caller hands to the kernels. Plain data, so that separately built libraries can share it.
+// paddle_opt_ext/batch.py mirrors the enums, Settings and the layout of the sums.
+#pragma once
+
+#include <cstdint>
+
+namespace optext {
+
+enum class Dtype : int32_t {
+  kAbsent,
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBfloat16,
+  kInt8,
+  kUint8,
+  kInt16,
+  kInt64,
+  kBool,
+  kOther
+};
+
+// The numbers are DLPack's.
+enum class Memory : int32_t { kOther = 0, kCpu = 1, kCuda = 2, kCudaPinned = 3 };
+
+// A tensor as it is at this step.
+struct View {
+  void* data = nullptr;
+  int64_t size = 0;
+  uint64_t shape_hash = 0;
+  Dtype dtype = Dtype::kAbsent;
+  Memory memory = Memory::kOther;
+  int32_t device = 0;
+  bool contiguous = false;
+
+  void set_shape(const int64_t* extents, int64_t rank) {
+    size = 1;
+    shape_hash = 0;
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      size *= extents[axis];
+      shape_hash = (shape_hash + static_cast<uint64_t>(extents[axis]) + 1) * 0x9e3779b97f4a7c15u;
+    }
+  }
+};
+
+enum class Rule : int64_t { kAdamW, kAdamMini, kLamb };
+
+// The parameter's dtype together with what adds precision to it.
+enum class Weights : int64_t {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBfloat16,
+  kFloat16Master,
+  kBfloat16Master,
+  kSplit32,
+  kSplit24,
+  kStochastic
+};
+
+enum class Moments : int64_t { kFull, kBfloat16, kInt8 };
+
+enum class Clip : int64_t { kNone, kGlobalNorm, kNorm, kValue };
+
+// One parameter's options. Every field takes eight bytes, so there is no padding to agree on.
+struct Settings {
+  Rule rule;
+  Weights weights;
+  Moments moments;
+  int64_t total_size;  // over all shards
+  int64_t noise_key;
+  double rate_scale, beta1, beta2, epsilon, weight_decay;
+  double peak_rate;  // for corrected weight decay; 0 turns it off
+  double l1, l2;
+  int64_t amsgrad, caution, maximize;
+
+  Clip clip;
+  int64_t clip_group;          // tensors with one number share one global norm; 0 is the rest
+  double clip_low, clip_high;  // the two norm clips use clip_high alone
+
+  // Lamb
+  int64_t adapt;
+  double norm_low, norm_high, trust_limit;
+
+  // Adam-mini. The tensor is a matrix whose rows or columns are `lines`, of which this shard
+  // holds `local_lines` from `first_line` on. Blocks repeat in a pattern: `heads` blocks of
+  // `head_width` lines, then `singles` blocks of one line.
+  int64_t by_column, lines, first_line, local_lines, head_width, heads, singles;
+};
+
+enum Role {
+  kParam,
+  kGrad,
+  kMaster,
+  kMoment1,
+  kMoment1Scale,
+  kMoment2,
+  kMoment2Scale,
+  kMoment2Max,
+  kMoment2MaxScale,
+  kStep,
+  kRoles
+};
+
+struct Update {
+  View views[kRoles];
+  Settings settings;
+};
+
+// A step runs these in order. Only the last one writes to parameters and state. Between two stages
+// a distributed caller adds up the sums of all ranks.
+enum Stage { kMeasure, kCount, kNorm, kApply };
+
+// The float64 buffer `sums` holds a header, one total of squared gradients for each clip group,
+// one row for each TensorSum with an entry for each tensor, and then Adam-mini's block sums.
+enum Header { kSkipped, kGradNorm, kHeaderSize };
+enum TensorSum {
+  kGradSquares,
+  kAgreeing,
+  kWeightSquares,
+  kUpdateSquares,
+  kTrustRatio,
+  kTensorSums
+};
+
+struct Request {
+  const Update* updates;
+  int64_t count;
+  int64_t clip_groups;
+  View sums;
+  View workspace;
+  double rate;
+  View device_rate;  // replaces `rate` when present
+  View found_inf;
+  View loss_scale;
+  bool measure;  // whether to take the gradients' norms
+  bool skip_nonfinite;
+  int32_t first_stage, last_stage;
+  void* stream;
+};
+
+struct Outcome {
+  enum { kDone, kNeedsWorkspace, kRefused, kFailed } status = kDone;
+  int64_t workspace_bytes = 0;  // kNeedsWorkspace: nothing ran; call again with this much
+  int64_t tensor = -1;          // kRefused: nothing ran, because of this update (if not -1)
+  char message[240] = {};
+};
+
+using Entry = void (*)(const Request*, Outcome*);
+
+}  // namespace optext

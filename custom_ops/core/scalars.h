@@ -1,0 +1,118 @@
+// The small passes between sweeps: sums become norms, flags and each tensor's constants.
+#pragma once
+
+namespace optext {
+namespace {
+
+// Adds up each tensor's chunk sums, into kFirst and the kSums - 1 kinds after it.
+template <TensorSum kFirst, int kSums>
+struct FoldChunks {
+  static constexpr Domain kOver = kTensors;
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    const Settings& s = item.job().settings;
+    if ((kFirst == kAgreeing && !s.caution) || (kFirst == kWeightSquares && !s.adapt)) return;
+    const int64_t chunks = ceil_div(item.job().size, kChunk);
+    for (int which = 0; which < kSums; ++which) {
+      double sum = 0;
+      for (int64_t chunk = team().rank; chunk < chunks; chunk += team().count) {
+        sum += item.chunk_sum(chunk, which);
+      }
+      sum = team_sum(sum);
+      if (team().rank == 0) item.context.sum(TensorSum(kFirst + which), item.tensor) = sum;
+    }
+  }
+};
+
+struct TotalClipGroups {
+  static constexpr Domain kOver = kOnce;
+
+  OPTEXT_INLINE static void run(const Context& c) {
+    for (int64_t group = 0; group < c.clip_groups; ++group) {
+      double sum = 0;
+      for (int64_t tensor = team().rank; tensor < c.count; tensor += team().count) {
+        if (c.jobs[tensor].settings.clip_group == group) sum += c.sum(kGradSquares, tensor);
+      }
+      sum = team_sum(sum);
+      if (team().rank == 0) c.clip_total(group) = sum;
+    }
+  }
+};
+
+struct Decide {
+  static constexpr Domain kOver = kOnce;
+
+  OPTEXT_INLINE static void run(const Context& c) {
+    if (team().rank != 0) return;
+    double total = 0;
+    for (int64_t group = 0; c.measure && group < c.clip_groups; ++group) {
+      total += c.clip_total(group);
+    }
+    const bool finite = total <= DBL_MAX;
+    c.sums[kGradNorm] = root(total) * c.unscale();
+    c.sums[kSkipped] = (c.found_inf && *c.found_inf) || (c.skip_nonfinite && !finite);
+  }
+};
+
+// Works out a tensor's constants from the sums known before kStage. For the last stage it also
+// counts the step.
+template <Stage kStage>
+struct Prepare {
+  static constexpr Domain kOver = kTensors;
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    if (team().rank != 0) return;
+    const Context& c = item.context;
+    const Settings& o = item.job().settings;
+    int64_t& steps_taken = *static_cast<int64_t*>(item.job().data[kStep]);
+    const uint64_t step = static_cast<uint64_t>(steps_taken) + 1;
+    const double rate = c.device_rate ? *c.device_rate : c.rate;
+
+    double scale = c.unscale(), low = -HUGE_VAL, high = HUGE_VAL;
+    if (o.clip == Clip::kValue) {
+      low = o.maximize ? -o.clip_high : o.clip_low;
+      high = o.maximize ? -o.clip_low : o.clip_high;
+    } else if (o.clip != Clip::kNone) {
+      const double squares =
+          o.clip == Clip::kNorm ? c.sum(kGradSquares, item.tensor) : c.clip_total(o.clip_group);
+      const double norm = root(squares) * scale;
+      if (!(norm <= o.clip_high)) scale *= o.clip_high / norm;
+    }
+
+    double trust = 1;
+    if (kStage == kApply && o.adapt) {
+      trust = trust_ratio(root(c.sum(kWeightSquares, item.tensor)),
+                          root(c.sum(kUpdateSquares, item.tensor)), o);
+    }
+
+    Scalars<Real>& s = item.scalars<Real>();
+    s.grad_scale = Real(o.maximize ? -scale : scale);
+    s.grad_low = Real(low);
+    s.grad_high = Real(high);
+    s.l1 = Real(o.l1);
+    s.l2 = Real(o.l2);
+    s.beta1 = Real(o.beta1);
+    s.gain1 = Real(1 - o.beta1);
+    s.beta2 = Real(o.beta2);
+    s.gain2 = Real(1 - o.beta2);
+    s.unbias1 = Real(1 / (1 - pow(o.beta1, double(step))));
+    s.unbias2 = Real(1 / root(1 - pow(o.beta2, double(step))));
+    s.epsilon = Real(larger(o.epsilon, 1e-30));  // so that a zero gradient is not 0 / 0
+    s.decay = Real(o.peak_rate > 0 ? o.weight_decay * rate / o.peak_rate : o.weight_decay);
+    const bool counted = kStage > kCount && o.caution;
+    s.caution_scale =
+        Real(counted ? caution_scale(c.sum(kAgreeing, item.tensor), o.total_size) : 1);
+    s.step_size = Real(rate * o.rate_scale * trust);
+    s.noise_key = mix(mix(static_cast<uint64_t>(o.noise_key)) + step);
+
+    if (kStage == kApply) {
+      c.sum(kTrustRatio, item.tensor) = trust;
+      steps_taken = static_cast<int64_t>(step);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace optext

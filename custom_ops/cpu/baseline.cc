@@ -1,0 +1,3 @@
+#define OPTEXT_WIDTH 4
+#define OPTEXT_RUN run_baseline
+#include "cpu/kernels.h"

@@ -1,0 +1,172 @@
+// The CPU's lanes: GCC and Clang vectors of OPTEXT_WIDTH elements. Width 4 is portable code that
+// serves SSE2 and Arm; 8 is AVX2 with F16C; 16 is AVX-512.
+#pragma once
+
+// Forced inlining would make a sanitizer build take many minutes.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define OPTEXT_INLINE inline
+#define OPTEXT_LAMBDA
+#define OPTEXT_UNROLL
+#else
+#define OPTEXT_INLINE inline __attribute__((always_inline))
+#define OPTEXT_LAMBDA __attribute__((always_inline))
+#define OPTEXT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace optext {
+namespace {
+
+constexpr int kWidth = OPTEXT_WIDTH;
+constexpr int kParts = kGroup / kWidth;
+constexpr bool kSpecializeHalves = kWidth > 4;
+
+template <class T>
+struct LaneOf {
+  typedef T type __attribute__((vector_size(kWidth * sizeof(T))));
+};
+template <class T>
+using Lane = typename LaneOf<T>::type;
+
+template <class T>
+struct Pack {
+  OPTEXT_INLINE Lane<T>& operator[](int k) { return part[k]; }
+  OPTEXT_INLINE const Lane<T>& operator[](int k) const { return part[k]; }
+  Lane<T> part[kParts];
+};
+
+struct Half {
+  uint16_t bits;
+};
+
+// One thread does a whole item, so it is its own team and squad.
+struct Workers {
+  int rank, count;
+};
+OPTEXT_INLINE Workers team() { return {0, 1}; }
+OPTEXT_INLINE Workers squad() { return {0, 1}; }
+OPTEXT_INLINE Workers squads() { return {0, 1}; }
+OPTEXT_INLINE double team_sum(double value) { return value; }
+OPTEXT_INLINE double squad_sum(double value) { return value; }
+
+OPTEXT_INLINE bool can_move_whole(const void*) { return true; }
+OPTEXT_INLINE bool can_start_at(int64_t) { return true; }
+
+template <class T>
+OPTEXT_INLINE void copy_some(T* target, const T* source, int count) {
+  std::memcpy(target, source, count * sizeof(T));
+}
+
+template <class To, class From>
+OPTEXT_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class To, class L>
+OPTEXT_INLINE Lane<To> convert(L lane) {
+  return __builtin_convertvector(lane, Lane<To>);
+}
+
+template <class V>
+OPTEXT_INLINE V read_lane(const void* source) {
+  V lane;
+  __builtin_memcpy(&lane, source, sizeof lane);
+  return lane;
+}
+
+template <class V>
+OPTEXT_INLINE void write_lane(void* target, V lane) {
+  __builtin_memcpy(target, &lane, sizeof lane);
+}
+
+OPTEXT_INLINE Lane<uint32_t> lane_index() {
+  static constexpr uint32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_lane<Lane<uint32_t>>(kIndex);
+}
+
+template <class Real>
+OPTEXT_INLINE double lane_sum(Lane<Real> lane) {
+  double sum = 0;
+  for (int i = 0; i < kWidth; ++i) sum += lane[i];
+  return sum;
+}
+
+template <class T>
+OPTEXT_INLINE T lane_max(Lane<T> lane) {
+  T peak = lane[0];
+  for (int i = 1; i < kWidth; ++i) peak = lane[i] > peak ? lane[i] : peak;
+  return peak;
+}
+
+OPTEXT_INLINE float root(float x) { return __builtin_sqrtf(x); }
+OPTEXT_INLINE double root(double x) { return __builtin_sqrt(x); }
+OPTEXT_INLINE Lane<double> root(Lane<double> x) {
+  Lane<double> roots{};
+  for (int i = 0; i < kWidth; ++i) roots[i] = root(x[i]);
+  return roots;
+}
+
+}  // namespace
+}  // namespace optext
+
+// These define root(), widen(), narrow(), max_across() and the float16 conversions.
+#if OPTEXT_WIDTH == 16
+#include "cpu/lanes_avx512.h"
+#elif OPTEXT_WIDTH == 8
+#include "cpu/lanes_avx2.h"
+#else
+#include "cpu/lanes_baseline.h"
+#endif
+
+namespace optext {
+namespace {
+
+// Integers are widened to int32 and float16 to float.
+template <class T>
+OPTEXT_INLINE auto read(const T* source) {
+  Pack<std::conditional_t<std::is_integral_v<T>, int32_t,
+                          std::conditional_t<std::is_same_v<T, Half>, float, T>>>
+      pack;
+  OPTEXT_UNROLL
+  for (int k = 0; k < kParts; ++k, source += kWidth) {
+    if constexpr (std::is_floating_point_v<T>) {
+      pack[k] = read_lane<Lane<T>>(source);
+    } else if constexpr (std::is_integral_v<T>) {
+      pack[k] = widen(source);
+    } else {
+      pack[k] = from_half(read_lane<Lane<uint16_t>>(source));
+    }
+  }
+  return pack;
+}
+
+// Integers must fit T.
+template <class T, class Wide>
+OPTEXT_INLINE void write(T* target, const Pack<Wide>& pack) {
+  if constexpr (std::is_integral_v<T>) {
+    narrow(target, pack);
+  } else {
+    OPTEXT_UNROLL
+    for (int k = 0; k < kParts; ++k, target += kWidth) {
+      if constexpr (std::is_floating_point_v<T>) {
+        write_lane(target, pack[k]);
+      } else {
+        write_lane(target, to_half(pack[k]));
+      }
+    }
+  }
+}
+
+OPTEXT_INLINE Lane<float> round_to_half(Lane<float> x) { return from_half(to_half(x)); }
+
+OPTEXT_INLINE int32_t group_max(const Pack<int32_t>& pack) {
+  Lane<int32_t> peak = pack[0];
+  OPTEXT_UNROLL
+  for (int k = 1; k < kParts; ++k) peak = pack[k] > peak ? pack[k] : peak;
+  return max_across(peak);
+}
+
+}  // namespace
+}  // namespace optext

@@ -1,0 +1,38 @@
+// Lane operations for AVX-512F. The zero-masked forms, with every lane on, compile to the plain
+// instructions and avoid GCC 12's false warnings about the unmasked ones.
+#pragma once
+
+namespace optext {
+namespace {
+
+constexpr __mmask16 kAll = 0xffff;
+
+OPTEXT_INLINE Lane<float> root(Lane<float> x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+
+OPTEXT_INLINE Lane<int32_t> widen(const int16_t* source) {
+  return bit_cast<Lane<int32_t>>(_mm512_maskz_cvtepi16_epi32(kAll, read_lane<__m256i>(source)));
+}
+OPTEXT_INLINE Lane<int32_t> widen(const int8_t* source) {
+  return bit_cast<Lane<int32_t>>(_mm512_maskz_cvtepi8_epi32(kAll, read_lane<__m128i>(source)));
+}
+OPTEXT_INLINE Lane<int32_t> widen(const uint8_t* source) {
+  return bit_cast<Lane<int32_t>>(_mm512_maskz_cvtepu8_epi32(kAll, read_lane<__m128i>(source)));
+}
+
+template <class T>
+OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
+  write_lane(target, convert<T>(pack[0]));
+  write_lane(target + kWidth, convert<T>(pack[1]));
+}
+
+OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) { return lane_max<int32_t>(lane); }
+
+OPTEXT_INLINE Lane<float> from_half(Lane<uint16_t> half) {
+  return _mm512_maskz_cvtph_ps(kAll, bit_cast<__m256i>(half));
+}
+OPTEXT_INLINE Lane<uint16_t> to_half(Lane<float> x) {
+  return bit_cast<Lane<uint16_t>>(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+}  // namespace optext

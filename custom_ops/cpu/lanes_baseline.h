@@ -1,0 +1,51 @@
+// Lane operations in portable code.
+#pragma once
+
+namespace optext {
+namespace {
+
+OPTEXT_INLINE Lane<float> root(Lane<float> x) {
+#if defined(__SSE2__)
+  return _mm_sqrt_ps(x);
+#else
+  return Lane<float>{root(x[0]), root(x[1]), root(x[2]), root(x[3])};
+#endif
+}
+
+template <class T>
+OPTEXT_INLINE Lane<int32_t> widen(const T* source) {
+  return convert<int32_t>(read_lane<Lane<T>>(source));
+}
+
+template <class T>
+OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
+  OPTEXT_UNROLL
+  for (int k = 0; k < kParts; ++k) write_lane(target + k * kWidth, convert<T>(pack[k]));
+}
+
+OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) { return lane_max<int32_t>(lane); }
+
+// float16 has 13 fewer fraction bits than float32, and an exponent bias smaller by 112. Its
+// subnormals count in steps of 2^-24, which is also the spacing of floats just above 0.5.
+OPTEXT_INLINE Lane<float> from_half(Lane<uint16_t> half) {
+  const Lane<int32_t> bits = convert<int32_t>(half), size = bits & 0x7fff;
+  const Lane<int32_t> subnormal = bit_cast<Lane<int32_t>>(convert<float>(size) * 0x1p-24f);
+  const Lane<int32_t> normal = (size << 13) + (112 << 23), special = (size << 13) | 0x7f800000;
+  const Lane<int32_t> result = size < 0x0400 ? subnormal : size < 0x7c00 ? normal : special;
+  return bit_cast<Lane<float>>(result | ((bits > 0x7fff) & INT32_MIN));
+}
+
+OPTEXT_INLINE Lane<uint16_t> to_half(Lane<float> x) {
+  const Lane<int32_t> bits = bit_cast<Lane<int32_t>>(x), size = bits & 0x7fffffff;
+  const Lane<int32_t> subnormal =
+      bit_cast<Lane<int32_t>>(bit_cast<Lane<float>>(size) + 0.5f) - 0x3f000000;
+  const Lane<int32_t> normal = (size - (112 << 23) + 0x0fff + ((size >> 13) & 1)) >> 13;
+  const Lane<int32_t> special = 0x7c00 | ((size > 0x7f800000) & 0x0200);
+  const Lane<int32_t> result = size < (113 << 23)   ? subnormal
+                               : size < (143 << 23) ? normal
+                                                    : special;
+  return convert<uint16_t>(result | ((bits >> 16) & 0x8000));
+}
+
+}  // namespace
+}  // namespace optext

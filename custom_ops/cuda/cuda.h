@@ -1,0 +1,13 @@
+// The CUDA kernels, as the rest of the library sees them.
+#pragma once
+
+#include "core/plan.h"
+
+namespace optext::cuda {
+
+// Queues the step on the request's stream. It neither waits nor allocates; throws on a CUDA error.
+void run(const Plan& plan);
+
+bool is_capturing(void* stream);
+
+}  // namespace optext::cuda
