@@ -1,0 +1,84 @@
+"""Zero gradients for parameters that have none, for auto-parallel align mode."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from . import compat
+from .distributed import shards, wrappers
+
+
+def patch_grads_for_step(amp_master_grad: bool = False) -> Callable[[Any], Any]:
+    """A decorator for any optimizer's `step` that first fills in missing gradients with zeros.
+
+    Ranks then agree on which parameters take part, and so clip by the same norm. Gradients that
+    exist are left alone. A parameter with a `main_grad` attribute gets a float32 `main_grad`; any
+    other gets `grad`, float32 if `amp_master_grad`, else of its own dtype.
+
+    Given an optimizer in place of a method, it patches that object and returns it. That form also
+    works on `dist.shard_optimizer`, which passes attribute assignments on to the inner optimizer:
+
+        optimizer = patch_grads_for_step()(optimizer)
+    """
+    if not isinstance(amp_master_grad, bool):
+        raise TypeError("amp_master_grad must be True or False: write @patch_grads_for_step()")
+
+    def decorator(step: Any) -> Any:
+        if not callable(step):
+            optimizer, bound = step, step.step
+            patched = decorator(lambda _, *arguments, **keywords: bound(*arguments, **keywords))
+            vars(optimizer)["step"] = types.MethodType(patched, optimizer)
+            return optimizer
+
+        @functools.wraps(step)
+        def patched_step(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            def filling(closure: Callable[[], Any]) -> Any:
+                loss = closure()
+                _fill(self, amp_master_grad)
+                return loss
+
+            # A closure makes the gradients, so what is missing is known only after it.
+            if arguments and callable(arguments[0]):
+                arguments = (functools.partial(filling, arguments[0]), *arguments[1:])
+            elif callable(keywords.get("closure")):
+                keywords["closure"] = functools.partial(filling, keywords["closure"])
+            else:
+                _fill(self, amp_master_grad)
+            return step(self, *arguments, **keywords)
+
+        vars(patched_step)["amp_master_grad"] = amp_master_grad
+        return patched_step
+
+    return decorator
+
+
+_patch_grads_for_step = patch_grads_for_step
+
+
+def fill_as_step_would(step: Any, optimizer: Any) -> list[Any]:
+    """If `step` is a patched one, fills in the gradients and returns the parameters it filled."""
+    amp_master_grad = getattr(step, "amp_master_grad", None)
+    return [] if amp_master_grad is None else _fill(optimizer, amp_master_grad)
+
+
+def _fill(optimizer: Any, amp_master_grad: bool) -> list[Any]:
+    missing = [
+        param
+        for param in wrappers.parameters_of(optimizer)
+        if not param.stop_gradient and compat.gradient_of(param) is None
+    ]
+    for param in missing:
+        is_main = hasattr(param, "main_grad")
+        dtype = "float32" if is_main or amp_master_grad else compat.dtype_name(param)
+        # Not zeros_like, which crashes on a DistTensor of another rank.
+        zeros = compat.zeros(list(param.shape), dtype, compat.place_of(param))
+        if param.is_dist():
+            zeros = shards.placed(zeros, param.process_mesh, list(param.placements))
+        with paddle.no_grad():
+            setattr(param, "main_grad" if is_main else "grad", zeros)
+    return missing

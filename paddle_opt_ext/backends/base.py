@@ -1,0 +1,87 @@
+"""What the backends share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from .. import compat
+from ..batch import FLOAT_DTYPES, STATE_ROLES, WEIGHT_DTYPES, Batch, Refused, Stage, state_specs
+
+
+class Backend:
+    # Whether it checks tensors at so little cost that callers may skip their own preparation and
+    # wait for a refusal.
+    checks_cheaply = False
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Any] = {}
+        self._retired: list[Any] = []
+
+    def run(self, batch: Batch, place: Any) -> Any:
+        """Takes the step and returns its sums, or raises Refused and changes nothing."""
+        if not self.checks_cheaply:
+            check_batch(batch)
+        sums = self.buffer("sums", batch.sums_size, batch, place)
+        if batch.exchange is None:
+            self.run_stages(batch, sums, Stage.MEASURE, Stage.APPLY)
+            return sums
+        for stage in Stage:
+            self.run_stages(batch, sums, stage, stage)
+            batch.exchange(batch, stage, sums)
+        return sums
+
+    def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
+        raise NotImplementedError
+
+    def buffer(self, name: str, size: int, batch: Batch, place: Any) -> Any:
+        """A buffer that is kept from step to step and only ever grows."""
+        old = self._buffers.get(name)
+        if old is None or old.shape[0] < size or not old.place._equals(place):
+            if batch.device_rate is not None:
+                self._retired.append(old)  # a captured graph may still use it
+            dtype = "float64" if name == "sums" else "uint8"
+            self._buffers[name] = compat.zeros([size], dtype, place)
+        return self._buffers[name]
+
+    def buffer_bytes(self) -> int:
+        return sum(buffer.shape[0] * buffer.element_size() for buffer in self._buffers.values())
+
+
+def check_batch(batch: Batch) -> None:
+    """The kernels' checks of dtype, shape and place, for the backends that go through Paddle."""
+    for index, update in enumerate(batch.updates):
+        param, shape = update.param, list(update.param.shape)
+        specs = state_specs(update.settings, shape)
+        specs["param"] = (WEIGHT_DTYPES[update.settings.weights][0], shape)
+        for role in ("param", "grad", *STATE_ROLES):
+            if fault := _fault(getattr(update, role), role, specs.get(role), param):
+                name = {"param": "parameter", "grad": "gradient"}.get(role, role)
+                raise Refused(index, f"the {name} {fault}")
+
+
+def _fault(tensor: Any, role: str, spec: tuple[str, list[int]] | None, param: Any) -> str | None:
+    if role == "grad":
+        if not isinstance(tensor, paddle.Tensor) or compat.dtype_name(tensor) not in FLOAT_DTYPES:
+            return "is not a dense floating-point tensor"
+        spec = (compat.dtype_name(tensor), list(param.shape))
+    if spec is None:
+        return None if tensor is None else "is present, expected absent"
+    dtype, shape = spec
+    if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
+        return f"is not a dense tensor, expected {dtype}"
+    if compat.dtype_name(tensor) != dtype:
+        return f"is {compat.dtype_name(tensor)}, expected {dtype}"
+    if list(tensor.shape) != shape:
+        return f"has shape {list(tensor.shape)}, expected {shape}"
+    if 0 in shape or 0 in param.shape:
+        return None
+    if not compat.has_storage(tensor):
+        return "has no dense storage"
+    if not tensor.is_contiguous():
+        return "is not contiguous"
+    offloaded = param.place.is_gpu_place() and tensor.place.is_cuda_pinned_place()
+    if not (offloaded or tensor.place._equals(param.place)):
+        return "is on another device than the parameter"
+    return None

@@ -1,0 +1,141 @@
+"""Sorting the entries of a checkpoint, ours or stock Paddle's, by parameter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from .. import compat
+from . import record
+
+_STOCK_KEY = re.compile(
+    r"(?P<owner>.+)_(?P<role>moment1|moment2_max|moment2|beta1_pow_acc|beta2_pow_acc)_\d+"
+)
+_NOT_STATE = ("LR_Scheduler", "master_weights", "format_version", "StructuredToParameterName@@")
+
+
+class Entry(NamedTuple):
+    """A tensor or NumPy array in a checkpoint; `value` is None if it is missing."""
+
+    key: str
+    value: Any
+
+    @classmethod
+    def of(cls, key: str, value: Any) -> Entry:
+        # paddle.Model.load unpickles the file itself, which leaves (name, array) pairs.
+        return cls(key, value[1] if isinstance(value, tuple) and len(value) == 2 else value)
+
+    def check_present(self) -> None:
+        if self.value is None:
+            raise ValueError(f"checkpoint entry {self.key!r} is missing")
+        if not isinstance(self.value, (paddle.Tensor, np.ndarray)):
+            raise self.mismatch("a tensor", type(self.value).__name__)
+        if isinstance(self.value, paddle.Tensor) and not compat.has_storage(self.value):
+            raise self.mismatch("a tensor with data", "one without")
+
+    def mismatch(self, expected: Any, found: Any) -> ValueError:
+        return ValueError(f"checkpoint entry {self.key!r}: expected {expected}, found {found}")
+
+    @property
+    def shape(self) -> list[int]:
+        return list(getattr(self.value, "shape", ()))
+
+    @property
+    def dtype(self) -> str:
+        if isinstance(self.value, paddle.Tensor):
+            return compat.dtype_name(self.value)
+        return "bfloat16" if self.value.dtype == np.uint16 else self.value.dtype.name
+
+    def numpy(self) -> Any:
+        self.check_present()
+        value = self.value
+        if self.dtype == "bfloat16":
+            value = paddle.to_tensor(value).astype("float32")
+        return value if isinstance(value, np.ndarray) else value.numpy()
+
+    def copy_to(self, place: Any) -> Any:
+        if isinstance(self.value, np.ndarray):
+            return paddle.to_tensor(self.value.copy(order="C"), place=place)
+        return compat.copied(self.value, place)
+
+
+@dataclass(eq=False)
+class Saved:
+    """One parameter in a checkpoint. Stock Paddle's have no record."""
+
+    name: str
+    record: dict[str, Any] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> list[int]:
+        return self.record["shape"] if self.record else self.entries["moment1"].shape
+
+    @property
+    def label(self) -> str:
+        return self.entries["moment1"].key if "moment1" in self.entries else self.name
+
+
+def read(state: Mapping[str, Any], prefix: str) -> tuple[list[Saved], list[str]]:
+    """The saved parameters in their order, and the keys that belong to none of them."""
+    if "format_version" in state:
+        record.check_version(Entry.of("format_version", state["format_version"]).numpy().item())
+    masters = state.get("master_weights") or {}
+    if not isinstance(masters, Mapping):
+        raise Entry("master_weights", masters).mismatch("a dict", type(masters).__name__)
+    ours = "format_version" in state or any(str(key).endswith(record.SUFFIX) for key in state)
+    saved = _read_ours(state, masters) if ours else _read_stock(state, masters, prefix)
+
+    used = {entry.key for each in saved for entry in each.entries.values()}
+    used |= {each.name + record.SUFFIX for each in saved}
+    # paddle.Model.load adds each value again under a second key.
+    known = {id(state[key]) for key in used if key in state}
+    unused = [
+        k for k, v in state.items() if k not in _NOT_STATE and k not in used and id(v) not in known
+    ]
+    return saved, unused + [key for name in masters if (key := _master_key(name)) not in used]
+
+
+def _master_key(name: str) -> str:
+    return f"master_weights[{name}]"
+
+
+def _read_ours(state: Mapping[str, Any], masters: Mapping[str, Any]) -> list[Saved]:
+    saved = []
+    for key in (key for key in state if str(key).endswith(record.SUFFIX)):
+        name = key.removesuffix(record.SUFFIX)
+        each = Saved(name, record.decode(key, Entry.of(key, state[key]).numpy()))
+        keys = dict(each.record.get("entries", {}))
+        if keys:
+            stem = keys["step"].removesuffix("step_0")
+            keys |= {role: f"{stem}{role}_0" for role in ("beta1_pow_acc", "beta2_pow_acc")}
+        each.entries = {role: Entry.of(at, state.get(at)) for role, at in keys.items()}
+        if keys.get("master") == "master_weights":
+            each.entries["master"] = Entry.of(_master_key(name), masters.get(name))
+        saved.append(each)
+    return sorted(saved, key=lambda each: each.record["position"])
+
+
+def _read_stock(state: Mapping[str, Any], masters: Mapping[str, Any], prefix: str) -> list[Saved]:
+    saved: dict[str, Saved] = {}
+    seen = set()
+    for key, value in state.items():
+        match = _STOCK_KEY.fullmatch(str(key))
+        if not match or (id(value) in seen and not isinstance(value, paddle.Tensor)):
+            continue
+        seen.add(id(value))
+        owner = match["owner"].removesuffix(f"_{prefix[:-1]}") if prefix else match["owner"]
+        name = re.sub(r"_fp32_master_\d+.*", "", owner)
+        if name not in saved:
+            roles = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
+            entries = {role: Entry(f"{match['owner']}_{role}_0", None) for role in roles}
+            if name != owner or name in masters:
+                entries["master"] = Entry.of(_master_key(name), masters.get(name))
+            saved[name] = Saved(name, entries=entries)
+        saved[name].entries[match["role"]] = Entry.of(key, value)
+    return list(saved.values())

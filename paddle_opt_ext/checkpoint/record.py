@@ -1,0 +1,68 @@
+"""The record that describes one parameter's state: JSON, stored as a tensor of bytes.
+
+It is a tensor because `dist.save_state_dict` takes nothing else, and there is one for each
+parameter because fleet's sharding keeps only the keys that carry a parameter's name.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import compat
+from ..batch import Rule
+
+VERSION = 1
+RULE_NAMES = {Rule.ADAMW: "AdamWCustom", Rule.ADAM_MINI: "AdamWMini", Rule.LAMB: "Lamb"}
+SUFFIX = "_record_0"
+LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
+
+
+def encode(record: dict[str, Any], name: str) -> Any:
+    # Padded, so that a small difference does not change the shape of an in-place load's target.
+    text = json.dumps({"version": VERSION, **record}, separators=(",", ":")).encode()
+    text = text.ljust(-(-len(text) // 256) * 256)
+    return host_tensor(np.frombuffer(text, "uint8").copy(), "uint8", name)
+
+
+def decode(key: str, data: Any) -> dict[str, Any]:
+    try:
+        record = json.loads(data.tobytes())
+        version = record["version"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
+    check_version(version)
+    return record
+
+
+def check_version(version: Any) -> None:
+    if version not in range(1, VERSION + 1):
+        raise ValueError(
+            f"the checkpoint has format version {version}, and this paddle_opt_ext reads up to "
+            f"version {VERSION}. Upgrade paddle_opt_ext."
+        )
+
+
+def host_tensor(values: Any, dtype: str, name: str) -> Any:
+    tensor = compat.from_numpy(values, dtype, "cpu")
+    tensor.name = name
+    return tensor
+
+
+def steps_from_power(power: Any, beta: float) -> int | None:
+    """Paddle keeps βᵗ⁺¹ in place of t. None if the power has underflowed."""
+    value, limits = float(power.reshape(-1)[0]), np.finfo(power.dtype)
+    if not 0 <= value <= 1:
+        raise ValueError(f"expected a power of beta, from 0 to 1, found {value}")
+    if value < limits.tiny or beta == 0:
+        return None
+    # Paddle multiplies by β as rounded to the tensor's dtype, and over many steps that matters.
+    rounded = min(float(power.dtype.type(beta)), 1 - float(limits.epsneg))
+    return max(0, round(math.log(value) / math.log(rounded)) - 1)
+
+
+def power_after(steps: int, beta: float, dtype: str) -> float:
+    return float(np.dtype(dtype).type(beta)) ** (steps + 1)

@@ -1,0 +1,94 @@
+"""State by structured name and global offset, which `dist.load_state_dict` can reshard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import paddle.distributed as dist
+
+from .. import compat
+from ..blocks import Blocks
+from ..distributed import shards
+from ..parameters import Slot
+from ..state import entry_name, is_elementwise
+from . import record, save
+
+if TYPE_CHECKING:
+    from ..optimizer import FusedOptimizer
+
+
+class Loan(NamedTuple):
+    """Tensors that were handed out, and that a load may since have filled.
+
+    Paddle loads in place and tells nobody, so they are looked at before the next step.
+    """
+
+    slot: Slot
+    facts: dict[str, Any]
+    record: Any
+    power: Any
+
+
+def sharded_state_dict(optimizer: FusedOptimizer, model: Mapping[str, Any]) -> dict[str, Any]:
+    # Of a tied weight's names, Paddle uses the first in the alphabet.
+    keys = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
+    result, loans = {}, []
+    for slot, state in save.current_state(optimizer):
+        if not state or not (settings := slot.settings):
+            continue
+        key = keys.get(slot.name) or slot.structured_name or ""
+        _check_supported(slot, state, key in model)
+        entries = {entry_name(role, tensor): tensor for role, tensor in state.items()}
+        facts = {
+            "rule": record.RULE_NAMES[optimizer._rule],
+            "blocks": list(Blocks.of(settings) or []),
+            "entries": sorted(entries),
+        }
+        entries |= save.powers(settings, state["step"], "")
+        entries["record_0"] = record.encode(
+            {**facts, "beta2": settings.beta2}, slot.name + record.SUFFIX
+        )
+        loans.append(Loan(slot, facts, entries["record_0"], entries["beta2_pow_acc_0"]))
+
+        assert slot.shard is not None
+        whole, offsets = slot.shard.shape, slot.shard.offsets
+        if not slot.param.is_dist():
+            whole, offsets = model[key].global_shape, model[key].global_offset
+        sharded = {entry_name(r, t) for r, t in state.items() if is_elementwise(r, settings)}
+        for name, tensor in entries.items():
+            part = shards.local(tensor)
+            layout = (whole, offsets) if name in sharded else (part.shape, [0] * part.ndim)
+            shapes = map(tuple, (part.shape, *layout))
+            result[f"{key}.{name}"] = dist.ShardedWeight(f"{key}.{name}", part, *shapes)
+    optimizer._lent = loans
+    return result
+
+
+def _check_supported(slot: Slot, state: dict[str, Any], in_model: bool) -> None:
+    if slot.flat:
+        raise ValueError(f"{slot.label} is a flat slice, whose layout is lost: use state_dict()")
+    if not in_model:
+        raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
+    if "moment1_scale" in state and slot.shard and slot.shard.split:
+        raise ValueError(
+            f"moment_format='int8' cannot be resharded, and {slot.label} is split: use state_dict()"
+        )
+
+
+def settle(optimizer: FusedOptimizer) -> None:
+    """Refuses state that was loaded from the wrong checkpoint, and completes a stock one."""
+    for slot, facts, saved_record, power in optimizer._lent:
+        found = record.decode(saved_record.name, saved_record.numpy())
+        for name, expected in facts.items():
+            if found.get(name) != expected:
+                raise ValueError(
+                    f"the state loaded for {slot.label} does not fit: expected {name} {expected}, "
+                    f"found {found.get(name)}. Resume with the optimizer and formats that saved it."
+                )
+        step = slot.state["step"]
+        if found["beta2"] and step.item() == 0:  # a stock checkpoint has only the powers
+            steps = record.steps_from_power(power.numpy(), found["beta2"])
+            steps = record.LONG_AGO if steps is None else steps
+            compat.overwrite(step, compat.from_numpy([steps], "int64", step.place))
+    optimizer._lent = []

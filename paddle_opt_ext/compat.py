@@ -1,0 +1,157 @@
+"""Paddle's private tensor API and its differences from version to version."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .batch import DTYPE_CODES
+
+core: Any = paddle.base.core
+
+CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
+
+# Paddle 3 has two dtype enums, and which one a tensor reports depends on a flag.
+_DTYPE_NAMES = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"}
+_dtype_cache: dict[int, tuple[Any, str]] = {}
+
+
+def dtype_name(tensor: Any) -> str:
+    dtype = tensor.dtype
+    if id(dtype) not in _dtype_cache:
+        name = dtype.name.lower()
+        if len(_dtype_cache) > 100:  # older versions make a new object for each access
+            _dtype_cache.clear()
+        _dtype_cache[id(dtype)] = (dtype, _DTYPE_NAMES.get(name, name))
+    return _dtype_cache[id(dtype)][1]
+
+
+def device_of(place: Any) -> tuple[int, int]:
+    """A place as (kind of memory, device number)."""
+    if place.is_cpu_place():
+        return CPU, 0
+    if place.is_gpu_place():
+        return CUDA, place.gpu_device_id()
+    if place.is_cuda_pinned_place():
+        return CUDA_PINNED, 0
+    return OTHER_MEMORY, place.xpu_device_id() if place.is_xpu_place() else place.custom_device_id()
+
+
+def describe(tensor: Any) -> tuple[int, int, list[int], bool, int, int]:
+    """What the kernels need to know of a tensor: see custom_ops/bindings/views.h."""
+    if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
+        return 0, 0, [], False, OTHER_MEMORY, 0
+    code, shape = DTYPE_CODES.get(dtype_name(tensor), 0), tensor.shape
+    if not tensor._is_initialized():
+        return 0, code, shape, False, OTHER_MEMORY, 0
+    return (tensor.data_ptr(), code, shape, tensor.is_contiguous(), *device_of(tensor.place))
+
+
+VIEWER = (
+    describe,
+    getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None),
+    paddle.Tensor.is_dense,
+)
+
+
+def has_storage(tensor: Any) -> bool:
+    """False for a tensor that is lazy, released, or on another rank."""
+    if tensor._is_initialized():
+        return True
+    if tensor.is_dist():  # an empty shard counts
+        return paddle.distributed.get_rank() in tensor.process_mesh.process_ids
+    return 0 in tensor.shape and not tensor.is_selected_rows()
+
+
+def place_of(tensor: Any) -> Any:
+    """An empty tensor may have no place of its own."""
+    return tensor.place if tensor._is_initialized() else default_place()
+
+
+def default_place() -> Any:
+    place = core.Place()
+    place.set_place(paddle.framework._current_expected_place())
+    return place
+
+
+def moved(tensor: Any, place: Any) -> Any:
+    """The tensor itself if it is on `place`, else a copy there."""
+    if 0 in tensor.shape or tensor.place._equals(place):
+        return tensor
+    return tensor._copy_to(place, True)
+
+
+def copied(tensor: Any, place: Any) -> Any:
+    if tensor.is_dist():
+        return tensor.clone()
+    if 0 in tensor.shape:
+        return zeros(list(tensor.shape), dtype_name(tensor), place)
+    return tensor.detach().contiguous()._copy_to(place, True)
+
+
+def pinned_place() -> Any:
+    place = core.Place()
+    place.set_place(paddle.CUDAPinnedPlace())
+    return place
+
+
+def zeros(shape: list[int], dtype: str, place: Any) -> Any:
+    return moved(paddle.zeros(shape, dtype), place)
+
+
+def from_numpy(array: Any, dtype: str, place: Any) -> Any:
+    return paddle.to_tensor(np.asarray(array, dtype), place=place)
+
+
+def cast(tensor: Any, dtype: str) -> Any:
+    return tensor if dtype_name(tensor) == dtype else tensor.astype(dtype)
+
+
+def long_sum(tensor: Any, axis: int | None = None) -> Any:
+    """Paddle's CPU sum adds one element after another, which loses digits in float32."""
+    return (tensor.astype("float64") if tensor.place.is_cpu_place() else tensor).sum(axis=axis)
+
+
+def overwrite(target: Any, source: Any) -> None:
+    """Copies values into the target's own storage, be it strided or part of a fused buffer."""
+    if 0 in target.shape:
+        return
+    source = source.reshape(target.shape)
+    if target.is_contiguous():
+        target.detach().copy_(source, True)
+    else:
+        target.detach()[...] = source
+
+
+def gradient_of(param: Any) -> Any:
+    main_grad = getattr(param, "main_grad", None)
+    return param._grad_ivar() if main_grad is None else main_grad
+
+
+def sparse_rows(grad: Any) -> tuple[Any, Any]:
+    """The row numbers of a SelectedRows gradient, which may repeat, and their values."""
+    return np.asarray(grad.rows(), "int64"), grad._get_tensor_from_selected_rows()
+
+
+def current_stream(device: int) -> int:
+    return core._get_current_stream(device).cuda_stream
+
+
+def run_custom_op(name: str, *arguments: Any) -> Any:
+    run = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
+    return run(name, *arguments)
+
+
+def in_pir_mode() -> bool:
+    return bool(paddle.framework.in_pir_mode())
+
+
+def in_to_static_mode() -> bool:
+    return bool(paddle.base.dygraph.base.in_to_static_mode())
+
+
+def unscale_in_place(grads: list[Any], scale: Any) -> Any:
+    """Divides float32 gradients by `scale`, and returns whether any is not finite."""
+    return paddle._C_ops.check_finite_and_unscale_(grads, scale)[1]

@@ -1,0 +1,1 @@
+"""Running on Paddle's distributed engine: shards, sums across ranks, and wrappers."""

@@ -1,0 +1,169 @@
+"""The storage formats in Paddle ops, for the composite backend and for converting state.
+
+The encodings are explained in custom_ops/core/formats.h. All tensors here are dense and not empty.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .batch import GROUP, WEIGHT_DTYPES, Weights
+from .compat import cast, dtype_name
+
+_UPPER_HALF = -0x10000
+_WORD = 2**64 - 1
+
+
+def _mix(x: Any) -> Any:
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _WORD
+    return x ^ (x >> 31)
+
+
+class Noise:
+    """The kernels' rounding noise for one parameter and step: integers in [0, 65536)."""
+
+    STREAMS = ("master", "moment1", "moment2", "moment2_max")
+
+    def __init__(self, key: int, step: int, stream: str) -> None:
+        self.key = _mix((_mix(key & _WORD) + step) & _WORD)
+        self.shift = np.uint64(16 * self.STREAMS.index(stream))
+
+    def like(self, flat: Any) -> Any:
+        size = flat.shape[0]
+        hashes = _mix(np.arange(-(-size // GROUP), dtype="uint64") + np.uint64(self.key))
+        starts = (hashes >> self.shift).astype("uint32") << np.uint32(16)
+        spread = np.arange(GROUP, dtype="uint32") * np.uint32(0x9E3779B9)
+        noise = (starts[:, None] + spread).reshape(-1)[:size] >> np.uint32(16)
+        return paddle.to_tensor(noise.astype("int32"), place=flat.place)
+
+
+def _noise(noise: Noise | None, flat: Any) -> Any:
+    """Without noise, a constant half step rounds to nearest."""
+    return noise.like(flat) if noise else paddle.full_like(flat, 0x8000, "int32")
+
+
+def _masked(bits: Any, mask: int) -> Any:
+    return paddle.bitwise_and(bits, paddle.full_like(bits, mask))
+
+
+def _shifted(bits: Any, places: int) -> Any:
+    """An arithmetic shift right. Paddle 2.6 has none, and its division rounds toward zero."""
+    return _masked(bits, -(1 << places)) // paddle.full_like(bits, 1 << places)
+
+
+def _bits(flat: Any) -> Any:
+    bits = flat.view("int32")
+    return paddle.where(paddle.isnan(flat), paddle.full_like(bits, 0x7FC00000), bits)
+
+
+def _upper_half(bits: Any) -> Any:
+    return _masked(bits, _UPPER_HALF).view("float32").astype("bfloat16")
+
+
+def _rounded(flat: Any, dtype: str) -> Any:
+    """To nearest, ties to even. Paddle 2.6's own cast to bfloat16 truncates."""
+    if dtype != "bfloat16":
+        return cast(flat, dtype)
+    bits = _bits(flat)
+    return _upper_half(bits + _masked(_shifted(bits, 16), 1) + paddle.full_like(bits, 0x7FFF))
+
+
+def decode_weight(param: Any, master: Any) -> Any:
+    """The weight at full precision. The master's dtype tells its format."""
+    if dtype_name(param) == "float64":
+        return param
+    coarse = cast(param, "float32").reshape([-1])
+    if master is None:
+        return coarse.reshape(param.shape)
+    master = master.reshape([-1])
+    if dtype_name(master) == "float32":
+        current = cast(_rounded(master, dtype_name(param)), "float32") == coarse
+        return paddle.where(current, master, coarse).reshape(param.shape)
+    upper = coarse.view("int32")
+    rest = master.astype("int32")
+    joined = upper + (rest if dtype_name(master) == "int16" else rest * paddle.full_like(rest, 256))
+    void = paddle.bitwise_xor(joined, upper) < 0
+    return paddle.where(void, upper, joined).view("float32").reshape(param.shape)
+
+
+def encode_weight(weight: Any, layout: Weights, noise: Noise | None) -> tuple[Any, Any]:
+    """Returns the parameter and its master, flat."""
+    flat = weight.reshape([-1])
+    param_dtype, master_dtype = WEIGHT_DTYPES[layout]
+    if layout is Weights.STOCHASTIC:
+        return _upper_half(_bits(flat) + _noise(noise, flat)), None
+    if master_dtype in (None, "float32"):
+        return _rounded(flat, param_dtype), flat if master_dtype else None
+    bits = _bits(flat)
+    if layout is Weights.SPLIT24:
+        bits = bits + _shifted(_noise(noise, flat), 8)
+    param = _upper_half(bits + paddle.full_like(bits, 0x8000))
+    return param, _rest(param, bits, master_dtype)
+
+
+def _rest(param: Any, bits: Any, dtype: str) -> Any:
+    rest = paddle.clip(bits - param.astype("float32").view("int32"), -0x8000, 0x7FFF)
+    return (rest if dtype == "int16" else _shifted(rest, 8)).astype(dtype)
+
+
+def convert_master(param: Any, master: Any, dtype: str) -> Any:
+    """A new master of `dtype` for the same parameter, from an old one of any format or None.
+
+    The formats round ties differently, so a master on a tie moves by its last bit to keep
+    rounding to the parameter.
+    """
+    if master is None:
+        return param.astype(dtype) if dtype == "float32" else paddle.zeros(param.shape, dtype)
+    flat_param = param.reshape([-1])
+    if dtype_name(master) != "float32" and dtype_name(param) != "bfloat16":
+        return convert_master(param, None, dtype)  # a rest belongs to the weight it was cut from
+    weight = decode_weight(flat_param, master)
+    bits = _bits(weight)
+    if dtype != "float32":
+        return _rest(flat_param, bits, dtype).reshape(param.shape)
+    on_tie = cast(_rounded(weight, dtype_name(param)), "float32") != cast(flat_param, "float32")
+    return (bits + on_tie.astype("int32")).view("float32").reshape(param.shape)
+
+
+def _in_groups(flat: Any) -> Any:
+    if padding := -flat.shape[0] % GROUP:
+        flat = paddle.concat([flat, paddle.zeros([padding], flat.dtype)])
+    return flat.reshape([-1, GROUP])
+
+
+def decode_moment(moment: Any, scale: Any, real: str) -> Any:
+    if scale is None:
+        return cast(moment, real)
+    second = dtype_name(moment) == "uint8"
+    code = _in_groups(moment.reshape([-1]).astype("float32"))
+    scaled = code * (scale.astype("float32") * (1 / 255 if second else 1 / 127**2)).reshape([-1, 1])
+    values = (scaled * (scaled if second else code.abs())).reshape([-1])
+    return cast(values[: math.prod(moment.shape)].reshape(moment.shape), real)
+
+
+def encode_moment(values: Any, dtype: str, noise: Noise | None) -> tuple[Any, Any]:
+    """Returns the stored moment and its scales, flat. int8 is a first moment, uint8 a second."""
+    flat = values.reshape([-1])
+    if dtype in ("float32", "float64"):
+        return cast(flat, dtype), None
+    flat = cast(flat, "float32")
+    if dtype == "bfloat16":
+        return _upper_half(_bits(flat) + _noise(noise, flat)), None
+    second = dtype == "uint8"
+    size = _in_groups(flat.sqrt() if second else flat.abs())
+    peak = _masked(_bits(size), 0x7FFFFFFF).max(axis=1)
+    floor = paddle.full_like(peak, 0x00800000)
+    scale = _upper_half(paddle.maximum(peak + paddle.full_like(peak, 0xFFFF), floor))
+    inverse = paddle.reciprocal(scale.astype("float32")).reshape([-1, 1])
+    fraction = (size * inverse).reshape([-1])[: flat.shape[0]]
+    fraction = fraction if second else fraction.sqrt()
+    fraction = paddle.where(fraction < 1, fraction, paddle.ones_like(fraction))
+    fixed_point = (fraction * ((255 if second else 127) * 65536.0)).astype("int32")
+    code = _shifted(fixed_point + _noise(noise, flat), 16)
+    code = paddle.clip(code, min=1) if second else paddle.where(flat < 0, -code, code)
+    return code.astype(dtype), scale

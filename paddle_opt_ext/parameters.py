@@ -1,0 +1,147 @@
+"""The parameters that an optimizer knows: their names, their groups and their stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+if TYPE_CHECKING:
+    from .batch import Settings
+    from .distributed.shards import Shard
+
+
+@dataclass(eq=False)
+class Slot:
+    """One tensor that gets updated, and what the optimizer remembers of it."""
+
+    param: Any
+    name: str  # Paddle's generated one, such as linear_0.w_0
+    structured_name: str | None  # the model's, such as encoder.fc.weight
+    group: int
+    position: int
+    noise_key: int | None = None  # from a checkpoint; otherwise seed and position give it
+    # A wrapper may hand over a flat piece in a parameter's place. `origin` is then the slot of
+    # that parameter, if it can be told.
+    flat: bool = False
+    origin: Slot | None = None
+
+    # Kept by StateStore.
+    owner: str = ""  # the name under which Paddle files the moments
+    state: dict[str, Any] = field(default_factory=dict)
+    # Kept by Planner.
+    dtype: str = ""
+    shard: Shard | None = None
+    settings: Settings | None = None
+    settings_key: Any = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.structured_name} ({self.name})" if self.structured_name else self.name
+
+
+def _is_parameter(item: Any) -> bool:
+    return isinstance(item, (paddle.Tensor, paddle.static.Variable, paddle.pir.Value))
+
+
+def named(items: Any) -> Iterator[tuple[str | None, Any]]:
+    """Yields (structured name or None, parameter) from parameters or from such pairs."""
+    if isinstance(items, (set, frozenset, Mapping, str)) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"parameters must be a list or another ordered iterable, not {type(items).__name__}"
+        )
+    for item in items:
+        is_pair = isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
+        name, param = item if is_pair else (None, item)
+        if not _is_parameter(param):
+            raise TypeError(
+                "parameters must hold only tensors, only (name, tensor) pairs, or only groups; "
+                f"found {type(param).__name__}"
+            )
+        yield name, param
+
+
+def as_groups(parameters: Any) -> tuple[list[dict[str, Any]], bool]:
+    """Copies of the groups, each with its (name, parameter) pairs, and whether any were given."""
+    if _is_parameter(parameters):
+        raise TypeError("parameters must be an iterable of tensors, not one tensor")
+    if isinstance(parameters, (Iterator, list, tuple)):
+        parameters = list(parameters)
+        if parameters and all(isinstance(item, dict) for item in parameters):
+            return [read_group(group) for group in parameters], True
+    return [{"params": list(named(parameters))}], False
+
+
+def read_group(group: dict[str, Any]) -> dict[str, Any]:
+    if "params" not in group:
+        raise ValueError(f"a parameter group needs the key 'params'; it has {list(group)}")
+    params = group["params"]
+    return {**group, "params": list(named([params] if _is_parameter(params) else params))}
+
+
+class Registry:
+    """Finds the slot of each tensor that Paddle or a wrapper hands over."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.stand_ins: dict[str, Slot] = {}
+        self.by_name: dict[str, Slot] = {}
+        self.by_id: dict[int, Slot] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.by_id = {id(slot.param): slot for slot in self.slots}
+
+    def add(self, pairs: Iterable[tuple[str | None, Any]], group: int) -> list[Any]:
+        """Registers a group's parameters, all or none, and returns them without repeats."""
+        new: dict[str, Slot] = {}
+        for structured_name, param in pairs:
+            known = new.get(param.name) or self.by_name.get(param.name)
+            if known is None:
+                position = len(self.slots) + len(new)
+                new[param.name] = Slot(param, param.name, structured_name, group, position)
+            elif known.param is not param and paddle.in_dynamic_mode():
+                raise ValueError(
+                    f"two different parameters are both named {param.name!r}, and Paddle files "
+                    "optimizer state by name. Give one of them another name."
+                )
+            elif known.group != group:
+                raise ValueError(f"parameter {known.label} is in more than one group")
+        self.slots += new.values()
+        self.by_name.update(new)
+        self.by_id.update((id(slot.param), slot) for slot in new.values())
+        return [slot.param for slot in new.values()]
+
+    def find(self, param: Any) -> Slot:
+        return self.by_id.get(id(param)) or self._find_unlisted(param)
+
+    def _find_unlisted(self, param: Any) -> Slot:
+        # Sharding V2 keeps a slice's name, and group-sharded stage 3 puts a prefix before it.
+        origin = self.by_name.get(param.name.removeprefix("slice@"))
+        if not paddle.in_dynamic_mode() and origin:
+            return origin
+        fused = len(param.shape) == 1 and paddle.distributed.get_world_size() > 1
+        if origin is None and not (fused and paddle.in_dynamic_mode()):
+            self.add([(None, param)], group=0)
+            return self.by_id[id(param)]
+        if origin is None and any(slot.group for slot in self.slots):
+            raise ValueError(
+                f"{param.name} is a fused buffer that mixes parameters, so its group is unknown. "
+                "Turn tensor fusion off, or use apply_decay_param_fun in place of groups."
+            )
+        if param.name not in self.stand_ins:
+            position = origin.position if origin else len(self.slots) + len(self.stand_ins)
+            self.stand_ins[param.name] = Slot(
+                param,
+                param.name,
+                origin.structured_name if origin else None,
+                origin.group if origin else 0,
+                position,
+                flat=True,
+                origin=origin,
+            )
+        slot = self.stand_ins[param.name]
+        slot.param = param
+        return slot
