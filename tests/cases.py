@@ -1,0 +1,237 @@
+"""The one table of cases that every backend, instruction set, simulator and GPU is held to.
+
+It needs no Paddle. A runner has `step(grads)`, and `read()`, which returns for each parameter its
+tensors as stored, by role.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import reference
+from reference import Options
+
+RULES = ("adamw", "mini", "lamb")
+CHUNK = 16384
+STEPS = 3
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple
+    partition: str = "tensor"  # for Adam-mini
+    dtype: str = "float32"
+    grad_dtype: str = ""
+    weight_scale: float = 0.5
+    grad_scale: float = 1.0
+    offset: int = 0  # elements into its buffers, to make a misaligned view
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    tensors: tuple
+    options: Options = Options()  # noqa: RUF009
+    rules: tuple = RULES
+
+
+def model(**fields):
+    shapes = [((37, 48), "query"), ((70, 33), "row"), ((45,), "element"), ((7,), "tensor")]
+    return tuple(Tensor(shape, partition, **fields) for shape, partition in shapes)
+
+
+def edges(**fields):
+    """Around every vector width, the group and the chunk, with an empty tensor last."""
+    sizes = [n + d for n in (4, 8, 16, 32, CHUNK) for d in (-1, 0, 1)]
+    return (Tensor((), **fields), *(Tensor((n,), **fields) for n in (1, *sizes, 0)))
+
+
+PARTITIONS = (
+    Tensor((5, 24), "query"),
+    Tensor((130, 66), "key"),
+    Tensor((9, 40), "qkv_interleaved"),
+    Tensor((9, 40), "qkv_concatenated"),
+    Tensor((261, 1030), "column"),
+    Tensor((700, 3), "column"),
+    Tensor((1, 5), "column"),
+    Tensor((3, 4, 2, 3), "column"),
+    Tensor((3, 4100), "row"),
+    Tensor((600, 29), "row"),
+    Tensor((40, 1), "row"),
+    Tensor((6, 3, 3, 3), "row"),
+    Tensor((0, 4), "column"),
+)
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+PAIRS = tuple(Tensor((9, 36), "column", p, g) for p in DTYPES for g in DTYPES)
+BFLOAT16 = model(dtype="bfloat16")
+EVERYTHING = {"caution": True, "maximize": True, "clip": ("global", 2.0), "l2": 0.01}
+NOT_LAMB = ("adamw", "mini")
+
+CASES = [
+    Case("sizes", edges()),
+    Case("sizes-clip-caution", edges(), Options(clip=("global", 1.0), caution=True)),
+    Case("sizes-float16", edges(dtype="float16", grad_dtype="float32")),
+    Case("sizes-float64", edges(dtype="float64"), Options(clip=("norm", 1.0))),
+    Case(
+        "sizes-compact",
+        edges(dtype="bfloat16"),
+        Options(moment_format="int8", master_format="split24"),
+    ),
+    Case("partitions", PARTITIONS, rules=("mini",)),
+    Case("partitions-options", PARTITIONS, Options(amsgrad=True, **EVERYTHING), ("mini",)),
+    Case("dtype-pairs", PAIRS, Options(clip=("norm", 3.0))),
+    Case("dtype-pairs-options", PAIRS, Options(**EVERYTHING)),
+    Case("no-master", PAIRS, Options(multi_precision=False, learning_rate=0.1)),
+    Case(
+        "many-tensors", tuple(Tensor((3, 5), "row") for _ in range(90)), Options(clip=("global", 1))
+    ),
+    Case("misaligned", model(offset=1) + model(dtype="float16", offset=3)),
+    Case("betas", model(), Options(beta1=0.5, beta2=0.8, epsilon=0.1)),
+    Case("zero-betas", model(), Options(beta1=0.0, beta2=0.0, weight_decay=0.0)),
+    Case("amsgrad", model(), Options(amsgrad=True, beta2=0.5), NOT_LAMB),
+    Case("caution", model(), Options(caution=True)),
+    Case("maximize", model(), Options(maximize=True)),
+    Case("corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0)),
+    Case("global-clip", model(), Options(clip=("global", 0.5))),
+    Case("global-clip-idle", model(), Options(clip=("global", 1e6))),
+    Case("norm-clip", model(), Options(clip=("norm", 4.0))),
+    Case("value-clip", model(), Options(clip=("value", -0.3, 0.8), maximize=True)),
+    Case("value-clip-off-zero", model(), Options(clip=("value", 0.1, 0.8))),
+    Case("l1", model(), Options(l1=0.3, clip=("global", 5.0))),
+    Case("l2", model(dtype="bfloat16"), Options(l2=0.3)),
+    Case("zero-weights", model(weight_scale=0.0)),
+    Case("zero-gradients", model(grad_scale=0.0)),
+    Case("huge-gradients", model(grad_scale=1e30), Options(clip=("global", 1.0))),
+    Case("huge-weights", model(weight_scale=1e20)),
+    Case("tiny-weights", model(weight_scale=1e-25)),
+    Case("trust-clip", model(weight_scale=3.0) + model(), Options(trust_clip=True), ("lamb",)),
+    Case("norm-bounds", model(), Options(weight_norm_bounds=(2.0, 10.0)), ("lamb",)),
+    *(
+        Case(f"{moment}-{master}", BFLOAT16, Options(moment_format=moment, master_format=master))
+        for moment in ("float32", "bfloat16", "int8")
+        for master in ("float32", "split32", "split24", "stochastic")
+    ),
+    Case("int8-options", model(grad_scale=1e-6), Options(moment_format="int8", caution=True)),
+    Case("int8-amsgrad", model(), Options(moment_format="int8", amsgrad=True, beta2=0.5), NOT_LAMB),
+]
+TABLE = [(case, rule) for case in CASES for rule in case.rules]
+IDS = [f"{case.name}-{rule}" for case, rule in TABLE]
+
+
+def _generator(case, purpose):
+    return np.random.default_rng([zlib.crc32(case.name.encode()), purpose])
+
+
+def initial_weights(case):
+    random = _generator(case, 0)
+    values = [random.standard_normal(t.shape) * t.weight_scale for t in case.tensors]
+    return [reference.to_stored(value, t.dtype) for value, t in zip(values, case.tensors)]
+
+
+def gradients(case, step):
+    """Uneven across rows and columns, so that a wrong partition shows."""
+    random, grads = _generator(case, step + 1), []
+    for tensor in case.tensors:
+        grad = random.standard_normal(tensor.shape) * tensor.grad_scale
+        for axis, extent in enumerate(tensor.shape[:2]):
+            spread = np.exp(np.sin(np.arange(extent) * 1.7 + axis))
+            grad = grad * spread.reshape([-1] + [1] * (len(tensor.shape) - axis - 1))
+        grads.append(reference.to_stored(grad, tensor.grad_dtype or tensor.dtype))
+    return grads
+
+
+def expected_parameters(case, rule):
+    partitions = [t.partition if rule == "mini" else "element" for t in case.tensors]
+    weights = map(reference.from_stored, initial_weights(case))
+    return [reference.Parameter(w, partition) for w, partition in zip(weights, partitions)]
+
+
+def check(case, rule, runner):
+    expected = expected_parameters(case, rule)
+    for step in range(STEPS):
+        grads = gradients(case, step)
+        check_step(case, rule, runner, expected, grads)
+
+
+def check_step(case, rule, runner, expected, grads):
+    """Takes one step on both sides and compares every element.
+
+    The reference then goes on from the stored state, so each step is held to the error of one
+    step, also in the lossy formats.
+    """
+    before = [(p.w, p.m) for p in expected]
+    runner.step(grads)
+    true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
+    reference.step(rule, expected, true_grads, case.options)
+    # Arithmetic may cost 2e-6 of the largest term, about 30 roundings of float32. A norm shared
+    # with float32 tensors brings their precision to the float64 ones.
+    errors = [1e-13 if tensor.dtype == "float64" else 2e-6 for tensor in case.tensors]
+    for index, (p, stored) in enumerate(zip(expected, runner.read())):
+        error = max(errors) if "global" in case.options.clip else errors[index]
+        if p.w.size and p.t:
+            compare(case.options, p, *before[index], stored, error, f"tensor {index}, step {p.t}")
+
+
+def compare(options, p, old_weight, old_moment, stored, error, where):
+    assert stored["step"].tolist() == [p.t], where
+
+    weight = reference.decode_weight(stored["param"], stored.get("master"))
+    allowed = 2 * error * np.abs(p.w - old_weight).max() + _weight_spacing(options, stored, p.w)
+    _within(weight - old_weight, p.w - old_weight, allowed, f"weight change, {where}")
+    if "master" in stored and stored["master"].dtype == np.float32:
+        dtype = "bfloat16" if stored["param"].dtype == np.uint16 else "float16"
+        np.testing.assert_array_equal(stored["param"], reference.to_stored(weight, dtype), where)
+    p.w = weight
+
+    moments = {"moment1": "m", "moment2": "v"} | (
+        {"moment2_max": "v_max"} if options.amsgrad else {}
+    )
+    for role, name in moments.items():
+        wanted, scale = getattr(p, name), stored.get(f"{role}_scale")
+        found = reference.decode_moment(stored[role], scale).reshape(wanted.shape)
+        terms = np.abs(wanted) + np.abs(old_moment) if name == "m" else wanted
+        # A regularizer's term may cancel the gradient.
+        allowed = error * (terms.max() if options.l1 or options.l2 else terms)
+        if scale is not None:  # one code, in the domain of the root
+            unit = reference.group_scales(scale, stored[role]).reshape(wanted.shape)
+            code = np.sqrt(unit) / 127 if name == "m" else unit / 255
+            allowed = allowed + code * (2 * np.sqrt(np.abs(wanted)) + code)
+        elif stored[role].dtype == np.uint16:
+            allowed = allowed + np.abs(wanted) * 2.0**-7
+        _within(found, wanted, allowed, f"{role}, {where}")
+        setattr(p, name, found)
+
+
+def _weight_spacing(options, stored, weight):
+    """What storing a weight may cost: half a last bit to nearest, a whole one stochastically."""
+    kept = stored.get("master", stored["param"]).dtype.name
+    bits = {"float64": 52, "float32": 24, "int16": 24, "int8": 15, "float16": 11, "uint16": 8}[kept]
+    if kept == "uint16" and options.master_format == "stochastic":
+        bits = 7
+    smallest = 2.0**-25 if kept == "float16" else 0
+    return np.abs(weight) * (2.0**-bits + 2.0**-24 * (bits < 24)) + smallest
+
+
+def _within(found, wanted, allowed, what):
+    wrong = ~(np.abs(found - wanted) <= allowed)
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0])
+        raise AssertionError(
+            f"{what}: {wrong.sum()} of {wrong.size} elements are wrong, the first at {at}: "
+            f"{found[at]!r}, expected {wanted[at]!r}"
+        )
+
+
+def assert_same_bits(first, second):
+    """Two results of `read()`."""
+    assert len(first) == len(second)
+    for index, (one, other) in enumerate(zip(first, second)):
+        assert one.keys() == other.keys()
+        for role in one:
+            assert one[role].tobytes() == other[role].tobytes(), f"{role} of tensor {index}"
+
+
+def run(case, runner):
+    for step in range(STEPS):
+        runner.step(gradients(case, step))
+    return runner.read()

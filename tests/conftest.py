@@ -1,0 +1,34 @@
+import paddle
+import pytest
+from hypothesis import HealthCheck, settings
+
+import paddle_opt_ext
+from paddle_opt_ext import _kernels
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+paddle.set_device("cpu")
+
+
+@pytest.fixture(params=["cpu", "gpu"] if HAS_GPU else ["cpu"])
+def device(request):
+    """Tests that take this fixture also run on a GPU when one is visible."""
+    paddle.set_device(request.param)
+    yield request.param
+    paddle.set_device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def restore_kernel_settings():
+    threads, instruction_set = paddle_opt_ext.get_num_threads(), _kernels.instruction_set()
+    yield
+    paddle_opt_ext.set_num_threads(threads)
+    _kernels.instruction_set(instruction_set)

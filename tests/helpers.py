@@ -1,0 +1,175 @@
+"""Small tools for tests that use Paddle."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import cases
+import numpy as np
+import paddle
+import pytest
+import reference
+
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+
+CLASSES = {"adamw": AdamWCustom, "mini": AdamWMini, "lamb": Lamb}
+PADDLE_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
+BACKENDS = ["native", "composite"]
+
+every_optimizer = pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def needs_paddle(*version):
+    reason = f"this part of Paddle came with version {version}"
+    return pytest.mark.skipif(version > PADDLE_VERSION, reason=reason)
+
+
+def tensor(stored, offset=0):
+    """A tensor with these very bits, `offset` elements into its buffer."""
+    stored = np.asarray(stored)
+    if not offset:
+        return paddle.to_tensor(stored)
+    buffer = paddle.to_tensor(np.concatenate([np.zeros(offset, stored.dtype), stored.reshape(-1)]))
+    view = buffer._slice(offset, offset + stored.size)
+    view.get_tensor()._set_dims(list(stored.shape))
+    return view
+
+
+def parameter(values, dtype="float32", **attributes):
+    return wrap(tensor(reference.to_stored(np.asarray(values, "float64"), dtype)), **attributes)
+
+
+def wrap(data, **attributes):
+    param = paddle.base.framework.EagerParamBase(data.shape, data.dtype, **attributes)
+    param.get_tensor()._share_data_with(data.get_tensor())
+    return param
+
+
+def values(data):
+    return reference.from_stored(data.numpy())
+
+
+def decay(cls, amount):
+    return {"lamb_weight_decay" if cls is Lamb else "weight_decay": amount}
+
+
+def step_with(optimizer, params, grads):
+    """Sets `main_grad`, which may have any dtype, or no gradient for None."""
+    for param, grad in zip(params, grads):
+        is_ready = grad is None or isinstance(grad, paddle.Tensor)
+        param.main_grad = grad if is_ready else paddle.to_tensor(np.asarray(grad, "float32"))
+    optimizer.step()
+
+
+def stored_state(optimizer, params):
+    """Each parameter's tensors by role, found through the documented checkpoint format."""
+    state, found = optimizer.state_dict(), []
+    for param in params:
+        record = json.loads(state[f"{param.name}_record_0"].numpy().tobytes())
+        tensors = {"param": param}
+        for role, key in record.get("entries", {}).items():
+            tensors[role] = state[key][param.name] if key == "master_weights" else state[key]
+        found.append({role: t.numpy().copy() for role, t in tensors.items() if 0 not in t.shape})
+    return found
+
+
+def make_clip(kind, *limits):
+    if kind == "value":
+        return paddle.nn.ClipGradByValue(min=limits[0], max=limits[1])
+    return (paddle.nn.ClipGradByGlobalNorm if kind == "global" else paddle.nn.ClipGradByNorm)(
+        *limits
+    )
+
+
+class Runner:
+    """Runs a case of the table through an optimizer class."""
+
+    def __init__(self, case, rule, **keywords):
+        o, self.case = case.options, case
+        regularizer = None
+        if o.l1 or o.l2:
+            regularizer = (paddle.regularizer.L1Decay if o.l1 else paddle.regularizer.L2Decay)(
+                o.l1 or o.l2
+            )
+        weights = zip(cases.initial_weights(case), case.tensors)
+        self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
+        shared = "learning_rate beta1 beta2 epsilon caution maximize multi_precision"
+        own = "trust_clip weight_norm_bounds" if rule == "lamb" else "amsgrad"
+        names = f"{shared} moment_format master_format {own}".split()
+        keywords |= {name: getattr(o, name) for name in names}
+        if o.max_learning_rate:
+            keywords |= {"corrected_weight_decay": True, "max_learning_rate": o.max_learning_rate}
+        if rule == "mini":
+            kinds = {p.name: t.partition for p, t in zip(self.params, case.tensors)}
+            keywords["partition"] = lambda name, _: kinds[name]
+            if any(kind[0] in "qk" for kind in kinds.values()):
+                keywords |= {"n_heads": reference.N_HEADS, "n_kv_heads": reference.N_KV_HEADS}
+        self.optimizer = CLASSES[rule](
+            parameters=self.params,
+            grad_clip=make_clip(*o.clip) if o.clip else None,
+            **decay(CLASSES[rule], o.weight_decay),
+            **keywords,
+        )
+
+    def step(self, grads):
+        pairs = zip(grads, self.case.tensors)
+        grads = [None if grad is None else tensor(grad, t.offset) for grad, t in pairs]
+        step_with(self.optimizer, self.params, grads)
+
+    def read(self):
+        return stored_state(self.optimizer, self.params)
+
+
+class Net(paddle.nn.Layer):
+    """Keeps its weights in any dtype and computes in float32, which the CPU can do."""
+
+    def __init__(self, dtype="float32", seed=0):
+        super().__init__()
+        self.first, self.second = paddle.nn.Linear(6, 40), paddle.nn.Linear(40, 6)
+        self.third = paddle.nn.Linear(6, 40)
+        random = np.random.default_rng(seed)
+        for param in self.parameters():
+            param.set_value((0.3 * random.standard_normal(param.shape)).astype("float32"))
+        self.to(dtype=dtype)
+
+    def forward(self, x):
+        for layer in (self.first, self.second, self.third):
+            x = paddle.tanh(x @ layer.weight.astype("float32") + layer.bias.astype("float32"))
+        return x
+
+
+def loss_of(model, step):
+    x = paddle.to_tensor(np.random.default_rng(step).standard_normal((8, 6)).astype("float32"))
+    return (model(x) - 0.5).square().mean()
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        loss_of(model, step).backward()
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+        if isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
+            optimizer._learning_rate.step()
+
+
+def assert_same_weights(one, other, rtol=0.0, atol=0.0):
+    for a, b in zip(one.parameters(), other.parameters()):
+        np.testing.assert_allclose(values(a), values(b), rtol=rtol, atol=atol)
+
+
+def run_python(code, *arguments, check=True, **environment):
+    """Runs code in a new process, where the test modules can be imported."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0 or not check, done.stderr[-3000:]
+    return done

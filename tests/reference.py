@@ -1,0 +1,130 @@
+"""The three rules and the storage formats in float64 NumPy, written from docs/api.md."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+N_HEADS, N_KV_HEADS = 4, 2
+
+
+@dataclass(frozen=True)
+class Options:
+    learning_rate: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.1
+    max_learning_rate: float = 0.0  # turns on corrected weight decay
+    amsgrad: bool = False
+    caution: bool = False
+    maximize: bool = False
+    clip: tuple = ()  # ("global", limit), ("norm", limit) or ("value", low, high)
+    l1: float = 0.0
+    l2: float = 0.0
+    trust_clip: bool = False
+    weight_norm_bounds: tuple = None
+    multi_precision: bool = True
+    moment_format: str = "float32"
+    master_format: str = "float32"
+
+
+def block_labels(partition, shape):
+    """For each element, the number of its Adam-mini block."""
+    if partition == "element" or 0 in shape:
+        return np.arange(math.prod(shape)).reshape(shape)
+    if partition == "tensor":
+        return np.zeros(shape, int)
+    if partition in ("row", "column"):
+        return np.indices(shape)[int(partition == "column")]
+    sharing = N_HEADS // N_KV_HEADS
+    layout = {
+        "query": "q" * N_HEADS,
+        "key": "k" * N_KV_HEADS,
+        "qkv_interleaved": ("q" * sharing + "kv") * N_KV_HEADS,
+        "qkv_concatenated": "q" * N_HEADS + "k" * N_KV_HEADS + "v" * N_KV_HEADS,
+    }[partition]
+    starts = [head == "v" or i == 0 for head in layout for i in range(shape[1] // len(layout))]
+    return np.broadcast_to(np.cumsum(starts) - 1, shape)
+
+
+class Parameter:
+    def __init__(self, weight, partition="element"):
+        self.w = np.array(weight, "float64")
+        self.labels = block_labels(partition, self.w.shape).reshape(-1)
+        self.m = np.zeros_like(self.w)
+        self.v = np.zeros(self.labels.max(initial=-1) + 1)
+        self.v_max = np.zeros_like(self.v)
+        self.t = 0
+
+
+def norm(x):
+    return math.sqrt(np.sum(np.square(x)))
+
+
+def step(rule, parameters, grads, o):
+    """A gradient of None leaves its parameter alone."""
+    total = math.sqrt(sum(norm(g) ** 2 for g in grads if g is not None))
+    decay = o.weight_decay * (o.learning_rate / o.max_learning_rate if o.max_learning_rate else 1)
+    for p, g in zip(parameters, grads):
+        if g is None:
+            continue
+        if o.clip and o.clip[0] == "value":
+            g = np.clip(g, *o.clip[1:])
+        elif o.clip:
+            g = g * o.clip[1] / max(total if o.clip[0] == "global" else norm(g), o.clip[1])
+        g = (-g if o.maximize else g) + o.l2 * p.w + o.l1 * np.sign(p.w)
+
+        p.t += 1
+        p.m = o.beta1 * p.m + (1 - o.beta1) * g
+        mean_squares = np.bincount(p.labels, (g * g).reshape(-1)) / np.bincount(p.labels)
+        p.v = o.beta2 * p.v + (1 - o.beta2) * mean_squares
+        p.v_max = np.maximum(p.v_max, p.v)
+        v = (p.v_max if o.amsgrad else p.v)[p.labels].reshape(p.w.shape)
+        r = (p.m / (1 - o.beta1**p.t)) / (np.sqrt(v / (1 - o.beta2**p.t)) + o.epsilon)
+        if o.caution and g.size:
+            agreeing = p.m * g > 0
+            r = r * agreeing / max(agreeing.mean(), 1e-3)
+
+        if rule == "lamb":
+            u, ratio = r + decay * p.w, 1
+            if norm(p.w) > 0 and norm(u) > 0:
+                ratio = np.clip(norm(p.w), *(o.weight_norm_bounds or (0, math.inf))) / norm(u)
+            p.w = p.w - o.learning_rate * (min(ratio, 1) if o.trust_clip else ratio) * u
+        else:
+            p.w = p.w * (1 - o.learning_rate * decay) - o.learning_rate * r
+
+
+def to_stored(values, dtype):
+    """Rounds to nearest even. bfloat16 is held as uint16 bits, as Paddle's numpy() gives it."""
+    if dtype != "bfloat16":
+        return np.asarray(values).astype(dtype)
+    fraction, exponent = np.frexp(np.asarray(values, "float64"))
+    rounded = np.asarray(np.ldexp(np.rint(fraction * 256), exponent - 8), "float32")
+    return np.asarray(rounded.view("uint32") >> 16).astype("uint16")
+
+
+def from_stored(array):
+    if array.dtype == np.uint16:
+        array = np.asarray(array.astype("uint32") << np.uint32(16)).view("float32")
+    return array.astype("float64")
+
+
+def decode_weight(param, master):
+    if master is None or master.dtype == np.float32:
+        return from_stored(param if master is None else master)
+    rest = master.astype("int64") * (1 if master.dtype == np.int16 else 256)
+    bits = np.asarray(param.astype("int64") * 65536 + rest).astype("uint32")
+    return bits.view("float32").astype("float64")
+
+
+def group_scales(scale, moment):
+    return np.repeat(from_stored(scale), 32)[: moment.size].reshape(moment.shape)
+
+
+def decode_moment(moment, scale):
+    if scale is None:
+        return from_stored(moment)
+    if moment.dtype == np.uint8:
+        return (group_scales(scale, moment) * moment / 255) ** 2
+    return group_scales(scale, moment) * np.sign(moment) * (moment / 127) ** 2
