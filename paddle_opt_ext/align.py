@@ -67,11 +67,8 @@ def fill_as_step_would(step: Any, optimizer: Any) -> list[Any]:
 
 
 def _fill(optimizer: Any, amp_master_grad: bool) -> list[Any]:
-    missing = [
-        param
-        for param in wrappers.parameters_of(optimizer)
-        if not param.stop_gradient and compat.gradient_of(param) is None
-    ]
+    params = [param for param in wrappers.parameters_of(optimizer) if not param.stop_gradient]
+    missing = [param for param, grad in zip(params, compat.gradients_of(params)) if grad is None]
     for param in missing:
         is_main = hasattr(param, "main_grad")
         dtype = "float32" if is_main or amp_master_grad else compat.dtype_name(param)

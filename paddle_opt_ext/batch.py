@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -161,6 +162,7 @@ class Update(NamedTuple):
     settings: Settings
 
 
+_BLOCKS_OF = operator.attrgetter("settings.blocks")
 STATE_ROLES = Update._fields[2:-1]
 MOMENT_ROLES = ("moment1", "moment2", "moment2_max")
 
@@ -210,7 +212,7 @@ class Batch:
 
     @property
     def sums_size(self) -> int:
-        return self.block_sums + sum([update.settings.blocks for update in self.updates])
+        return self.block_sums + sum(map(_BLOCKS_OF, self.updates))
 
 
 class Refused(ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -125,9 +126,11 @@ def overwrite(target: Any, source: Any) -> None:
         target.detach()[...] = source
 
 
-def gradient_of(param: Any) -> Any:
-    main_grad = getattr(param, "main_grad", None)
-    return param._grad_ivar() if main_grad is None else main_grad
+def gradients_of(params: list[Any]) -> list[Any]:
+    """Each parameter's `main_grad`, or else its `grad`, or else None."""
+    grad_of = paddle.Tensor._grad_ivar
+    mains = map(getattr, params, repeat("main_grad"), repeat(None))
+    return [grad_of(param) if main is None else main for param, main in zip(params, mains)]
 
 
 def sparse_rows(grad: Any) -> tuple[Any, Any]:

@@ -36,9 +36,8 @@ class Noise:
     def like(self, flat: Any) -> Any:
         size = flat.shape[0]
         hashes = _mix(np.arange(-(-size // GROUP), dtype="uint64") + np.uint64(self.key))
-        starts = (hashes >> self.shift).astype("uint32") << np.uint32(16)
-        spread = np.arange(GROUP, dtype="uint32") * np.uint32(0x9E3779B9)
-        noise = (starts[:, None] + spread).reshape(-1)[:size] >> np.uint32(16)
+        patterns = np.arange(GROUP, dtype="uint32") * np.uint32(0x9E3779B9) >> np.uint32(16)
+        noise = ((hashes >> self.shift).astype("uint16")[:, None] ^ patterns).reshape(-1)[:size]
         return paddle.to_tensor(noise.astype("int32"), place=flat.place)
 
 

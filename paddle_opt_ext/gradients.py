@@ -14,6 +14,11 @@ from .batch import Clip
 ParamsGrads = list[tuple[Any, Any]]
 
 
+def unzip(params_grads: ParamsGrads) -> tuple[list[Any], list[Any]]:
+    pairs = list(params_grads)
+    return [param for param, _ in pairs], [grad for _, grad in pairs]
+
+
 class FusedClip(NamedTuple):
     """The clip fields of Settings."""
 

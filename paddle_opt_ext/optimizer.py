@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from .blocks import Blocks
 from .checkpoint import load, save, sharded
 from .distributed import wrappers
 from .distributed.shards import Shard
-from .gradients import ParamsGrads, fused_clip
+from .gradients import ParamsGrads, fused_clip, unzip
 from .parameters import Registry, Slot, as_groups, read_group
 from .planner import Options, Planner
 from .quantization import QuantizedWeight
@@ -75,7 +74,6 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         self._stepper = Stepper(self)
         self._queue: ParamsGrads = []
         self._lent: list[sharded.Loan] = []
-        self._decay_checked = False
         self._read_parameters(parameters)
         self._check_combinations(self._planner.group_options())
         if backend in ("native", "op"):
@@ -149,8 +147,11 @@ class FusedOptimizer(paddle.optimizer.AdamW):
             self._declarative_step()
         elif not paddle.in_dynamic_mode():
             raise RuntimeError("step() is for dygraph; in a static graph call minimize(loss)")
-        else:
+        elif wrappers.needs_paddles_own_pass():
             self._apply_optimize(None, None, self._gradients(wrappers.parameters_of(self)))
+        else:
+            params = wrappers.parameters_of(self)
+            self._stepper.step(params, compat.gradients_of(params))
         return loss
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
@@ -244,19 +245,18 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> list[Any]:
         params_grads = params_grads["params"] if isinstance(params_grads, dict) else params_grads
-        self._warn_of_idle_decay_function()
         if not paddle.in_dynamic_mode():
             return static.append_step(self, params_grads, startup_program)
-        with paddle.no_grad():
-            if wrappers.needs_paddles_own_pass():
+        if wrappers.needs_paddles_own_pass():
+            with paddle.no_grad():
                 return super()._apply_optimize(loss, startup_program, params_grads)
-            self._stepper.step(params_grads)
+        self._stepper.step(*unzip(params_grads))
         return []
 
     @staticmethod
     def _gradients(parameters: list[Any]) -> ParamsGrads:
-        gradient_of = compat.gradient_of
-        return [(p, grad) for p in parameters if (grad := gradient_of(p)) is not None]
+        pairs = zip(parameters, compat.gradients_of(parameters))
+        return [pair for pair in pairs if pair[1] is not None]
 
     # The way in for `dist.shard_optimizer`, which runs Paddle's own pass over these hooks.
 
@@ -285,13 +285,12 @@ class FusedOptimizer(paddle.optimizer.AdamW):
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
         queue, self._queue = self._queue, []
-        self._warn_of_idle_decay_function()
         if not self._hides_clip() and any("grad_clip" in group for group in self._groups):
             raise ValueError("this wrapper applies one clip to all parameters; a group has its own")
         if any(self._is_regularized(p) and self._maximizes(p) for p, _ in queue):
             raise ValueError("under this wrapper, maximize would reverse the regularizer too")
-        with paddle.no_grad():
-            self._stepper.step(queue + self._left_out(parameters_and_grads), from_paddles_pass=True)
+        pairs = queue + self._left_out(parameters_and_grads)
+        self._stepper.step(*unzip(pairs), from_paddles_pass=True)
 
     def _left_out(self, parameters_and_grads: Any) -> ParamsGrads:
         """Pairs that Paddle's pass did not queue, but that other ranks count on."""
@@ -376,29 +375,6 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         if peak <= 0:
             raise ValueError("corrected_weight_decay needs max_learning_rate when the rate is 0")
         return peak
-
-    def _warn_of_idle_decay_function(self) -> None:
-        if self._decay_checked:
-            return
-        self._decay_checked, groups = True, self._planner.group_options()
-        for key in self._attributes.keys() & {
-            "apply_decay_param_fun",
-            "exclude_from_weight_decay_fn",
-        }:
-            slots = [
-                s
-                for s in self._registry.slots
-                if getattr(groups[s.group], key) and getattr(groups[s.group], self._decay_key)
-            ]
-            decayed = {self._treatment(slot, groups[slot.group])[0] > 0 for slot in slots}
-            if len(decayed) == 1 and {len(slot.param.shape) > 1 for slot in slots} == {True, False}:
-                names = ", ".join(slot.name for slot in slots[:6])
-                warnings.warn(
-                    f"{key} exempts {'no' if True in decayed else 'every'} parameter from decay. "
-                    f"The names it sees are Paddle's generated ones: {names}. "
-                    "paddle_opt_ext.decay_groups(model) exempts biases and norms.",
-                    stacklevel=4,
-                )
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle_lent_state()

@@ -7,6 +7,7 @@ and packing them is done again only when one has changed.
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -19,6 +20,8 @@ from .parameters import Slot
 
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
+
+_DECAY_FUNCTIONS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn")
 
 
 class Options:
@@ -36,6 +39,7 @@ class Planner:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self.optimizer = optimizer
         self._known: dict[int, tuple[dict[str, Any], Options]] = {}
+        self._decay_checked = False
 
     def group_options(
         self, fuse_clips: bool = True, fuse_regularizers: bool = True
@@ -71,6 +75,22 @@ class Planner:
             resolved.append(self._known[index][1])
         return resolved
 
+    def _warn_of_idle_decay_function(self, groups: list[Options]) -> None:
+        """A function that looks for "bias" never finds it in a name such as linear_0.b_0."""
+        optimizer = self.optimizer
+        key = next(key for key in _DECAY_FUNCTIONS if key in optimizer._attributes)
+        asks = [getattr(group, key) and getattr(group, optimizer._decay_key) for group in groups]
+        slots = [slot for slot in optimizer._registry.slots if asks[slot.group]]
+        decayed = {optimizer._treatment(slot, groups[slot.group])[0] > 0 for slot in slots}
+        if len(decayed) == 1 and len({len(slot.param.shape) > 1 for slot in slots}) == 2:
+            names = ", ".join(slot.name for slot in slots[:6])
+            warnings.warn(
+                f"{key} exempts {'no' if True in decayed else 'every'} parameter from decay. "
+                f"The names it sees are Paddle's generated ones: {names}. "
+                "paddle_opt_ext.decay_groups(model) exempts biases and norms.",
+                stacklevel=2,
+            )
+
     def inspect(self, slot: Slot) -> Shard:
         """Takes note of the parameter's present dtype and layout."""
         param = slot.param
@@ -86,6 +106,9 @@ class Planner:
         return shard
 
     def settings(self, slot: Slot, group: Options) -> Settings:
+        if not self._decay_checked:  # not in the constructor, where the function may not work yet
+            self._decay_checked = True
+            self._warn_of_idle_decay_function([known for _, known in self._known.values()])
         named = slot.origin or slot
         param = named.param
         regularizer = getattr(param, "regularizer", None) or group.regularization
@@ -161,7 +184,8 @@ class Planner:
 def _checked(values: dict[str, Any]) -> Options:
     checkers = {**options.CHECKERS, "learning_rate": options.number}
     checked = {k: checkers[k](k, v) if k in checkers else v for k, v in values.items()}
-    return Options(checked)
+    has_functions = any(callable(value) for key, value in checked.items() if key != "grad_clip")
+    return Options({**checked, "has_functions": has_functions})
 
 
 def _refuse_flat(optimizer: FusedOptimizer, group: Options, adapt: bool, clip: FusedClip) -> None:

@@ -8,6 +8,7 @@ parameter's shape.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -30,30 +31,18 @@ class StateStore:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self.optimizer = optimizer
         self.prefix = f"{optimizer._name}_" if optimizer._name else ""
+        self.revision = 0  # changes whenever a slot gets other tensors
 
     def _moments(self, role: str) -> dict[str, Any]:
         return self.optimizer._accumulators[self.prefix + role]
 
-    def updates(self, work: dict[Slot, Any], settings: list[Settings]) -> list[Update]:
-        """Gradients and state as they are, unchecked. This is the hot path."""
-        master = self.optimizer._master_weights.get
-        moment1, moment2 = self._moments("moment1").get, self._moments("moment2").get
-        return [
-            Update(
-                slot.param,
-                grad,
-                master(slot.name, (own := slot.state.get)("master")),
-                moment1(slot.owner),
-                own("moment1_scale"),
-                moment2(slot.owner),
-                own("moment2_scale"),
-                own("moment2_max"),
-                own("moment2_max_scale"),
-                own("step"),
-                each,
-            )
-            for (slot, grad), each in zip(work.items(), settings)
-        ]
+    def filed_columns(
+        self, names: list[str], owners: list[str], own: dict[str, list[Any]]
+    ) -> Iterable[Iterable[Any]]:
+        """For each role, the tensors of many slots: `own`, completed by those that Paddle files."""
+        filed = {role: map(self._moments(role).get, owners) for role in MOMENT_ROLES[:2]}
+        filed["master"] = map(self.optimizer._master_weights.get, names, own["master"])
+        return {**own, **filed}.values()
 
     def get(self, slot: Slot) -> dict[str, Any]:
         """The tensors that exist, by role."""
@@ -70,6 +59,7 @@ class StateStore:
         for role in MOMENT_ROLES[:2]:
             self._moments(role).pop(slot.owner, None)
         slot.state = {}
+        self.revision += 1
 
     def set(self, slot: Slot, state: dict[str, Any]) -> None:
         masters, state = self.optimizer._master_weights, dict(state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -11,7 +12,7 @@ from .backends.native import is_capturing
 from .batch import Batch, Clip, Moments, Refused, Rule, Settings, Update, Weights
 from .distributed import shards, wrappers
 from .distributed.exchange import Exchange, Member
-from .gradients import ParamsGrads
+from .lineup import Lineup
 from .parameters import Slot
 from .planner import Options
 from .report import PendingReport, StepReport
@@ -19,8 +20,6 @@ from .staging import Stager
 
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
-
-Work = dict[Slot, Any]  # each slot's gradient
 
 _UNTRAINED = Settings(Rule.ADAMW, Weights.FLOAT32, Moments.FLOAT32, total_size=0)
 
@@ -40,6 +39,7 @@ class Stepper:
         self.backend: backends.Backend | None = None
         self._devices: set[tuple[int, int]] = set()
         self._place: Any = None
+        self._lineup: Lineup | None = None
         self._exchange = Exchange()
         self._device_rate: Any = None
         self._pending: PendingReport | None = None
@@ -51,19 +51,19 @@ class Stepper:
         names = [slot.structured_name or slot.name for slot in self._updated]
         return self._pending.read(names if self.optimizer._rule is Rule.LAMB else None)
 
-    def step(self, params_grads: ParamsGrads, from_paddles_pass: bool = False) -> None:
+    @paddle.no_grad()
+    def step(self, params: list[Any], grads: list[Any], from_paddles_pass: bool = False) -> None:
         """`from_paddles_pass`: Paddle has applied the regularizers, and any clip it could see."""
         optimizer = self.optimizer
         optimizer._settle_lent_state()
         loss_scale = optimizer._auxiliary_vars.pop("loss_scale", None)
         scaled = loss_scale is not None
         check = optimizer._skip_nonfinite or scaled
-        find = optimizer._registry.find
-        work = {find(p): g for p, g in params_grads if g is not None and not p.stop_gradient}
+        lineup, grads = self._line_up(params, grads)
         if from_paddles_pass:
             groups = optimizer._planner.group_options(optimizer._hides_clip(), False)
         else:
-            work, groups, loss_scale = self._call_unfused(work, loss_scale)
+            lineup, grads, groups, loss_scale = self._call_unfused(lineup, grads, loss_scale)
 
         def batch_of(updates: list[Update], slots: list[Slot]) -> Batch:
             clips = [group.fused_clip for group in groups if group.fused_clip]
@@ -81,15 +81,13 @@ class Stepper:
             )
 
         if not self.careful:
-            settings = [optimizer._planner.settings(slot, groups[slot.group]) for slot in work]
-            slots = list(work)
             try:
-                self._run(batch_of(optimizer._store.updates(work, settings), slots), slots)
+                self._run(batch_of(lineup.updates(grads, groups), lineup.slots), lineup.slots)
             except Refused:
                 self.careful = True
         if self.careful:
-            stager = Stager()
-            slots, updates = self._stage(work, groups, stager)
+            stager, self._lineup = Stager(), None
+            slots, updates = self._stage(dict(zip(lineup.slots, grads)), groups, stager)
             try:
                 self._run(batch_of(updates, slots), slots)
             except Refused as refusal:
@@ -111,32 +109,43 @@ class Stepper:
         self._updated = slots
         self.steps += 1
 
-    def _call_unfused(self, work: Work, loss_scale: Any) -> tuple[Work, list[Options], Any]:
+    def _line_up(self, params: list[Any], grads: list[Any]) -> tuple[Lineup, list[Any]]:
+        active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
+        params, grads = list(compress(params, active)), list(compress(grads, active))
+        if self._lineup is None or not self._lineup.holds(params):
+            once_each = {id(pair[0]): pair for pair in zip(params, grads)}  # for tied weights
+            params, grads = gradients.unzip(list(once_each.values()))
+            self._lineup = Lineup(self.optimizer, params)
+        return self._lineup, grads
+
+    def _call_unfused(
+        self, lineup: Lineup, grads: list[Any], loss_scale: Any
+    ) -> tuple[Lineup, list[Any], list[Options], Any]:
         """Calls the clips and regularizers that the kernels do not know, in Paddle's order."""
-        optimizer = self.optimizer
-        default = optimizer.regularization
-        regularizers = [getattr(slot.param, "regularizer", None) or default for slot in work]
-        fuse = all(gradients.fused_regularizer(each) for each in set(regularizers))
+        optimizer, regularizers = self.optimizer, lineup.column("regularizer")
+        fuse = all(map(gradients.fused_regularizer, {optimizer.regularization, *regularizers}))
         groups = optimizer._planner.group_options(fuse, fuse)
         clips = {id(g.grad_clip): g.grad_clip for g in groups if g.fused_clip is None}
         if fuse and not clips:
-            return work, groups, loss_scale
+            return lineup, grads, groups, loss_scale
 
-        pairs = [(slot.param, grad) for slot, grad in work.items()]
+        pairs = list(zip(lineup.params, grads))
         if loss_scale is not None:
             pairs = gradients.unscaled(pairs, loss_scale)
-        each_clip = [groups[slot.group].grad_clip for slot in work]
+        each_clip = [groups[slot.group].grad_clip for slot in lineup.slots]
         pairs = gradients.call_clips(pairs, each_clip, list(clips.values()))
-        clipped = {id(param): grad for param, grad in pairs if grad is not None}
-        result = {}
-        for slot, regularizer in zip(work, regularizers):
+        clipped, pairs = {id(param): grad for param, grad in pairs}, []
+        for slot, regularizer in zip(lineup.slots, regularizers):
             if (grad := clipped.get(id(slot.param))) is not None:
-                to_call, maximize = None if fuse else regularizer, groups[slot.group].maximize
-                result[slot] = gradients.regularized(slot.param, grad, to_call, maximize)
-        return result, groups, None
+                to_call = None if fuse else regularizer or optimizer.regularization
+                maximize = groups[slot.group].maximize
+                pairs.append(
+                    (slot.param, gradients.regularized(slot.param, grad, to_call, maximize))
+                )
+        return (*self._line_up(*gradients.unzip(pairs)), groups, None)
 
     def _stage(
-        self, work: Work, groups: list[Options], stager: Stager
+        self, work: dict[Slot, Any], groups: list[Options], stager: Stager
     ) -> tuple[list[Slot], list[Update]]:
         optimizer = self.optimizer
         for slot, grad in work.items():

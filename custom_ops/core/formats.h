@@ -5,9 +5,9 @@
 namespace optext {
 namespace {
 
-// Rounding noise, uniform in [0, 65536). One scalar hash serves a group of 32 elements, which
-// spread out from it by the golden ratio. Each element's noise is independent from step to step,
-// and that is all that unbiased rounding needs.
+// Rounding noise, uniform in [0, 65536). One scalar hash serves a group of 32 elements, each of
+// which flips its own fixed pattern of bits in it. Each element's noise is independent from step to
+// step, and that is all that unbiased rounding needs.
 OPTEXT_INLINE uint64_t mix(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
@@ -17,16 +17,14 @@ OPTEXT_INLINE uint64_t mix(uint64_t x) {
 enum Stream { kWeightNoise, kMoment1Noise, kMoment2Noise, kMoment2MaxNoise };
 
 struct Noise {
-  OPTEXT_INLINE Noise(uint64_t key, int64_t index, Stream stream) {
-    const uint64_t group = static_cast<uint64_t>(index) / kGroup;
-    const auto hash = static_cast<uint32_t>(mix(key + group) >> (16 * stream));
-    start = (hash << 16) + static_cast<uint32_t>(kPack < kGroup ? index % kGroup : 0) * kGolden;
-  }
+  OPTEXT_INLINE Noise(uint64_t key, int64_t index, Stream stream)
+      : hash(static_cast<uint16_t>(mix(key + uint64_t(index) / kGroup) >> (16 * stream))),
+        first(kPack < kGroup ? index % kGroup : 0) {}
   OPTEXT_INLINE Bits operator[](int k) const {
-    return (start + (lane_index() + static_cast<uint32_t>(k * kWidth)) * kGolden) >> 16;
+    const Bits place = lane_index() + static_cast<uint32_t>(first + k * kWidth);
+    return hash ^ (place * 0x9e3779b9u >> 16);
   }
-  static constexpr uint32_t kGolden = 0x9e3779b9u;
-  uint32_t start;
+  uint32_t hash, first;
 };
 
 // bfloat16 is the upper half of a float32. The rounding functions return float32 bits whose upper
@@ -34,13 +32,6 @@ struct Noise {
 OPTEXT_INLINE Bits bits_of(Floats x) { return x == x ? bit_cast<Bits>(x) : splat(0x7fc00000u); }
 
 OPTEXT_INLINE Bits round_to_even(Bits bits) { return bits + 0x7fffu + ((bits >> 16) & 1u); }
-
-template <class At>
-OPTEXT_INLINE Pack<float> load_bfloat16(const void* base, At at) {
-  const Pack<int32_t> raw = load<int16_t>(base, at);
-  return make_pack<float>(
-      [&](int k) OPTEXT_LAMBDA { return bit_cast<Floats>(bit_cast<Bits>(raw[k]) << 16); });
-}
 
 template <class At, class Function>
 OPTEXT_INLINE void store_upper_half(void* base, At at, Function bits_at) {
@@ -57,7 +48,7 @@ OPTEXT_INLINE void store_stochastic(void* base, At at, const Pack<float>& x, Noi
 // A split master is the bfloat16 weight plus a signed Rest, counted in steps of the last bit kept.
 template <class Rest, class At>
 OPTEXT_INLINE Pack<float> load_split(const void* param, const void* master, At at) {
-  const Pack<float> coarse = load_bfloat16(param, at);
+  const Pack<float> coarse = load<Bfloat16>(param, at);
   const Pack<int32_t> rest = load<Rest>(master, at);
   return make_pack<float>([&](int k) OPTEXT_LAMBDA {
     const Bits upper = bit_cast<Bits>(coarse[k]);
@@ -96,7 +87,7 @@ OPTEXT_INLINE Pack<float> load_weight(Weights format, const void* param, const v
       });
     }
     case Weights::kBfloat16Master: {
-      const Pack<float> coarse = load_bfloat16(param, at), fine = load<float>(master, at);
+      const Pack<float> coarse = load<Bfloat16>(param, at), fine = load<float>(master, at);
       return make_pack<float>([&](int k) OPTEXT_LAMBDA {
         const Bits rounded = round_to_even(bits_of(fine[k])) & 0xffff0000u;
         return bit_cast<Floats>(rounded) == coarse[k] ? fine[k] : coarse[k];
@@ -107,7 +98,7 @@ OPTEXT_INLINE Pack<float> load_weight(Weights format, const void* param, const v
     case Weights::kSplit24:
       return load_split<int8_t>(param, master, at);
     default:
-      return load_bfloat16(param, at);
+      return load<Bfloat16>(param, at);
   }
 }
 
@@ -167,7 +158,7 @@ OPTEXT_INLINE Ints to_code(Floats fraction, float top, Bits noise) {
 template <bool kSecond, class At>
 OPTEXT_INLINE Pack<float> load_moment(Moments format, const void* data, const void* scales, At at) {
   if (format == Moments::kFull) return load<float>(data, at);
-  if (format == Moments::kBfloat16) return load_bfloat16(data, at);
+  if (format == Moments::kBfloat16) return load<Bfloat16>(data, at);
   const float unit = load_scale(scales, at) * (kSecond ? 1.0f / 255 : 1.0f / (127 * 127));
   const Pack<float> code =
       convert_pack<float>(load<std::conditional_t<kSecond, uint8_t, int8_t>>(data, at));
@@ -198,7 +189,7 @@ OPTEXT_INLINE void store_moment(Moments format, void* data, void* scales, At at,
 template <class Real, class At>
 OPTEXT_INLINE Pack<Real> load_gradient(Dtype dtype, const void* grad, At at) {
   if (dtype == Dtype::kFloat32) return convert_pack<Real>(load<float>(grad, at));
-  if (dtype == Dtype::kBfloat16) return convert_pack<Real>(load_bfloat16(grad, at));
+  if (dtype == Dtype::kBfloat16) return convert_pack<Real>(load<Bfloat16>(grad, at));
   if (dtype == Dtype::kFloat16) return convert_pack<Real>(load<Half>(grad, at));
   return convert_pack<Real>(load<double>(grad, at));
 }

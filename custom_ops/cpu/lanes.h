@@ -37,6 +37,9 @@ struct Pack {
 struct Half {
   uint16_t bits;
 };
+struct Bfloat16 {
+  uint16_t bits;
+};
 
 // One thread does a whole item, so it is its own team and squad.
 struct Workers {
@@ -123,20 +126,20 @@ OPTEXT_INLINE Lane<double> root(Lane<double> x) {
 namespace optext {
 namespace {
 
-// Integers are widened to int32 and float16 to float.
+// Integers are widened to int32 and the half types to float.
 template <class T>
 OPTEXT_INLINE auto read(const T* source) {
   Pack<std::conditional_t<std::is_integral_v<T>, int32_t,
-                          std::conditional_t<std::is_same_v<T, Half>, float, T>>>
+                          std::conditional_t<std::is_class_v<T>, float, T>>>
       pack;
   OPTEXT_UNROLL
   for (int k = 0; k < kParts; ++k, source += kWidth) {
     if constexpr (std::is_floating_point_v<T>) {
       pack[k] = read_lane<Lane<T>>(source);
-    } else if constexpr (std::is_integral_v<T>) {
-      pack[k] = widen(source);
-    } else {
+    } else if constexpr (std::is_same_v<T, Half>) {
       pack[k] = from_half(read_lane<Lane<uint16_t>>(source));
+    } else {
+      pack[k] = widen(source);
     }
   }
   return pack;

@@ -16,6 +16,13 @@ OPTEXT_INLINE Lane<int32_t> widen(const uint8_t* source) {
   return bit_cast<Lane<int32_t>>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 }
 
+// The broadcast is part of the load, so this takes one shuffle in place of a widening and a shift.
+OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
+  const Lane<uint32_t> byte_pairs = (lane_index() * 0x0202u + 0x0100u) << 16 | 0x8080u;
+  const __m256i twice = _mm256_broadcastsi128_si256(read_lane<__m128i>(source));
+  return bit_cast<Lane<float>>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(byte_pairs)));
+}
+
 // Packing works within each 128-bit half, so a permutation restores the order.
 template <class T>
 OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {

@@ -18,6 +18,10 @@ OPTEXT_INLINE Lane<int32_t> widen(const int8_t* source) {
 OPTEXT_INLINE Lane<int32_t> widen(const uint8_t* source) {
   return bit_cast<Lane<int32_t>>(_mm512_maskz_cvtepu8_epi32(kAll, read_lane<__m128i>(source)));
 }
+OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
+  const __m512i wide = _mm512_maskz_cvtepu16_epi32(kAll, read_lane<__m256i>(source));
+  return bit_cast<Lane<float>>(bit_cast<Lane<uint32_t>>(wide) << 16);
+}
 
 template <class T>
 OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {

@@ -17,6 +17,10 @@ OPTEXT_INLINE Lane<int32_t> widen(const T* source) {
   return convert<int32_t>(read_lane<Lane<T>>(source));
 }
 
+OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
+  return bit_cast<Lane<float>>(convert<uint32_t>(read_lane<Lane<uint16_t>>(source)) << 16);
+}
+
 template <class T>
 OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
   OPTEXT_UNROLL

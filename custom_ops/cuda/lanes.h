@@ -31,6 +31,9 @@ struct alignas(sizeof(T) < 4 ? kParts * sizeof(T) : 16) Pack {
 struct Half {
   uint16_t bits;
 };
+struct Bfloat16 {
+  uint16_t bits;
+};
 
 // A block is the team that does one item. Its warps are squads.
 struct Workers {
@@ -118,14 +121,15 @@ OPTEXT_INLINE float root(float x) { return sqrtf(x); }
 OPTEXT_INLINE double root(double x) { return sqrt(x); }
 
 OPTEXT_INLINE float from_half(Half x) { return __half2float(__ushort_as_half(x.bits)); }
+OPTEXT_INLINE float from_half(Bfloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 OPTEXT_INLINE Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
 OPTEXT_INLINE float round_to_half(float x) { return from_half(to_half(x)); }
 
-// Integers are widened to int32 and float16 to float.
+// Integers are widened to int32 and the half types to float.
 template <class T>
 OPTEXT_INLINE auto read(const T* source) {
   const Pack<T> stored = *reinterpret_cast<const Pack<T>*>(source);
-  constexpr bool kHalf = std::is_same_v<T, Half>;
+  constexpr bool kHalf = std::is_class_v<T>;
   Pack<std::conditional_t<std::is_integral_v<T>, int32_t, std::conditional_t<kHalf, float, T>>>
       pack;
   OPTEXT_UNROLL
