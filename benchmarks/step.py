@@ -1,0 +1,201 @@
+"""Times whole optimizer steps, Python included, for all contenders in one run.
+
+The contenders take turns, round after round, so that a slow spell of the machine hits all alike.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+# Before the imports, or Paddle sets this to 1 and its own optimizers run on one thread.
+THREADS = int(os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count())))
+
+import numpy as np  # noqa: E402
+import paddle  # noqa: E402
+import torch  # noqa: E402
+from workloads import SWEEP, WORKLOADS  # noqa: E402
+
+import paddle_opt_ext  # noqa: E402
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb  # noqa: E402
+
+TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
+
+
+def clip():
+    return paddle.nn.ClipGradByGlobalNorm(1.0)
+
+
+def paddle_parameters(data, dtype="float32", grad_dtype="float32"):
+    named = []
+    for name, (weight, grad) in data.items():
+        start = paddle.to_tensor(weight).astype(dtype)
+        param = paddle.base.framework.EagerParamBase(start.shape, start.dtype)
+        param.get_tensor()._share_data_with(start.get_tensor())
+        param.grad = paddle.to_tensor(grad).astype(grad_dtype)
+        named.append((name, param))
+    return named
+
+
+def floor(data):
+    source = Path(__file__).with_name("floor.cc")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-shared", "-fPIC", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", f"{folder}/floor.so"], check=True)
+        move_bytes = ctypes.CDLL(f"{folder}/floor.so").move_bytes
+    flat = np.concatenate([grad.reshape(-1) for _, grad in data.values()])
+    buffers = [paddle.to_tensor(flat) for _ in range(4)]  # Paddle's allocator, like ours
+    size = ctypes.c_int64(flat.size)
+    return lambda: move_bytes(*(ctypes.c_void_p(b.data_ptr()) for b in buffers), size, THREADS)
+
+
+def torch_steps(data):
+    params = [torch.tensor(weight, requires_grad=True) for weight, _ in data.values()]
+    for param, (_, grad) in zip(params, data.values()):
+        param.grad = torch.tensor(grad)
+    optimizer = torch.optim.AdamW(params, fused=True)
+
+    def clipped_step():
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    return {TORCH: optimizer.step, TORCH_CLIP: clipped_step}
+
+
+def float32_steps(data):
+    named = paddle_parameters(data)
+    return {
+        "AdamWCustom": AdamWCustom(parameters=named).step,
+        "AdamWCustom, clip": AdamWCustom(parameters=named, grad_clip=clip()).step,
+        "AdamWMini": AdamWMini(parameters=named, n_heads=4).step,
+        "Lamb": Lamb(parameters=named).step,
+    }
+
+
+def stock_steps(data):
+    params = [param for _, param in paddle_parameters(data)]
+    stock = paddle.optimizer
+    return {
+        "stock AdamW": stock.AdamW(parameters=params).step,
+        "stock AdamW, clip": stock.AdamW(parameters=params, grad_clip=clip()).step,
+        "stock Lamb": stock.Lamb(parameters=params).step,
+        "stock Adam, multi-tensor": stock.Adam(parameters=params, use_multi_tensor=True).step,
+    }
+
+
+def half_steps(data):
+    def step(dtype, grad_dtype, **formats):
+        return AdamWCustom(parameters=paddle_parameters(data, dtype, grad_dtype), **formats).step
+
+    return {
+        "float16, float32 gradients": step("float16", "float32"),
+        "bfloat16, float32 gradients": step("bfloat16", "float32"),
+        "bfloat16 moments, split32": step(
+            "bfloat16", "bfloat16", moment_format="bfloat16", master_format="split32"
+        ),
+        "int8 moments, split24": step(
+            "bfloat16", "bfloat16", moment_format="int8", master_format="split24"
+        ),
+    }
+
+
+def take_turns(steps, seconds):
+    """Each contender's times in ms."""
+    times = {name: [] for name in steps}
+    for step in steps.values():
+        step()
+        step()
+    deadline = time.perf_counter() + seconds
+    while len(times[TORCH]) < 7 or time.perf_counter() < deadline:
+        for name, step in steps.items():
+            time.sleep(0.02)  # lets the last contender's threads stop spinning
+            start = time.perf_counter()
+            step()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+def measure(shapes, heats, seconds):
+    """A heat is what fits in memory together. torch runs in each, and ratios are within a heat."""
+    random = np.random.default_rng(0)
+    data = {
+        name: [0.02 * random.standard_normal(shape, "float32") for _ in range(2)]
+        for name, shape in shapes.items()
+    }
+    yardsticks, rows = torch_steps(data), {}
+    for heat in heats:
+        times = take_turns({**yardsticks, **heat(data)}, seconds)
+        for name, each in times.items():
+            low, median, high = statistics.quantiles(each, n=4)
+            yardstick = statistics.median(times[TORCH_CLIP if "clip" in name else TORCH])
+            rows.setdefault(
+                name, {"ms": median, "spread": (high - low) / 2, "ratio": median / yardstick}
+            )
+    return rows
+
+
+def table(results):
+    lines = ["| | " + " | ".join(results) + " |", "|---" * (len(results) + 1) + "|"]
+    for name in next(iter(results.values())):
+        cells = [rows[name] for rows in results.values()]
+        texts = [f"{c['ms']:.1f} ± {c['spread']:.1f} ({c['ratio']:.2f})" for c in cells]
+        lines.append(f"| {name} | " + " | ".join(texts) + " |")
+    return "\n".join(lines)
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    _, axes = plt.subplots(1, 2, figsize=(10, 4.6), sharey=True, layout="constrained")
+    for axis, (workload, rows) in zip(axes, results.items()):
+        others = ("torch", "stock", FLOOR)
+        colors = ["#aaaaaa" if name.startswith(others) else "#2166ac" for name in rows]
+        bars = axis.barh(list(rows), [row["ms"] for row in rows.values()], color=colors)
+        axis.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        axis.set(title=workload, xlabel="ms a step")
+        axis.margins(x=0.12)
+    axes[0].invert_yaxis()
+    plt.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="two workloads, no stock Paddle")
+    parser.add_argument("--seconds", type=float, default=6, help="for each heat, at least")
+    parser.add_argument("--chart", type=Path, help="a PNG to write")
+    parser.add_argument("--json", type=Path, help="a file for the figures")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "n_heads has no effect")
+    paddle.set_device("cpu")
+    torch.set_num_threads(THREADS)
+    paddle.base.core.set_num_threads(THREADS)
+    paddle_opt_ext.set_num_threads(THREADS)
+
+    def ours(data):
+        return {FLOOR: floor(data), **float32_steps(data)}
+
+    heats = [ours, half_steps] + ([] if arguments.quick else [stock_steps])
+    workloads = list(WORKLOADS.items())[: 2 if arguments.quick else None]
+    print(f"{THREADS} threads. Median ms ± half the interquartile range (ratio to torch).\n")
+    results = {name: measure(shapes, heats, arguments.seconds) for name, shapes in workloads}
+    print(table(results), flush=True)
+    if not arguments.quick:
+        sweep = {
+            name: measure(shapes, [ours], arguments.seconds / 2) for name, shapes in SWEEP.items()
+        }
+        print("\n" + table(sweep))
+        results |= sweep
+    if arguments.chart:
+        chart(results, arguments.chart)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
