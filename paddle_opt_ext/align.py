@@ -7,7 +7,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
+import paddle.distributed as dist
 
 from . import compat
 from .distributed import shards, wrappers
@@ -68,14 +70,38 @@ def fill_as_step_would(step: Any, optimizer: Any) -> list[Any]:
 
 def _fill(optimizer: Any, amp_master_grad: bool) -> list[Any]:
     params = [param for param in wrappers.parameters_of(optimizer) if not param.stop_gradient]
-    missing = [param for param, grad in zip(params, compat.gradients_of(params)) if grad is None]
-    for param in missing:
+    grads = compat.gradients_of(params)
+    summed_axes, filled = _axes_to_sum(params, grads), []
+    for param, grad in zip(params, grads):
+        # Paddle's CPU build crashes when given a gradient for another rank's parameter.
+        out_of_reach = compat.default_place().is_cpu_place() and not compat.has_storage(param)
+        if grad is not None or out_of_reach:
+            continue
         is_main = hasattr(param, "main_grad")
         dtype = "float32" if is_main or amp_master_grad else compat.dtype_name(param)
         # Not zeros_like, which crashes on a DistTensor of another rank.
         zeros = compat.zeros(list(param.shape), dtype, compat.place_of(param))
         if param.is_dist():
-            zeros = shards.placed(zeros, param.process_mesh, list(param.placements))
+            pairs = zip(param.placements, summed_axes[id(param)])
+            placements = [dist.Partial() if summed else own for own, summed in pairs]
+            zeros = shards.placed(zeros, param.process_mesh, placements)
         with paddle.no_grad():
             setattr(param, "main_grad" if is_main else "grad", zeros)
-    return missing
+        filled.append(param)
+    return filled
+
+
+def _axes_to_sum(params: list[Any], grads: list[Any]) -> dict[int, Any]:
+    """For each DistTensor, the mesh axes on which some rank holds a partial gradient.
+
+    Those ranks will wait for a sum, so there the zeros must be partial too.
+    """
+    pairs = [(param, grad) for param, grad in zip(params, grads) if param.is_dist()]
+    flags = np.zeros([len(pairs), max((len(p.placements) for p, _ in pairs), default=0)], "int32")
+    for row, (_, grad) in zip(flags, pairs):
+        if grad is not None and grad.is_dist():
+            row[: len(grad.placements)] = [each.is_partial() for each in grad.placements]
+    if pairs and dist.get_world_size() > 1:
+        dist.all_reduce(total := paddle.to_tensor(flags))
+        flags = total.numpy()
+    return {id(param): row for (param, _), row in zip(pairs, flags)}

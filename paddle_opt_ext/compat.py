@@ -84,12 +84,17 @@ def moved(tensor: Any, place: Any) -> Any:
     return tensor._copy_to(place, True)
 
 
+def contiguous(tensor: Any) -> Any:
+    """The tensor, or a contiguous copy. Paddle's own contiguous() would move the original."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.transpose(list(range(tensor.ndim))).contiguous()
+
+
 def copied(tensor: Any, place: Any) -> Any:
-    if tensor.is_dist():
-        return tensor.clone()
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
-    return tensor.detach().contiguous()._copy_to(place, True)
+    return contiguous(tensor.detach())._copy_to(place, True)
 
 
 def pinned_place() -> Any:

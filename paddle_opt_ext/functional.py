@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 
 from . import backends, compat, options
-from .batch import Batch, Clip, Moments, Refused, Rule, Settings, Update
+from .batch import FLOAT_DTYPES, Batch, Clip, Moments, Refused, Rule, Settings, Update
 from .blocks import Blocks
 from .gradients import fused_clip
 from .lamb import trust_settings
@@ -113,13 +113,15 @@ def _step(
     updates = []
     for index, tensors in enumerate(_rows(lists, masters, moments2_max)):
         param, grad, moment1, moment2, step, master, moment2_max = tensors
-        shape = list(param.shape)
+        shape, dtype = list(param.shape), compat.dtype_name(param)
+        if dtype not in FLOAT_DTYPES:
+            raise TypeError(f"params[{index}] is {dtype}, not floating-point")
         blocks = _blocks(index, shape, list(moment2.shape)) if rule is Rule.ADAM_MINI else None
         if blocks:
             moment2, moment2_max = _flat(index, moment2), _flat(index, moment2_max)
         settings = Settings(
             Rule.ADAMW if rule is Rule.ADAM_MINI and not blocks else rule,
-            weight_layout(compat.dtype_name(param), "float32", master is not None),
+            weight_layout(dtype, "float32", master is not None),
             Moments.FLOAT32,
             math.prod(shape),
             amsgrad=moment2_max is not None,
@@ -180,6 +182,9 @@ def _blocks(index: int, shape: list[int], moment_shape: list[int]) -> Blocks | N
 
 def _flat(index: int, moment: Any) -> Any:
     """A view, never a copy, since the step writes to it."""
-    if moment is not None and not (moment.is_contiguous() and compat.has_storage(moment)):
+    if moment is None:
+        return None
+    usable = moment.is_contiguous() and compat.has_storage(moment)
+    if not usable or (flat := moment.reshape([-1])).data_ptr() != moment.data_ptr():
         raise ValueError(f"params[{index}]: a second moment is not contiguous in memory")
-    return None if moment is None else moment.detach().reshape_([-1])
+    return flat

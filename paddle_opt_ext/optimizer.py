@@ -165,7 +165,7 @@ class FusedOptimizer(paddle.optimizer.AdamW):
             if not set_to_zero:
                 param.main_grad = None
             elif param.main_grad._is_initialized():
-                param.main_grad.zero_()
+                param.main_grad.detach().zero_()
 
     @property
     def last_step(self) -> StepReport | None:
@@ -203,10 +203,15 @@ class FusedOptimizer(paddle.optimizer.AdamW):
 
     load_state_dict = set_state_dict
 
-    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        """The state by structured name, for `dist.save_state_dict` and `dist.load_state_dict`."""
+    def sharded_state_dict(
+        self, model_sharded_state_dict: Mapping[str, Any], *, stock_keys: bool = False
+    ) -> dict[str, Any]:
+        """The state by structured name, for `dist.save_state_dict` and `dist.load_state_dict`.
+
+        `stock_keys` leaves out our own entries, to load a checkpoint that stock Paddle wrote.
+        """
         with paddle.no_grad():
-            return sharded.sharded_state_dict(self, model_sharded_state_dict)
+            return sharded.sharded_state_dict(self, model_sharded_state_dict, stock_keys)
 
     def export_float32_state(self) -> dict[str, Any]:
         """A plain float32 copy of the state, as stock AdamW or Lamb would have saved it."""
@@ -309,6 +314,17 @@ class FusedOptimizer(paddle.optimizer.AdamW):
     def _shard_fn(self, stage: Any) -> None:
         self._sharding_stage = stage
         self._param_groups = self._parameter_list  # one pass, so one norm, for all groups
+        methods = ["state_dict", "set_state_dict", "load_state_dict", "clear_grad", "set_lr"]
+        wrappers.forward_methods(self, methods)
+
+    @property
+    def _accumulators_holder(self) -> dict[str, Any]:
+        return {}
+
+    @_accumulators_holder.setter
+    def _accumulators_holder(self, state: dict[str, Any]) -> None:
+        if state:  # Paddle's set_state_dict leaves it here for later, where we would never look
+            raise RuntimeError("this wrapper cannot load the state: call the inner set_state_dict")
 
     @property
     def _grad_clip(self) -> Any:

@@ -51,10 +51,9 @@ class Stager:
             self._requantize.append(lambda: quantized.store(master))
         elif param.is_dist():
             param, grad = self._local_shard(slot, grad)
-        grad = shards.whole(grad)
-        grad = grad if grad.is_contiguous() else grad.contiguous()
+        grad = compat.contiguous(shards.whole(grad))
         if not param.is_contiguous():
-            strided, param = param, param.detach().contiguous()
+            strided, param = param, compat.contiguous(param.detach())
             self._write_backs.append(lambda: compat.overwrite(strided, param))
         self.needed |= param is not slot.param or grad is not given
         return local_update(slot, param, grad, state)

@@ -141,7 +141,9 @@ class StateStore:
         if quantized := self.optimizer._quantized.get(slot.name):
             return quantized.dequantized()
         old = None if old is None else compat.moved(shards.whole(old), place)
-        return formats.convert_master(shards.whole(slot.param.detach()).contiguous(), old, dtype)
+        return formats.convert_master(
+            compat.contiguous(shards.whole(slot.param.detach())), old, dtype
+        )
 
     def put_in_place(self, slot: Slot, settings: Settings, role: str, tensor: Any) -> Any:
         """The tensor on the parameter's device and mesh."""
@@ -156,7 +158,7 @@ class StateStore:
         tensor = shards.whole(tensor)
         if self.optimizer._offload and place.is_gpu_place() and role != "step":
             place = compat.pinned_place()
-        return compat.moved(tensor if tensor.is_contiguous() else tensor.contiguous(), place)
+        return compat.moved(compat.contiguous(tensor), place)
 
     def bytes_by_kind(self, slots: list[Slot]) -> dict[str, int]:
         kinds = dict.fromkeys(["master", *MOMENT_ROLES, "scales", "step"], 0)

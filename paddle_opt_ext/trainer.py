@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -42,8 +44,27 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
             vars(trainer.optimizer)["sharded_state_dict"] = inner.sharded_state_dict
         return model
 
-    original_wrap = trainer._wrap_model
+    def load_checkpoint(folder: str) -> None:
+        optimizer = trainer.optimizer
+        method = wrappers.innermost(optimizer).sharded_state_dict
+        stock = _saved_by_stock(folder) and not trainer.args.ignore_load_lr_and_optim
+        vars(optimizer)["sharded_state_dict"] = functools.partial(method, stock_keys=stock)
+        try:
+            # PaddleFormers 1.2 asks for fleet's topology here, but sets none up on one rank.
+            with wrappers.single_rank_topology():
+                original_load(folder)
+        finally:
+            vars(optimizer)["sharded_state_dict"] = method
+
+    original_wrap, original_load = trainer._wrap_model, trainer._load_flex_checkpoint
     trainer.create_optimizer, trainer._wrap_model = create_optimizer, wrap_model
+    trainer._load_flex_checkpoint = load_checkpoint
+
+
+def _saved_by_stock(folder: str) -> bool:
+    files = Path(folder).glob("optimizer_state/*.metadata")
+    keys = [key for file in files for key in paddle.load(str(file)).state_dict_metadata]
+    return bool(keys) and not any(key.endswith(".record_0") for key in keys)
 
 
 def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:

@@ -146,11 +146,10 @@ def expected_parameters(case, rule):
     return [reference.Parameter(w, partition) for w, partition in zip(weights, partitions)]
 
 
-def check(case, rule, runner):
+def check(case, rule, runner, steps=STEPS):
     expected = expected_parameters(case, rule)
-    for step in range(STEPS):
-        grads = gradients(case, step)
-        check_step(case, rule, runner, expected, grads)
+    for step in range(steps):
+        check_step(case, rule, runner, expected, gradients(case, step))
 
 
 def check_step(case, rule, runner, expected, grads):

@@ -33,7 +33,10 @@ def run_all(function, jobs, processes):
     """{job: function(*job)}, with one thread for each run."""
     context = multiprocessing.get_context("spawn")
     with context.Pool(processes, paddle_opt_ext.set_num_threads, (1,)) as pool:
-        return dict(zip(jobs, pool.starmap(function, jobs, chunksize=1)))
+        results = pool.starmap(function, jobs, chunksize=1)
+        pool.close()  # terminating them would make Paddle print a crash report
+        pool.join()
+    return dict(zip(jobs, results))
 
 
 def best_rate(losses):

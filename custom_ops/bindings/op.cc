@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 
 #include "core/request.h"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
@@ -51,6 +52,7 @@ class Backend:
 
 def check_batch(batch: Batch) -> None:
     """The kernels' checks of dtype, shape and place, for the backends that go through Paddle."""
+    written = []
     for index, update in enumerate(batch.updates):
         param, shape = update.param, list(update.param.shape)
         specs = state_specs(update.settings, shape)
@@ -59,6 +61,14 @@ def check_batch(batch: Batch) -> None:
             if fault := _fault(getattr(update, role), role, specs.get(role), param):
                 name = {"param": "parameter", "grad": "gradient"}.get(role, role)
                 raise Refused(index, f"the {name} {fault}")
+        for role in specs if 0 not in shape else ():
+            tensor = getattr(update, role)
+            size = math.prod(tensor.shape) * tensor.element_size()
+            written.append((str(tensor.place), tensor.data_ptr(), size, index))
+    written.sort()
+    for (place, start, size, _), (next_place, next_start, _, index) in zip(written, written[1:]):
+        if place == next_place and next_start < start + size:
+            raise Refused(index, "it shares memory with another tensor that the step writes")
 
 
 def _fault(tensor: Any, role: str, spec: tuple[str, list[int]] | None, param: Any) -> str | None:

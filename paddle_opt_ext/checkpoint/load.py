@@ -76,7 +76,8 @@ def load(optimizer: FusedOptimizer, state: Mapping[str, Any], strict: bool) -> L
             if strict:
                 raise
             report.mismatched[slot.label] = str(error)
-    rate = _check_rate(optimizer, state.get("LR_Scheduler"), report)
+    constant_rate = saved[0].record.get("rate") if saved else None
+    rate = _check_rate(optimizer, state.get("LR_Scheduler"), constant_rate, report)
     if strict and (report.unexpected or report.missing):
         faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
         faults += [f"there is no entry for {label}" for label in report.missing[:3]]
@@ -188,23 +189,16 @@ def _steps(saved: Saved, settings: Settings) -> int:
     return record.LONG_AGO
 
 
-def _check_rate(optimizer: FusedOptimizer, saved: Any, report: LoadReport) -> Any:
+def _check_rate(optimizer: FusedOptimizer, saved: Any, constant: Any, report: LoadReport) -> Any:
     """The scheduler's state as a dict, the constant rate as a float, or None."""
     entry, scheduler = Entry("LR_Scheduler", saved), optimizer._learning_rate
     if saved is not None and not isinstance(saved, Mapping):
         raise entry.mismatch("a dict", type(saved).__name__)
-    saved = saved or {}
-    is_constant = "constant" in saved
     if not isinstance(scheduler, lr.LRScheduler):
-        if is_constant:
-            rate = Entry.of("LR_Scheduler", saved["constant"]).numpy()
-            return options.number("the checkpoint's learning rate", rate)
         if saved:
-            warnings.warn(
-                "the checkpoint's scheduler is ignored: this rate is constant", stacklevel=4
-            )
-        return None
-    if not saved or is_constant:
+            warnings.warn("the saved scheduler is ignored: this rate is constant", stacklevel=4)
+        return constant and options.number("the checkpoint's learning rate", float(constant))
+    if not saved:
         report.missing.append("LR_Scheduler")
         return None
     try:

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from .. import compat
+from ..distributed import shards
 from . import record
 
 _STOCK_KEY = re.compile(
@@ -61,6 +62,8 @@ class Entry(NamedTuple):
     def copy_to(self, place: Any) -> Any:
         if isinstance(self.value, np.ndarray):
             return paddle.to_tensor(self.value.copy(order="C"), place=place)
+        if self.value.is_dist():
+            return shards.copy_as(self.value, self.dtype)
         return compat.copied(self.value, place)
 
 
@@ -109,7 +112,8 @@ def _read_ours(state: Mapping[str, Any], masters: Mapping[str, Any]) -> list[Sav
     saved = []
     for key in (key for key in state if str(key).endswith(record.SUFFIX)):
         name = key.removesuffix(record.SUFFIX)
-        each = Saved(name, record.decode(key, Entry.of(key, state[key]).numpy()))
+        data = Entry.of(key, state[key]).numpy()
+        each = Saved(name, record.decode(key, data, ("rule", "name", "position", "shape")))
         keys = dict(each.record.get("entries", {}))
         if keys:
             stem = keys["step"].removesuffix("step_0")

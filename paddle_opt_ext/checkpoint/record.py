@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,15 @@ def encode(record: dict[str, Any], name: str) -> Any:
     return host_tensor(np.frombuffer(text, "uint8").copy(), "uint8", name)
 
 
-def decode(key: str, data: Any) -> dict[str, Any]:
+def decode(key: str, data: Any, required: Collection[str]) -> dict[str, Any]:
     try:
         record = json.loads(data.tobytes())
         version = record["version"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
     check_version(version)
+    if lacking := [field for field in required if field not in record]:
+        raise ValueError(f"checkpoint entry {key!r} is damaged: it lacks {', '.join(lacking)}")
     return record
 
 

@@ -47,6 +47,9 @@ def powers(settings: Settings, step: Any, prefix: str) -> dict[str, Any]:
 
 def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
     store, entries, masters = optimizer._store, {}, {}
+    rate = optimizer._learning_rate
+    # Always of one length, so that the record keeps its shape.
+    constant_rate = None if isinstance(rate, LRScheduler) else f"{rate:.17e}"
     for slot, state in current_state(optimizer):
         keys = {role: store.key(slot, role, tensor) for role, tensor in state.items()}
         for role, tensor in state.items():
@@ -59,6 +62,7 @@ def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
             "name": slot.structured_name,
             "position": slot.position,
             "shape": list(slot.param.shape),
+            "rate": constant_rate,
         }
         if state and (settings := slot.settings):
             entries |= powers(settings, state["step"], f"{slot.owner}_{store.prefix}")
@@ -67,10 +71,6 @@ def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
         key = slot.name + record.SUFFIX
         entries[key] = record.encode(facts, key)
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
-    rate = optimizer._learning_rate
-    if not isinstance(rate, LRScheduler):
-        # Here, because wrappers pass this key through and stock Paddle ignores it.
-        entries["LR_Scheduler"] = {"constant": record.host_tensor([rate], "float64", "constant")}
     return _with_paddles_extras(optimizer, entries, masters)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import paddle.distributed as dist
 
 from .. import compat
+from ..batch import Weights
 from ..blocks import Blocks
 from ..distributed import shards
 from ..parameters import Slot
@@ -28,9 +29,12 @@ class Loan(NamedTuple):
     facts: dict[str, Any]
     record: Any
     power: Any
+    lent_power: float | None  # its value when lent, if it is to give the step count
 
 
-def sharded_state_dict(optimizer: FusedOptimizer, model: Mapping[str, Any]) -> dict[str, Any]:
+def sharded_state_dict(
+    optimizer: FusedOptimizer, model: Mapping[str, Any], stock_keys: bool
+) -> dict[str, Any]:
     # Of a tied weight's names, Paddle uses the first in the alphabet.
     keys = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
     result, loans = {}, []
@@ -49,7 +53,16 @@ def sharded_state_dict(optimizer: FusedOptimizer, model: Mapping[str, Any]) -> d
         entries["record_0"] = record.encode(
             {**facts, "beta2": settings.beta2}, slot.name + record.SUFFIX
         )
-        loans.append(Loan(slot, facts, entries["record_0"], entries["beta2_pow_acc_0"]))
+        power = entries["beta2_pow_acc_0"]
+        lent_power = power.item() if stock_keys else None
+        loans.append(Loan(slot, facts, entries["record_0"], power, lent_power))
+        if stock_keys:
+            if settings.blocks or settings.moments or settings.weights > Weights.BFLOAT16_MASTER:
+                raise ValueError(
+                    "stock Paddle's sharded checkpoints fit neither Adam-mini nor compact formats: "
+                    "load into plain AdamWCustom or Lamb, and convert through state_dict()"
+                )
+            del entries["record_0"], entries["step_0"]
 
         assert slot.shard is not None
         whole, offsets = slot.shard.shape, slot.shard.offsets
@@ -78,17 +91,17 @@ def _check_supported(slot: Slot, state: dict[str, Any], in_model: bool) -> None:
 
 def settle(optimizer: FusedOptimizer) -> None:
     """Refuses state that was loaded from the wrong checkpoint, and completes a stock one."""
-    for slot, facts, saved_record, power in optimizer._lent:
-        found = record.decode(saved_record.name, saved_record.numpy())
+    for slot, facts, saved_record, power, lent_power in optimizer._lent:
+        found = record.decode(saved_record.name, saved_record.numpy(), facts)
         for name, expected in facts.items():
             if found.get(name) != expected:
                 raise ValueError(
                     f"the state loaded for {slot.label} does not fit: expected {name} {expected}, "
                     f"found {found.get(name)}. Resume with the optimizer and formats that saved it."
                 )
-        step = slot.state["step"]
-        if found["beta2"] and step.item() == 0:  # a stock checkpoint has only the powers
-            steps = record.steps_from_power(power.numpy(), found["beta2"])
+        # A stock checkpoint has only the powers.
+        if lent_power is not None and power.item() != lent_power and found["beta2"]:
+            step, steps = slot.state["step"], record.steps_from_power(power.numpy(), found["beta2"])
             steps = record.LONG_AGO if steps is None else steps
             compat.overwrite(step, compat.from_numpy([steps], "int64", step.place))
     optimizer._lent = []

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 
+from .. import compat
 from . import wrappers
 
 
@@ -24,7 +26,8 @@ class Shard(NamedTuple):
 def shard_of(param: Any, optimizer: Any) -> Shard:
     shape = list(param.shape)
     if param.is_dist():
-        return _on_mesh(shape, param.process_mesh, wrappers.state_placements(optimizer, param))
+        placements = wrappers.state_placements(optimizer, param)
+        return _on_mesh(shape, param.process_mesh, placements, dist.get_rank())
     offsets = [0] * len(shape)
     group = getattr(param, "is_distributed", False) and wrappers.hybrid_group("model")
     if not group or not shape:
@@ -37,8 +40,8 @@ def shard_of(param: Any, optimizer: Any) -> Shard:
     return Shard(whole, offsets, shape, split=True, axis_known=axis_known)
 
 
-def _on_mesh(shape: list[int], mesh: Any, placements: list[Any]) -> Shard:
-    found = np.argwhere(np.reshape(mesh.process_ids, mesh.shape) == dist.get_rank())
+def _on_mesh(shape: list[int], mesh: Any, placements: list[Any], rank: int) -> Shard:
+    found = np.argwhere(np.reshape(mesh.process_ids, mesh.shape) == rank)
     coordinates = found[0].tolist() if len(found) else [0] * len(mesh.shape)
     offsets, local = [0] * len(shape), list(shape)
     split, counted = False, len(found) > 0
@@ -64,11 +67,55 @@ def placed(tensor: Any, mesh: Any, placements: list[Any] | None) -> Any:
     """The tensor laid out on `mesh` (None: dense and whole). It reduces a partial one."""
     if mesh is None:
         return whole(tensor)
+    if tensor.is_dist() and tensor.process_mesh == mesh and list(tensor.placements) == placements:
+        return tensor
+    # On the CPU, Paddle can neither cut half-precision tensors nor reduce and scatter at once.
+    on_cpu, dtype = compat.place_of(tensor).is_cpu_place(), compat.dtype_name(tensor)
+    if dtype == "int16" or (on_cpu and dtype in ("float16", "bfloat16")):
+        return copy_as(placed(copy_as(tensor, "float32"), mesh, placements), dtype)
     if not tensor.is_dist():
         return dist.shard_tensor(tensor, mesh, placements, stop_gradient=True)
-    if tensor.process_mesh == mesh and list(tensor.placements) == placements:
-        return tensor
+    if _has_empty_shard(tensor):
+        tensor = _gathered_by_sum(tensor)
+    elif on_cpu and any(each.is_partial() for each in tensor.placements):
+        summed = [dist.Replicate() if each.is_partial() else each for each in tensor.placements]
+        tensor = dist.reshard(tensor, tensor.process_mesh, summed)
     return dist.reshard(tensor, mesh, placements)
+
+
+def copy_as(tensor: Any, dtype: str) -> Any:
+    """A copy in the same layout. Paddle's own ops would gather an uneven shard first."""
+    part = local(tensor)
+    place = compat.place_of(part)
+    if 0 in part.shape:
+        part = compat.zeros(list(part.shape), dtype, place)
+    else:
+        part = (
+            compat.copied(part, place) if compat.dtype_name(part) == dtype else part.astype(dtype)
+        )
+    if not tensor.is_dist():
+        return part
+    layout = {"process_mesh": tensor.process_mesh, "placements": tensor.placements}
+    return paddle.Tensor(part, dims=list(tensor.shape), place=place, **layout)
+
+
+def _has_empty_shard(tensor: Any) -> bool:
+    mesh, shape, placements = tensor.process_mesh, list(tensor.shape), tensor.placements
+    return 0 in _on_mesh(shape, mesh, placements, rank=mesh.process_ids[-1]).local_shape
+
+
+def _gathered_by_sum(tensor: Any) -> Any:
+    """Paddle's reshard crashes on a rank whose shard is empty, so each rank pads its own."""
+    mesh, dtype = tensor.process_mesh, compat.dtype_name(tensor)
+    shard = _on_mesh(list(tensor.shape), mesh, tensor.placements, dist.get_rank())
+    wide = "float64" if dtype == "float64" else "float32"
+    padded = compat.zeros(shard.shape, wide, compat.place_of(tensor))
+    if 0 not in shard.local_shape:
+        own = tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.local_shape))
+        padded[own] = local(tensor).astype(wide)
+    as_sum = [dist.Partial() if each.is_shard() else each for each in tensor.placements]
+    parts = dist.auto_parallel.api.dtensor_from_local(padded, mesh, as_sum)
+    return copy_as(dist.reshard(parts, mesh, replicated(mesh)), dtype)
 
 
 def whole(tensor: Any) -> Any:

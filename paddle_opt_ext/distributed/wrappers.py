@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import sys
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import paddle.distributed as dist
@@ -14,6 +18,22 @@ def hybrid_group(kind: str) -> Any:
     if topology is None or getattr(topology, f"get_{kind}_parallel_world_size")() < 2:
         return None
     return getattr(topology, f"get_{kind}_parallel_group")()
+
+
+@contextlib.contextmanager
+def single_rank_topology() -> Iterator[None]:
+    """In a lone process without fleet, stands in for a topology in which every degree is 1."""
+    fleet = dist.fleet.fleet
+    if dist.get_world_size() > 1 or getattr(fleet, "_hcg", None) is not None:
+        yield
+        return
+    kinds = ("data", "model", "sharding", "pipe")
+    sizes = {f"get_{kind}_parallel_world_size": lambda: 1 for kind in kinds}
+    fleet._hcg = types.SimpleNamespace(**sizes)
+    try:
+        yield
+    finally:
+        del fleet._hcg
 
 
 def innermost(optimizer: Any) -> Any:
@@ -31,6 +51,20 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 # `dist.shard_optimizer` stores its own attributes on the optimizer that it wraps.
+
+
+def forward_methods(optimizer: Any, names: list[str]) -> None:
+    """Makes the `dist.shard_optimizer` that is now wrapping `optimizer` call these methods of it.
+
+    The wrapper inherits Paddle's versions, which would drop our state without a word. It never
+    tells the optimizer who it is, so it is looked for among the callers.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        if attributes.get("_inner_opt") is optimizer:
+            attributes.update((name, getattr(optimizer, name)) for name in names)
+            return
 
 
 def fuses_tensors(optimizer: Any) -> bool:

@@ -1,0 +1,115 @@
+# Each target sets up what it needs: an environment in .venv, or in .venv-NAME for the checks that
+# need another Paddle. The package is installed there from a wheel, as a user would have it.
+PYTHON ?= python3
+PADDLE ?= paddlepaddle
+SOURCES := setup.py pyproject.toml $(wildcard custom_ops/*/*)
+PACKAGE := $(shell find paddle_opt_ext -name '*.py')
+CXX_FILES := $(wildcard custom_ops/*/* tests/kernels/simulator/* benchmarks/*.cc)
+PIP = bin/python -m pip install --quiet --no-compile
+PYTEST = bin/pytest -q
+TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
+# PyPI's torch brings CUDA. For a small one, add PyTorch's own CPU index to this.
+TORCH ?= torch==2.13.0
+export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
+
+.PHONY: demo test lint test-references test-op test-cuda test-sanitizers test-gpu-wheel \
+	test-trainer test-versions test-install test-slow example-trainer bench evidence
+
+demo: .venv/ready
+	.venv/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
+
+test: .venv/ready
+	.venv/$(PYTEST) -n 2 --dist loadgroup
+
+.venv/ready: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	.venv/$(PIP) $(PADDLE) setuptools
+	@echo "Compiling the kernels, which takes a minute or two."
+	.venv/$(PIP) --editable ".[test,examples]"
+	touch $@
+
+.venv/has-torch: .venv/ready
+	.venv/$(PIP) $(TORCH) adam-mini==1.1.1
+	touch $@
+
+lint: .venv/ready
+	.venv/$(PIP) -r .ci/lint-requirements.txt
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+test-references: .venv/has-torch
+	.venv/$(PYTEST) -m torch
+
+test-op: .venv/ready
+	.venv/bin/python -m paddle_opt_ext build-op
+	.venv/$(PYTEST) -m op
+
+test-slow: .venv/ready
+	.venv/$(PYTEST) -m slow
+
+# A sanitizer's runtime must be loaded before Python, and libstdc++ with it for exceptions.
+preload = LD_PRELOAD="$$(g++ -print-file-name=$(1)) $$(g++ -print-file-name=libstdc++.so)"
+ASAN = $(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0
+
+test-cuda: .venv/ready
+	.venv/bin/python tests/kernels/build.py address
+	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_simulator.py
+	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py
+
+# setarch -R: GCC's TSan cannot start under the wide address randomization of newer kernels.
+test-sanitizers: .venv/ready
+	.venv/bin/python tests/kernels/build.py address
+	$(ASAN) .venv/$(PYTEST) tests/kernels/test_address_sanitizer.py
+	.venv/bin/python tests/kernels/build.py thread
+	setarch -R env $(call preload,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
+		.venv/$(PYTEST) tests/kernels/test_thread_sanitizer.py
+
+# One wheel, built from the sdist, serves every Paddle and Python. It has the CUDA kernels too.
+build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/ready
+	rm -rf build/wheel
+	.venv/$(PIP) build
+	PADDLE_OPT_EXT_CUDA=$${PADDLE_OPT_EXT_CUDA:-1} PADDLE_OPT_EXT_CUDA_ARCHS=80 \
+		.venv/bin/python -m build --outdir build/wheel > build/wheel.log 2>&1 \
+		|| (tail -40 build/wheel.log; false)
+	touch $@
+
+NEEDS_gpu := paddlepaddle-gpu==2.6.2
+NEEDS_2.6.2 := paddlepaddle==2.6.2
+NEEDS_3.0.0 := paddlepaddle==3.0.0
+NEEDS_3.3.1 := paddlepaddle==3.3.1
+NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0
+
+# uv, because pip takes minutes to resolve PaddleFormers' dependencies.
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: build/wheel/ready
+	.venv/$(PIP) uv
+	$(PYTHON) -m venv --without-pip .venv-$*
+	.venv/bin/uv pip install --quiet --system-certs --python .venv-$*/bin/python \
+		--reinstall-package paddle_opt_ext $(NEEDS_$*) $(TEST_TOOLS) build/wheel/*.whl
+	touch $@
+
+test-gpu-wheel: .venv-gpu/ready
+	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext info | grep "CUDA kernels  *built"
+	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext build-op
+	.venv-gpu/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow)"
+
+test-trainer: .venv-trainer/ready
+	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/test_paddleformers.py
+
+example-trainer: .venv-trainer/ready
+	.venv-trainer/bin/python examples/finetune_smollm2.py
+
+test-versions: .venv-2.6.2/ready .venv-3.0.0/ready .venv-3.3.1/ready
+	for env in $(^D); do $$env/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow or op or ranks)" || exit 1; done
+
+test-install: build/wheel/ready
+	tests/install.sh build/wheel
+
+bench: .venv/has-torch
+	.venv/bin/python benchmarks/step.py --chart build/step.png
+	.venv/bin/python benchmarks/many_tensors.py
+
+evidence: .venv/ready
+	for study in adam_mini large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done

@@ -1,0 +1,206 @@
+"""Runs the case table on the extension alone, with NumPy or torch buffers and no Paddle."""
+
+import ctypes
+import importlib.util
+import math
+import sys
+from pathlib import Path
+
+import cases
+import numpy as np
+import reference
+
+CPU, CUDA, PINNED = 1, 2, 3
+
+
+def load(name, path):
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    if str(path).endswith(".py"):
+        sys.modules[name] = module  # dataclasses look their module up
+    spec.loader.exec_module(module)
+    return module
+
+
+# By path, because importing the package would import Paddle.
+batch = load("batch", Path(__file__).parents[2] / "paddle_opt_ext/batch.py")
+CODES = {**batch.DTYPE_CODES, "uint16": batch.DTYPE_CODES["bfloat16"]}
+
+
+class Host:
+    """NumPy buffers, each allocated to the byte so that a sanitizer sees any overrun."""
+
+    memory, stream = CPU, 0
+
+    def __init__(self, library):
+        self.kernels = load("_kernels", library)
+
+    def put(self, array, offset=0):
+        buffer = np.empty(array.size + offset, array.dtype)[offset:].reshape(array.shape)
+        buffer[...] = array
+        return buffer
+
+    def assign(self, buffer, array):
+        buffer[...] = array
+
+    def get(self, buffer):
+        return buffer.copy()
+
+    def describe(self, buffer):
+        shape, contiguous = list(buffer.shape), buffer.flags.c_contiguous
+        return buffer.ctypes.data, CODES[buffer.dtype.name], shape, contiguous, self.memory, 0
+
+    def viewer(self):
+        return self.describe, None, None
+
+    def capture(self, work):
+        return work
+
+
+class Simulator(Host):
+    memory = CUDA
+
+    def __init__(self, library, reverse=False):
+        super().__init__(library)
+        self.controls = ctypes.CDLL(str(library))
+        self.controls.simulator_reverse(reverse)
+
+    def capture(self, work):
+        self.controls.simulator_capture(True)
+        try:
+            work()
+        finally:
+            self.controls.simulator_capture(False)
+        return self.controls.simulator_replay
+
+
+def block_fields(tensor):
+    shape, kind = tensor.shape, tensor.partition
+    if kind in ("tensor", "row"):
+        lines = shape[0] if kind == "row" else 1
+        return {"lines": lines, "local_lines": lines}
+    columns, queries, keys = math.prod(shape[1:]), reference.N_HEADS, reference.N_KV_HEADS
+    heads = {"column": shape[1], "query": queries, "key": keys}.get(kind, queries + 2 * keys)
+    width = columns // heads
+    pattern = {
+        "qkv_interleaved": {"heads": queries // keys + 1, "singles": width},
+        "qkv_concatenated": {"heads": queries + keys, "singles": keys * width},
+    }.get(kind, {})
+    return {
+        "by_column": True,
+        "lines": columns,
+        "local_lines": columns,
+        "head_width": width,
+        **pattern,
+    }
+
+
+def settings_of(tensor, rule, o, position):
+    weights = tensor.dtype
+    if tensor.dtype in ("float16", "bfloat16") and o.multi_precision:
+        weights = f"{tensor.dtype}_master" if o.master_format == "float32" else o.master_format
+    names = [
+        "beta1",
+        "beta2",
+        "epsilon",
+        "weight_decay",
+        "l1",
+        "l2",
+        "amsgrad",
+        "caution",
+        "maximize",
+    ]
+    fields = {name: getattr(o, name) for name in names}
+    if o.clip:
+        kind = {"global": "GLOBAL_NORM"}.get(o.clip[0], o.clip[0].upper())
+        fields |= {"clip": batch.Clip[kind], "clip_group": 1}
+        fields |= {"clip_low": o.clip[1], "clip_high": o.clip[-1]}
+    if rule == "lamb":
+        low, high = o.weight_norm_bounds or (0, math.inf)
+        fields |= {"adapt": True, "norm_low": low, "norm_high": high}
+        fields["trust_limit"] = 1 if o.trust_clip else math.inf
+    elif rule == "mini" and tensor.partition != "element" and 0 not in tensor.shape:
+        fields |= block_fields(tensor)
+    return batch.Settings(
+        batch.Rule(2 if rule == "lamb" else int("lines" in fields)),
+        batch.Weights[weights.upper()],
+        batch.Moments[o.moment_format.upper()],
+        math.prod(tensor.shape),
+        noise_key=position,
+        peak_rate=o.max_learning_rate,
+        **fields,
+    )
+
+
+class Runner:
+    def __init__(self, case, rule, device, weights=None):
+        self.device, updates = device, []
+        for tensor, weight in zip(case.tensors, weights or cases.initial_weights(case)):
+            settings = settings_of(tensor, rule, case.options, len(updates))
+            specs = batch.state_specs(settings, list(tensor.shape))
+            specs["grad"] = (tensor.grad_dtype or tensor.dtype, tensor.shape)
+            arrays = {role: reference.to_stored(np.zeros(s), d) for role, (d, s) in specs.items()}
+            if "master" in arrays and arrays["master"].dtype == np.float32:
+                arrays["master"] = reference.from_stored(weight).astype("float32")
+            arrays["param"] = weight
+            buffers = {role: device.put(array, tensor.offset) for role, array in arrays.items()}
+            updates.append(batch.Update(*map(buffers.get, batch.Update._fields[:-1]), settings))
+        measure = case.options.clip[:1] in (("global",), ("norm",))
+        self.batch = batch.Batch(updates, case.options.learning_rate, 2, measure)
+        self.sums = device.put(np.zeros(self.batch.sums_size))
+        self.workspace = None
+
+    def set_gradients(self, grads):
+        for update, grad in zip(self.batch.updates, grads):
+            self.device.assign(update.grad, grad)
+
+    def launch(self, first=0, last=3):
+        b, device = self.batch, self.device
+        flags = (b.device_rate, b.found_inf, b.loss_scale, b.measure, b.skip_nonfinite)
+        while needed := device.kernels.run(
+            device.viewer(),
+            b.updates,
+            b.clip_groups,
+            self.sums,
+            self.workspace,
+            b.rate,
+            *flags,
+            first,
+            last,
+            device.stream,
+        ):
+            # Not zeros: no pass may count on what it did not write.
+            self.workspace = device.put(np.full(needed, 0xFF, "uint8"))
+
+    def step(self, grads):
+        self.set_gradients(grads)
+        self.launch()
+
+    def read(self):
+        roles = ("param", *batch.STATE_ROLES)
+        buffers = [{role: getattr(update, role) for role in roles} for update in self.batch.updates]
+        return [
+            {r: self.device.get(b) for r, b in each.items() if b is not None} for each in buffers
+        ]
+
+
+def check_graph_replay(device, rule):
+    """A captured step follows new gradients, rates and overflow flags, and counts its steps."""
+    options = cases.Options(clip=("global", 1.0), master_format="split24")
+    case = cases.Case("graph", cases.model(dtype="bfloat16"), options)
+    eager, replayed = Runner(case, rule, device), Runner(case, rule, device)
+    replayed.batch.device_rate = device.put(np.array([options.learning_rate]))
+    replayed.batch.found_inf = device.put(np.array([False]))
+    for runner in (eager, replayed):
+        runner.step(cases.gradients(case, 0))
+    replay = device.capture(replayed.launch)
+    for step, overflow in enumerate([False, True, False], 1):
+        eager.batch.rate, grads = 0.1 / step, cases.gradients(case, step)
+        if not overflow:
+            eager.step(grads)
+        replayed.set_gradients(grads)
+        device.assign(replayed.batch.device_rate, np.array([eager.batch.rate]))
+        device.assign(replayed.batch.found_inf, np.array([overflow]))
+        replay()
+    cases.assert_same_bits(eager.read(), replayed.read())
+    assert replayed.read()[0]["step"].tolist() == [3]

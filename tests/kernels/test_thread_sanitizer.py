@@ -1,0 +1,30 @@
+"""The thread pool and the passes under TSan."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import cases
+import driver
+import pytest
+
+import build
+
+HOST = driver.Host(build.library("thread"))
+TENSORS = (*cases.PARTITIONS, *cases.edges(), *[cases.Tensor((3, 5), "row")] * 600)
+
+
+@pytest.mark.parametrize("rule", cases.RULES)
+@pytest.mark.parametrize("moment_format", ["float32", "int8"])
+def test_two_callers_and_many_workers(rule, moment_format):
+    case = cases.Case(
+        "threads", TENSORS, cases.Options(moment_format=moment_format, **cases.EVERYTHING)
+    )
+
+    def run(_):
+        return cases.run(case, driver.Runner(case, rule, HOST))
+
+    HOST.kernels.threads(1)
+    alone = run(None)
+    HOST.kernels.threads(5)
+    with ThreadPoolExecutor(2) as callers:
+        for result in callers.map(run, range(2)):
+            cases.assert_same_bits(alone, result)

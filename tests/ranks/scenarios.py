@@ -1,0 +1,381 @@
+"""What each rank runs: python scenarios.py SUITE FOLDER. Each scenario's verdict goes to a file.
+
+A scenario trains under a wrapper and also alone, on the whole batch, and compares the two.
+"""
+
+import json
+import sys
+import traceback
+import types
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+import helpers
+from helpers import CLASSES, Net, make_clip, parameter, step_with
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import mix_precision_utils as mix
+from suites import SUITES
+
+from paddle_opt_ext import AdamWCustom, AdamWMini, GradScaler, patch_grads_for_step
+from paddle_opt_ext.distributed import shards
+
+RANK = dist.get_rank()
+MESH = dist.ProcessMesh([0, 1], dim_names=["x"])
+R, P, S = dist.Replicate(), dist.Partial(), dist.Shard
+
+# name: (shape, the axis that tensor parallelism cuts). Three heads on two ranks cut a head.
+TENSORS = {
+    "embed.weight": ([7, 6], 0),
+    "wte.weight": ([5, 8], 1),
+    "q_proj.weight": ([5, 12], 1),
+    "k_proj.weight": ([7, 12], 0),
+    "qkv_proj.weight": ([4, 18], 1),
+    "up.weight": ([6, 9], 1),
+    "down.weight": ([9, 6], 0),
+    "thin.weight": ([1, 6], 0),
+    "up.bias": ([9], 0),
+    "norm.weight": ([7], 0),
+    "other.weight": ([4, 4], None),
+}
+EVEN = {name: ([2 * -(-n // 2) for n in shape], axis) for name, (shape, axis) in TENSORS.items()}
+
+
+def values(tensor):
+    """Not a DistTensor's numpy(), which crashes if a shard is empty."""
+    return helpers.values(shards.whole(tensor.detach()))
+
+
+def draw(seed, tensors=TENSORS):
+    random = np.random.default_rng(seed)
+    uneven = [np.linspace(0.2, 2, np.prod(shape)).reshape(shape) for shape, _ in tensors.values()]
+    return [(random.standard_normal(each.shape) * each).astype("float32") for each in uneven]
+
+
+def optimizer_for(cls, params, names=TENSORS, grouped=False, **options):
+    named = list(zip(names, params))
+    if grouped:
+        named = [{"params": named[:3], "learning_rate": 0.5}, {"params": named[3:], "beta1": 0.8}]
+    heads = {"n_heads": 3} if cls is AdamWMini and names is TENSORS else {}
+    options = {"grad_clip": make_clip("global", 1.0), "epsilon": 1e-3, **heads, **options}
+    return cls(0.05, parameters=named, **options)
+
+
+def alone(cls, steps=range(3), tensors=TENSORS, dtype="float32", **options):
+    params = [parameter(weight, dtype) for weight in draw(99, tensors)]
+    optimizer = optimizer_for(cls, params, **options)
+    for step in steps:
+        step_with(optimizer, params, draw(step, tensors))
+    return params, optimizer
+
+
+def assert_close(found, expected, atol=1e-5):
+    for a, b in zip(found, expected):
+        np.testing.assert_allclose(
+            values(a) if paddle.is_tensor(a) else a, values(b), rtol=0, atol=atol
+        )
+
+
+# Semi-auto parallel
+
+
+def on_mesh(split, dtype="float32"):
+    placements = [[S(axis) if split and axis is not None else R] for _, axis in TENSORS.values()]
+    params = [dist.shard_tensor(parameter(w), MESH, at) for w, at in zip(draw(99), placements)]
+    for param in params if dtype != "float32" else ():  # Paddle cannot cut these on the CPU
+        rounded = shards.copy_as(param, dtype)
+        param.get_tensor()._share_data_with(rounded.get_tensor())
+    return params
+
+
+def set_gradients(params, step, partial_sums=False):
+    for param, grad in zip(params, draw(step)):
+        if RANK not in param.process_mesh.process_ids:
+            continue
+        if partial_sums:
+            share = paddle.to_tensor(grad * (0.25, 0.75)[RANK])
+            param.grad = dist.auto_parallel.api.dtensor_from_local(share, MESH, [P])
+        else:
+            param.grad = dist.shard_tensor(
+                paddle.to_tensor(grad), param.process_mesh, param.placements
+            )
+
+
+def run_on_mesh(optimizer, params, steps=range(3), partial_sums=False):
+    for step in steps:
+        set_gradients(params, step, partial_sums)
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+
+
+def dist_tensors(cls, split=True, stage=None, partial_sums=False, dtype="float32", **options):
+    params = on_mesh(split, dtype)
+    optimizer = inner = optimizer_for(cls, params, **options)
+    if stage is not None:
+        shard_fn = getattr(dist, f"ShardingStage{stage}")("x", MESH) if stage else None
+        optimizer = dist.shard_optimizer(inner, shard_fn)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        run_on_mesh(optimizer, params, partial_sums=partial_sums)
+    assert all_reduce.call_count <= 3 * 3, "at most three collectives a step"
+    expected, twin = alone(cls, dtype=dtype, **options)
+    masters = [
+        [o.export_float32_state().get("master_weights", {}).get(p.name, p) for p in ps]
+        for o, ps in ((inner, params), (twin, expected))
+    ]
+    assert_close(*masters)
+    assert inner.last_step.grad_norm == pytest.approx(twin.last_step.grad_norm, rel=1e-6)
+    if split or stage:
+        assert inner.memory_summary()["moment1"] < 0.65 * twin.memory_summary()["moment1"]
+
+
+def fused_backward(cls, tensor_parallel):
+    """A real forward and backward pass, on a sharded batch or sharded weights."""
+    model, twin = Net(), Net()
+    for layer, axis in ((model.first, 1), (model.second, 0), (model.third, 1)):
+        layer.weight = dist.shard_tensor(layer.weight, MESH, [S(axis) if tensor_parallel else R])
+        layer.bias = dist.shard_tensor(layer.bias, MESH, [R])
+    optimizers = [net_optimizer(cls, each) for each in (model, twin)]
+    for step in range(3):
+        x = batch(step)
+        net_step(model, optimizers[0], dist.shard_tensor(x, MESH, [R if tensor_parallel else S(0)]))
+        net_step(twin, optimizers[1], x)
+    assert_close(model.parameters(), twin.parameters())
+
+
+def pipeline_meshes(cls):
+    meshes = [dist.ProcessMesh([index % 2], dim_names=["x"]) for index in range(len(TENSORS))]
+    params = [dist.shard_tensor(parameter(w), mesh, [R]) for w, mesh in zip(draw(99), meshes)]
+    optimizer = optimizer_for(cls, params)
+    run_on_mesh(patch_grads_for_step()(optimizer), params)
+    assert_close([p._local_value() for p in params[RANK::2]], alone(cls)[0][RANK::2])
+    assert len([key for key in optimizer.state_dict() if "moment1" in key]) == len(params[RANK::2])
+
+
+def overflow_on_one_rank(cls, stage=None, scaler=False):
+    params = on_mesh(split=stage is None)
+    optimizer = optimizer_for(cls, params, skip_nonfinite=not scaler)
+    if stage:
+        optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("x", MESH))
+    with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):
+        scaler = GradScaler(enable=scaler, init_loss_scaling=4.0)
+    for step in range(3):
+        set_gradients(params, step)
+        for param in params if scaler.is_enable() else ():
+            param.grad._local_value().scale_(scaler._scale.item())
+        if step == 1 and RANK == 1:
+            params[0].grad._local_value()[-1, -1] = np.inf
+        scaler.step(optimizer)
+        scaler.update()
+        assert optimizer.last_step.skipped == (step == 1)
+        optimizer.clear_grad(set_to_zero=False)
+    assert_close(params, alone(cls, [0, 2])[0])
+
+
+def patched_gradients(cls, form):
+    params = on_mesh(split=True)
+    optimizer = dist.shard_optimizer(optimizer_for(cls, params))
+    if form == "object":
+        optimizer = patch_grads_for_step()(optimizer)
+    else:
+        optimizer.step = types.MethodType(
+            patch_grads_for_step()(optimizer.step.__func__), optimizer
+        )
+    set_gradients(params[:-3], 0)
+    optimizer.step()
+    assert all(param.grad.placements == param.placements for param in params)
+    expected = [parameter(weight) for weight in draw(99)]
+    step_with(optimizer_for(cls, expected), expected, draw(0)[:-3] + [0 * g for g in draw(0)[-3:]])
+    assert_close(params, expected)
+
+
+def resume_on_mesh(cls, stage):
+    def build():
+        params = on_mesh(split=not stage)
+        shard_fn = dist.ShardingStage1("x", MESH) if stage else None
+        return params, dist.shard_optimizer(optimizer_for(cls, params), shard_fn)
+
+    (params, optimizer), (rebuilt, resumed) = build(), build()
+    before = [values(param) for param in params]
+    optimizer.state_dict()
+    assert_close(before, params, atol=0)  # stock's state_dict takes a step here
+    run_on_mesh(optimizer, params, [0, 1])
+    resumed.set_state_dict(optimizer.state_dict())
+    for new, old in zip(rebuilt, params):
+        new._local_value().copy_(old._local_value(), True)
+    run_on_mesh(resumed, rebuilt, [2])
+    assert_close(rebuilt, alone(cls)[0])
+
+
+def save_shards(cls, name, params, optimizer, layouts):
+    model = {}
+    for key, param, (shape, offsets) in zip(TENSORS, params, layouts):
+        model[key] = dist.ShardedWeight(
+            key, param, tuple(param.shape), tuple(shape), tuple(offsets)
+        )
+    dist.save_state_dict(
+        optimizer.sharded_state_dict(model), str(FOLDER / f"{name}-{cls.__name__}")
+    )
+
+
+def save_from_mesh(cls):
+    params = on_mesh(split=False)
+    optimizer = dist.shard_optimizer(optimizer_for(cls, params), dist.ShardingStage1("x", MESH))
+    run_on_mesh(optimizer, params, [0, 1])
+    save_shards(cls, "mesh", params, optimizer, [(p.shape, [0] * p.ndim) for p in params])
+
+
+def int8_on_shards(cls):
+    params = on_mesh(split=True)
+    with pytest.raises(ValueError, match="moment_format='int8' does not work on a sharded"):
+        run_on_mesh(optimizer_for(cls, params, moment_format="int8"), params)
+
+
+def compact_on_shards(cls, **options):
+    """The noise follows the local index, so this agrees only to the formats' precision."""
+    params = on_mesh(split=True, dtype="bfloat16")
+    optimizer = optimizer_for(cls, params, **options)
+    run_on_mesh(dist.shard_optimizer(optimizer), params)
+    for found, wanted in zip(params, alone(cls, dtype="bfloat16", **options)[0]):
+        np.testing.assert_allclose(values(found), values(wanted), rtol=3 * 2**-7, atol=2e-3)
+
+
+# DataParallel and fleet
+
+
+def batch(step):
+    return paddle.to_tensor(np.random.default_rng(step).standard_normal((8, 6)).astype("float32"))
+
+
+def net_optimizer(cls, model, **options):
+    names = dict(model.named_parameters())
+    options = {"grad_clip": make_clip("global", 0.1), **options}
+    return optimizer_for(cls, model.parameters(), names, grouped=True, **options)
+
+
+def net_step(model, optimizer, x):
+    (model(x) - 0.5).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+
+def data_parallel(cls, use_fleet=True, main_grad=False, resume=False, **options):
+    model, twin = Net(), Net()
+    plain = net_optimizer(cls, twin, **options)
+    wrapped = mix.MixPrecisionLayer(model) if main_grad else model
+    wrapped = fleet.distributed_model(wrapped) if use_fleet else paddle.DataParallel(wrapped)
+
+    def build():
+        optimizer = net_optimizer(cls, model, **options)
+        optimizer = mix.MixPrecisionOptimizer(optimizer) if main_grad else optimizer
+        return fleet.distributed_optimizer(optimizer) if use_fleet else optimizer
+
+    optimizer = build()
+    for step in range(3):
+        if resume and step == 2:
+            state, optimizer = optimizer.state_dict(), build()
+            optimizer.set_state_dict(state)
+        net_step(wrapped, optimizer, batch(step)[4 * RANK : 4 * RANK + 4])
+        net_step(twin, plain, batch(step))
+    assert_close(model.parameters(), twin.parameters())
+
+
+def replicas_stay_identical(cls):
+    paddle.seed(RANK)
+    params, _ = alone(cls, dtype="bfloat16", moment_format="int8", master_format="stochastic")
+    gathered = []
+    dist.all_gather(gathered, paddle.concat([p.astype("float32").flatten() for p in params]))
+    assert gathered[0].equal_all(gathered[1])
+
+
+def overflow_under_sharding(cls):
+    params = [parameter(weight) for weight in draw(99)]
+    optimizer = fleet.distributed_optimizer(
+        optimizer_for(cls, params, grad_clip=None, skip_nonfinite=True)
+    )
+    for step in range(3):
+        grads = draw(step)
+        grads[0][0, 0] = np.inf if step == 1 else grads[0][0, 0]
+        step_with(optimizer, params, grads)
+    assert_close(params, alone(cls, [0, 2], grad_clip=None)[0])
+
+
+def own_half(arrays):
+    axes = [axis for _, axis in EVEN.values()]
+    return [
+        a if axis is None else np.split(a, 2, axis)[RANK].copy() for a, axis in zip(arrays, axes)
+    ]
+
+
+def tensor_parallel(cls, wrap=True, steps=3, **options):
+    params = [parameter(weight) for weight in own_half(draw(99, EVEN))]
+    for param, (_, axis) in zip(params, EVEN.values()):
+        param.is_distributed, param.split_axis = axis is not None, axis
+    inner = optimizer_for(cls, params, **options)
+    optimizer = fleet.distributed_optimizer(inner) if wrap else inner
+    for step in range(steps):
+        step_with(optimizer, params, own_half(draw(step, EVEN)))
+    expected = alone(cls, range(steps), EVEN, **options)[0]
+    assert_close(own_half([values(param) for param in expected]), params)
+    return params, inner
+
+
+def save_from_tensor_parallel(cls):
+    params, optimizer = tensor_parallel(cls, steps=2)
+    layouts = [
+        (shape, [RANK * n // 2 * (i == axis) for i, n in enumerate(shape)])
+        for shape, axis in EVEN.values()
+    ]
+    save_shards(cls, "mp", params, optimizer, layouts)
+
+
+def flat_slices(cls, prefix):
+    """Sharding V2 and stage 3 need a GPU, so this hands over slices the way that they do."""
+    params = [parameter(weight) for weight in draw(99, EVEN)]
+    options = {"grad_clip": None, "grouped": True, "skip_nonfinite": True}
+    optimizer = optimizer_for(cls, params, **options)
+
+    def own_slices(arrays):
+        return [np.split(array.reshape(-1), 2)[RANK] for array in arrays]
+
+    slices = [
+        parameter(w, name=prefix + p.name) for w, p in zip(own_slices(draw(99, EVEN)), params)
+    ]
+    optimizer._parameter_list = optimizer._param_groups = slices
+    if cls is not AdamWCustom:
+        with pytest.raises(ValueError, match="cannot work on a flat slice"):
+            step_with(optimizer, slices, own_slices(draw(0, EVEN)))
+        return
+    for step in range(3):
+        grads = draw(step, EVEN)
+        grads[0][0, 0] = np.inf if step == 1 else grads[0][0, 0]
+        step_with(optimizer, slices, own_slices(grads))
+        optimizer.set_state_dict(optimizer.state_dict())
+    assert_close(own_slices([values(p) for p in alone(cls, [0, 2], EVEN, **options)[0]]), slices)
+
+
+if __name__ == "__main__":
+    degrees, scenarios = SUITES[sys.argv[1]]
+    FOLDER = Path(sys.argv[2])
+    paddle.set_device("cpu")
+    if degrees:
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, **degrees}
+        fleet.init(is_collective=True, strategy=strategy)
+    else:
+        dist.init_parallel_env()
+    verdicts = {}
+    for name, (function, options) in scenarios.items():
+        for rule, cls in CLASSES.items():
+            try:
+                partial(globals()[function], **options)(cls)
+                verdicts[f"{name}-{rule}"] = "passed"
+            except (Exception, pytest.fail.Exception):
+                verdicts[f"{name}-{rule}"] = traceback.format_exc()
+            (FOLDER / f"rank{RANK}.json").write_text(json.dumps(verdicts))
+    dist.barrier()

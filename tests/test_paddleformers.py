@@ -1,0 +1,131 @@
+"""The real PaddleFormers: its Trainer, its optimizers' checkpoints and its quantization."""
+
+import importlib
+
+import numpy as np
+import paddle
+import pytest
+from helpers import Net, assert_same_weights, every_optimizer, step_with, train, wrap
+
+from paddle_opt_ext import AdamWCustom, AdamWMini, use_in_trainer
+
+pytestmark = pytest.mark.paddleformers
+
+
+def module(name):
+    return importlib.import_module(f"paddleformers.{name}")
+
+
+def make_trainer(cls, folder, seed=0):
+    transformers, trainers = module("transformers"), module("trainer")
+    paddle.seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=40,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        fuse_rms_norm=False,
+        _attn_implementation="eager",
+    )
+    rows = (np.arange(13) + np.random.default_rng(0).integers(0, 40, (64, 1))) % 40
+    arguments = trainers.TrainingArguments(
+        str(folder),
+        device="cpu",
+        amp_master_grad=False,
+        max_steps=8,
+        save_steps=4,
+        logging_steps=1,
+        per_device_train_batch_size=8,
+        learning_rate=0.02,
+        weight_decay=0.1,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": row[:-1], "labels": row[1:]} for row in rows]
+    trainer = trainers.Trainer(
+        model=transformers.LlamaForCausalLM(config), args=arguments, train_dataset=data
+    )
+    trainer.losses = []
+
+    class Recorder(trainers.TrainerCallback):
+        def on_log(self, *arguments, logs, **keywords):
+            trainer.losses += [logs["loss"]] if "loss" in logs else []
+
+    trainer.add_callback(Recorder())
+    if cls is not None:
+        use_in_trainer(trainer, cls)
+    return trainer
+
+
+@every_optimizer
+def test_the_trainer_trains_saves_and_resumes(cls, tmp_path):
+    unbroken, resumed = make_trainer(cls, tmp_path / "a"), make_trainer(cls, tmp_path / "b", seed=1)
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-4"))
+    assert type(resumed.optimizer) is cls
+    assert unbroken.losses[-1] < unbroken.losses[0]
+    assert resumed.losses == unbroken.losses[-4:]
+    assert_same_weights(unbroken.model, resumed.model)
+    if cls is AdamWMini:
+        rows = {
+            line.split()[0]: line.split()[-2:]
+            for line in resumed.optimizer.partition_summary().splitlines()
+        }
+        found = {name.split(".")[-2]: row for name, row in rows.items() if "." in name}
+        assert found["embed_tokens"] == found["lm_head"] == ["row", "40"]
+        assert found.get("qkv_proj") == ["qkv_interleaved", "22"] or found["k_proj"] == ["key", "2"]
+
+
+def test_a_run_of_the_trainers_own_adamw_continues(tmp_path):
+    stock, ours = (
+        make_trainer(None, tmp_path / "a"),
+        make_trainer(AdamWCustom, tmp_path / "b", seed=1),
+    )
+    stock.train()
+    ours.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-4"))
+    assert ours.losses == pytest.approx(stock.losses[-4:], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["AdamWCustom", "AdamWMini"])
+def test_checkpoints_of_its_optimizers_continue(name, monkeypatch):
+    theirs = module("utils.optimizer")
+    monkeypatch.setattr(theirs, "adamw_triton", None)
+    model, twin = Net(), Net()
+    first = (None, False) if name == "AdamWCustom" else ()
+    original = getattr(theirs, name)(
+        *first, learning_rate=0.01, epsilon=1e-6, parameters=model.parameters()
+    )
+    train(model, original, range(2))
+    twin.set_state_dict(model.state_dict())
+    options = {"learning_rate": 0.01, "epsilon": 1e-6, "parameters": twin.parameters()}
+    if name == "AdamWMini":
+        with pytest.raises(ValueError, match='partition="tensor"'):
+            AdamWMini(**options).set_state_dict(original.state_dict())
+    ours = (
+        AdamWMini(partition="tensor", **options) if name == "AdamWMini" else AdamWCustom(**options)
+    )
+    ours.set_state_dict(original.state_dict())
+    train(model, original, [2, 3])
+    train(twin, ours, [2, 3])
+    assert_same_weights(model, twin, atol=5e-6)
+
+
+@pytest.mark.parametrize("algorithm", ["a8w8linear", "a8w4linear"])
+def test_its_quantization_config(algorithm):
+    qat = module("quantization.qat_utils")
+    config = module("quantization.quantization_config").QuantizationConfig(
+        weight_quantize_algo=algorithm
+    )
+    start, grad = np.random.default_rng(0).standard_normal((2, 16, 8)).astype("float32")
+    codes, scales = qat.quantize(paddle.to_tensor(start), algorithm, "weight", config)
+    weight = wrap(codes, name="quantization_linear_0.w_0")
+    scale = wrap(scales, name="quantization_linear_0.w_1", trainable=False)
+    twin = wrap(qat.dequantize(codes, scales, "weight", algorithm, config))
+    optimizer = AdamWCustom(0.01, parameters=[weight, scale, twin], quantization_config=config)
+    for _ in range(5):
+        step_with(optimizer, [weight, twin], [grad, grad])
+    assert optimizer._master_weights[weight.name].equal_all(twin)
+    for stored, expected in zip((weight, scale), qat.quantize(twin, algorithm, "weight", config)):
+        np.testing.assert_array_equal(stored.numpy(), expected.numpy())

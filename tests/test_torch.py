@@ -1,0 +1,112 @@
+"""torch's AdamW and the authors' adam-mini package as references."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from helpers import every_backend, run_python
+
+from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels, decay_groups
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from language_model import LanguageModel, read_text
+
+pytestmark = pytest.mark.torch
+WIDTH, HEADS, KV_HEADS = 32, 4, 2
+
+
+def relative_error(make_ours, make_theirs):
+    """Trains a Llama-shaped model, and gives torch the same gradients in its [out, in] layout."""
+    torch = importlib.import_module("torch")
+    paddle.seed(0)
+    model, text, random = LanguageModel(WIDTH, 2, 16), read_text()[0], np.random.default_rng(0)
+
+    def to_torch(name, tensor):
+        return torch.tensor(tensor.numpy() if "embed" in name else tensor.numpy().T).contiguous()
+
+    named = list(model.named_parameters())
+    twins = {name: torch.nn.Parameter(to_torch(name, param)) for name, param in named}
+    start = {name: twin.detach().clone() for name, twin in twins.items()}
+    ours, theirs = make_ours(model), make_theirs(torch, twins)
+    for _ in range(10):
+        model(model.random_batch(text, 4, random)).backward()
+        for name, param in named:
+            twins[name].grad = to_torch(name, param.grad)
+        ours.step()
+        theirs.step()
+        ours.clear_grad()
+    with torch.no_grad():
+        return max(
+            (
+                (to_torch(name, param) - twins[name]).abs().max()
+                / (twins[name] - start[name]).abs().max()
+            ).item()
+            for name, param in named
+        )
+
+
+@every_backend
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True}, {"maximize": True}])
+def test_adamw(backend, options):
+    def ours(model):
+        return AdamWCustom(0.01, parameters=model.parameters(), backend=backend, **options)
+
+    error = relative_error(
+        ours, lambda torch, twins: torch.optim.AdamW(twins.values(), 0.01, **options)
+    )
+    assert error < 2e-5
+
+
+def official_adam_mini(_, twins):
+    shape = {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": KV_HEADS}
+    # The package tells an MLP's weights by the word "mlp", which a norm's name must then not have.
+    names = {
+        "mlp_norm": "second_norm",
+        "gate_": "mlp.gate_",
+        "up_": "mlp.up_",
+        "down_": "mlp.down_",
+    }
+    renamed = []
+    for name, twin in twins.items():
+        for old, new in names.items():
+            name = name.replace(old, new)
+        renamed.append((name, twin))
+    package = importlib.import_module("adam_mini")
+    return package.Adam_mini(renamed, lr=0.01, weight_decay=0.1, verbose=False, **shape)
+
+
+@every_backend
+@pytest.mark.parametrize("from_model", [True, False])
+def test_adam_mini_with_grouped_query_attention(backend, from_model):
+    def ours(model):
+        options = {"parameters": decay_groups(model), "weight_decay": 0.1, "backend": backend}
+        if from_model:
+            return AdamWMini.from_model(model, 0.01, **options)
+        return AdamWMini(0.01, n_heads=HEADS, n_kv_heads=KV_HEADS, **options)
+
+    assert relative_error(ours, official_adam_mini) < 2e-5
+
+
+def test_one_scalar_a_tensor_is_not_adam_mini():
+    def ours(model):
+        return AdamWMini(0.01, parameters=decay_groups(model), weight_decay=0.1, partition="tensor")
+
+    assert relative_error(ours, official_adam_mini) > 0.5
+
+
+def test_the_gpu_check_runs_on_cpu_buffers_without_paddle():
+    code = """
+        import runpy, sys
+        sys.modules["paddle"] = None
+        sys.argv.pop(0)
+        sys.path.insert(0, sys.argv[0].rpartition("/")[0])
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    """
+    script = Path(__file__).parent / "kernels/gpu_check.py"
+    options = ["--device", "cpu", "--library", _kernels.__file__, "--workload", "LoRA"]
+    output = run_python(code, script, *options).stdout
+    for line in ("match the float64 reference", "replayed step matches", "torch fused AdamW"):
+        assert line in output

@@ -1,0 +1,141 @@
+"""Training through each of Paddle's ways into an optimizer."""
+
+import numpy as np
+import paddle
+import pytest
+from helpers import (
+    Net,
+    assert_same_weights,
+    every_backend,
+    every_optimizer,
+    loss_of,
+    make_clip,
+    train,
+)
+
+from paddle_opt_ext import AdamWCustom, Lamb, OptimizerLogger, decay_groups, layerwise_groups
+
+
+def build(cls, model, **options):
+    groups = [
+        {"params": model.first.parameters(), "learning_rate": 0.5, "name": "slow"},
+        {"params": model.parameters()[2:], "beta1": 0.8},
+    ]
+    rate = paddle.optimizer.lr.CosineAnnealingDecay(0.05, T_max=40)
+    return cls(rate, parameters=groups, grad_clip=make_clip("global", 0.5), **options)
+
+
+def batches(count):
+    inputs = [np.random.default_rng(step).standard_normal((8, 6)) for step in range(count)]
+    x = paddle.to_tensor(np.concatenate(inputs).astype("float32"))
+    return paddle.io.TensorDataset([x, paddle.full([len(x), 40], 0.5)])
+
+
+def fit(network, optimizer, count, **options):
+    model = paddle.Model(network)
+    model.prepare(optimizer, paddle.nn.MSELoss())
+    model.fit(batches(count), batch_size=8, shuffle=False, verbose=0, **options)
+
+
+@every_optimizer
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_loop_and_model_fit_train_alike(cls, dtype):
+    looped, fitted = Net(dtype), Net(dtype)
+    start = loss_of(looped, 99).item()
+    train(looped, build(cls, looped), range(30))
+    fit(fitted, build(cls, fitted), 30)
+    assert loss_of(looped, 99).item() < start / 2
+    assert_same_weights(looped, fitted, atol=1e-5 if dtype == "float32" else 1e-2)
+
+
+WAYS_IN = {
+    "minimize": lambda opt, loss, pairs: opt.minimize(loss),
+    "apply_gradients": lambda opt, loss, pairs: opt.apply_gradients(pairs),
+    "_apply_optimize": lambda opt, loss, pairs: opt._apply_optimize(None, None, pairs),
+    "a group's dict": lambda opt, loss, pairs: opt._apply_optimize(None, None, {"params": pairs}),
+    "paddle's own pass": lambda opt, loss, pairs: opt._create_optimization_pass(pairs),
+}
+
+
+@every_optimizer
+@every_backend
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_every_way_in_equals_step_and_needs_no_no_grad(cls, backend, way):
+    stepped, other = Net("float16"), Net("float16")
+    train(stepped, cls(0.01, parameters=stepped.parameters(), backend=backend), range(2))
+    optimizer = cls(0.01, parameters=other.parameters(), backend=backend)
+    for step in range(2):
+        loss = loss_of(other, step)
+        loss.backward()
+        assert paddle.is_grad_enabled()
+        WAYS_IN[way](optimizer, loss, [(p, p.grad) for p in other.parameters()])
+        optimizer.clear_grad()
+    assert_same_weights(stepped, other)
+    assert not any(param.stop_gradient for param in other.parameters())
+
+
+@every_optimizer
+def test_a_closure_runs_with_gradients_on_and_its_loss_is_returned(cls):
+    model, twin = Net(), Net()
+
+    def closure():
+        loss = loss_of(model, 0)
+        loss.backward()
+        return loss
+
+    with paddle.no_grad():
+        loss = cls(parameters=model.parameters()).step(closure)
+    assert loss.item() == loss_of(twin, 0).item()
+    train(twin, cls(parameters=twin.parameters()), [0])
+    assert_same_weights(model, twin)
+
+
+def test_the_logger_records_norms_skips_and_trust_ratios(capsys):
+    network, logger = Net(), OptimizerLogger(log_freq=2)
+    calls = iter(range(100))
+    network.first.weight.register_hook(lambda g: g * np.inf if next(calls) == 2 else g)
+    optimizer = Lamb(parameters=network.named_parameters(), skip_nonfinite=True)
+    fit(network, optimizer, 8, callbacks=[logger], accumulate_grad_batches=2)
+    assert [(r["step"], r["skipped_steps"]) for r in logger.history] == [(2, 1), (4, 1)]
+    assert logger.history[-1]["grad_norm"] == optimizer.last_step.grad_norm > 0
+    assert logger.history[-1]["trust_ratios"].keys() == dict(network.named_parameters()).keys()
+    assert "trust ratio min" in capsys.readouterr().out
+
+
+def test_the_logger_refuses_another_optimizer():
+    network = Net()
+    with pytest.raises(TypeError, match="OptimizerLogger needs"):
+        fit(
+            network,
+            paddle.optimizer.SGD(parameters=network.parameters()),
+            1,
+            callbacks=[OptimizerLogger()],
+        )
+
+
+def decayed_by(groups, model, cls=AdamWCustom):
+    """What one step with zero gradients leaves of each weight."""
+    for param in model.parameters():
+        param.set_value(paddle.ones_like(param))
+        param.grad = paddle.zeros_like(param)
+    cls(1.0, parameters=groups, **({} if cls is Lamb else {"weight_decay": 0.5})).step()
+    return {name: param.mean().item() for name, param in model.named_parameters()}
+
+
+@every_optimizer
+def test_decay_groups_spare_biases_norms_and_named_parameters(cls):
+    model = paddle.nn.Sequential(
+        paddle.nn.Embedding(4, 3), paddle.nn.Linear(3, 3), paddle.nn.LayerNorm(3)
+    )
+    left = decayed_by(decay_groups(model, exempt=["0.weight"]), model, cls)
+    assert [name for name, value in left.items() if value != 1] == ["1.weight"]
+    with pytest.raises(ValueError, match="no parameter has 'typo'"):
+        decay_groups(model, exempt=["typo"])
+
+
+def test_layerwise_groups_shrink_the_rate_toward_the_input():
+    model = Net()
+    left = decayed_by(layerwise_groups(model, [model.first, model.second], 0.5), model)
+    assert list(left.values()) == [0.875, 1, 0.75, 1, 0.5, 1]
+    with pytest.raises(ValueError, match=r"layers\[0\] is not part"):
+        layerwise_groups(model, [Net()], 0.5)
