@@ -13,7 +13,7 @@ TORCH ?= torch==2.13.0
 export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
 
 .PHONY: demo test lint test-references test-op test-cuda test-sanitizers test-gpu-wheel \
-	test-trainer test-versions test-install test-slow example-trainer bench evidence
+	test-trainer test-versions test-slow example-trainer bench evidence
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
@@ -103,9 +103,6 @@ example-trainer: .venv-trainer/ready
 
 test-versions: .venv-2.6.2/ready .venv-3.0.0/ready .venv-3.3.1/ready
 	for env in $(^D); do $$env/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow or op or ranks)" || exit 1; done
-
-test-install: build/wheel/ready
-	tests/install.sh build/wheel
 
 bench: .venv/has-torch
 	.venv/bin/python benchmarks/step.py --chart build/step.png

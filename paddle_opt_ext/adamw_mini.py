@@ -112,7 +112,9 @@ class AdamWMini(AdamWFamily):
 
     def _clues(self, slot: Slot) -> Clues:
         clues = self._model_clues.get(slot.name, Clues())
-        return clues._replace(**{"n_kv_heads": None, **self._heads}) if self._heads else clues  # type: ignore[arg-type]
+        n_heads = self._heads.get("n_heads", clues.n_heads)
+        of_model = clues.n_kv_heads if n_heads == clues.n_heads else None
+        return clues._replace(n_heads=n_heads, n_kv_heads=self._heads.get("n_kv_heads", of_model))
 
     def _kind(self, slot: Slot) -> str:
         if slot.name not in self._kinds:

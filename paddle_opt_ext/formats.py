@@ -65,11 +65,18 @@ def _upper_half(bits: Any) -> Any:
 
 
 def _rounded(flat: Any, dtype: str) -> Any:
-    """To nearest, ties to even. Paddle 2.6's own cast to bfloat16 truncates."""
-    if dtype != "bfloat16":
+    """To nearest, ties to even. Paddle 2.6's own casts to the half types truncate."""
+    if dtype not in ("float16", "bfloat16"):
         return cast(flat, dtype)
-    bits = _bits(flat)
-    return _upper_half(bits + _masked(_shifted(bits, 16), 1) + paddle.full_like(bits, 0x7FFF))
+    bits, dropped = _bits(flat), 16 if dtype == "bfloat16" else 13
+    almost_half = paddle.full_like(bits, (1 << dropped - 1) - 1)
+    bits = _masked(bits + _masked(_shifted(bits, dropped), 1) + almost_half, -(1 << dropped))
+    rounded = bits.view("float32")
+    if dtype == "float16":  # whose subnormals are spaced like the floats around 0.75
+        rounded = paddle.where(
+            flat.abs() < 2**-14, ((flat.abs() + 0.75) - 0.75) * flat.sign(), rounded
+        )
+    return rounded.astype(dtype)
 
 
 def decode_weight(param: Any, master: Any) -> Any:

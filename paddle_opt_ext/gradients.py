@@ -85,7 +85,9 @@ def unscaled(params_grads: ParamsGrads, loss_scale: Any) -> ParamsGrads:
     return [(p, g / scale.astype(g.dtype)) for (p, _), g in zip(params_grads, grads)]
 
 
-def call_clips(params_grads: ParamsGrads, clips: list[Any], to_call: list[Any]) -> ParamsGrads:
+def call_clips(
+    params_grads: ParamsGrads, clips: list[Any], to_call: list[Any], keep_overflow: bool
+) -> ParamsGrads:
     """Calls each clip of `to_call` once, on all its parameters; `clips` has one for each pair.
 
     A clip is called even with no parameters, since other ranks may be waiting for it.
@@ -95,7 +97,14 @@ def call_clips(params_grads: ParamsGrads, clips: list[Any], to_call: list[Any]) 
         shares[id(clip)].append((param, grad))
     result = []
     for clip in to_call:
-        result += clip([(param, _computable(grad)) for param, grad in shares.pop(id(clip), [])])
+        share = [(param, _computable(grad)) for param, grad in shares.pop(id(clip), [])]
+        if not keep_overflow or hasattr(clip, "clip_norm"):
+            result += clip(share)
+            continue
+        # A clip by value would turn inf into a number. Zero times inf marks the place with NaN.
+        share = [(param, dense(param, grad)) for param, grad in share]
+        marks = {id(param): grad * 0 for param, grad in share}
+        result += [(param, grad + marks[id(param)]) for param, grad in clip(share)]
     return [pair for share in shares.values() for pair in share] + result
 
 

@@ -27,7 +27,7 @@ class Lineup:
     def __init__(self, optimizer: FusedOptimizer, params: list[Any]) -> None:
         self.optimizer, self.params = optimizer, list(params)
         self.slots = list(map(optimizer._registry.find, params))
-        self._attributes = [vars((slot.origin or slot).param) for slot in self.slots]
+        self._attributes = [getattr((s.origin or s).param, "__dict__", {}) for s in self.slots]
         self._inputs: Any = None
         self._settings: list[Settings] = []
         self._revision = -1

@@ -85,8 +85,10 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         self._own_parameter_list: list[Any] = []
         self._parameter_list: list[Any] | None = self._own_parameter_list
         self._groups: list[dict[str, Any]] = []
+        self._group_sizes: list[int] = []
         if parameters is None and not paddle.in_dynamic_mode():
-            self._groups, self._parameter_list, self._param_groups = [{}], None, None
+            self._parameter_list = self._param_groups = None
+            self._register({"params": []}, fill_in=False)
             return
         groups, grouped = as_groups([] if parameters is None else parameters)
         self._param_groups = self._groups if grouped else self._parameter_list
@@ -111,6 +113,7 @@ class FusedOptimizer(paddle.optimizer.AdamW):
             group.setdefault(key, getattr(self, self._attributes[key]))  # as Paddle does
         group["params"] = self._registry.add(group["params"], len(self._groups))
         self._groups.append(group)
+        self._group_sizes.append(len(group["params"]))
         self._own_parameter_list += group["params"]
 
     def _check_combinations(self, groups: list[Options]) -> None:
@@ -177,6 +180,7 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         return rate() if isinstance(rate, LRScheduler) else rate
 
     def set_lr(self, value: float) -> None:
+        self._settle_lent_state()
         super().set_lr(options.number("the learning rate", value))
         self.refresh_lr()
 
@@ -374,9 +378,14 @@ class FusedOptimizer(paddle.optimizer.AdamW):
         """The slots whose state belongs on this rank."""
         if wrappers.fuses_tensors(self):
             return list(self._registry.stand_ins.values())
-        slots = dict.fromkeys(map(self._registry.find, wrappers.parameters_of(self)))
-        slots.update((slot, None) for slot in self._registry.stand_ins.values() if slot.state)
-        return [slot for slot in slots if compat.has_storage(slot.param)]
+        registry = self._registry
+        slots = dict.fromkeys(map(registry.find, wrappers.parameters_of(self)))
+        slots |= {s: None for s in (*registry.slots, *registry.stand_ins.values()) if s.state}
+        for slot in registry.stand_ins.values():
+            slots.pop(slot.origin, None)  # type: ignore[arg-type]
+        elsewhere = (s for s in slots if s.flat or s.param.is_dist())
+        off_rank = {slot for slot in elsewhere if not compat.has_storage(slot.param)}
+        return [slot for slot in slots if slot not in off_rank]
 
     def _can_train(self, slot: Slot) -> bool:
         return compat.dtype_name(slot.param) in FLOAT_DTYPES or slot.name in self._quantized

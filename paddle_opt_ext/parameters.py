@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +67,7 @@ def as_groups(parameters: Any) -> tuple[list[dict[str, Any]], bool]:
     """Copies of the groups, each with its (name, parameter) pairs, and whether any were given."""
     if _is_parameter(parameters):
         raise TypeError("parameters must be an iterable of tensors, not one tensor")
-    if isinstance(parameters, (Iterator, list, tuple)):
+    if isinstance(parameters, (Iterator, ValuesView, list, tuple)):
         parameters = list(parameters)
         if parameters and all(isinstance(item, dict) for item in parameters):
             return [read_group(group) for group in parameters], True

@@ -46,6 +46,11 @@ class Planner:
     ) -> list[Options]:
         """Each group's options. What is not fused, the caller or Paddle has to apply."""
         optimizer = self.optimizer
+        if [len(group["params"]) for group in optimizer._groups] != optimizer._group_sizes:
+            raise ValueError(
+                "a group's parameters were changed after construction. Add parameters with "
+                "_add_param_group(), and leave one out with stop_gradient=True."
+            )
         defaults = {key: getattr(optimizer, name) for key, name in optimizer._attributes.items()}
         defaults.update(
             learning_rate=1.0,

@@ -133,7 +133,8 @@ class Stepper:
         if loss_scale is not None:
             pairs = gradients.unscaled(pairs, loss_scale)
         each_clip = [groups[slot.group].grad_clip for slot in lineup.slots]
-        pairs = gradients.call_clips(pairs, each_clip, list(clips.values()))
+        check = optimizer._skip_nonfinite or loss_scale is not None
+        pairs = gradients.call_clips(pairs, each_clip, list(clips.values()), check)
         clipped, pairs = {id(param): grad for param, grad in pairs}, []
         for slot, regularizer in zip(lineup.slots, regularizers):
             if (grad := clipped.get(id(slot.param))) is not None:

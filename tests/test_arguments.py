@@ -183,3 +183,21 @@ def test_capturable_follows_the_schedule_through_a_rate_on_the_device(cls, devic
     assert_same_weights(
         trained(cls, learning_rate=rate(), capturable=True), trained(cls, learning_rate=rate())
     )
+
+
+def test_an_edited_group_is_refused_and_an_added_one_trains(cls):
+    a, b = parameter([1.0]), parameter([1.0])
+    optimizer = cls(parameters={"first": {"params": [a]}}.values())
+    optimizer._param_groups[0]["params"].append(b)
+    with pytest.raises(ValueError, match="_add_param_group"):
+        step_with(optimizer, [a, b], [[1], [1]])
+    optimizer._add_param_group({"params": [optimizer._param_groups[0]["params"].pop()]})
+    optimizer.step()
+    assert a.item() == b.item() < 1
+
+
+def test_a_custom_clip_cannot_hide_an_overflow(cls):
+    param, clip = parameter([1.0]), type("Called", (paddle.nn.ClipGradByValue,), {})(1.0)
+    optimizer = cls(parameters=[param], grad_clip=clip, skip_nonfinite=True)
+    step_with(optimizer, [param], [[np.inf]])
+    assert optimizer.last_step.skipped and param.item() == 1

@@ -98,7 +98,8 @@ def test_amsgrad_resumes_and_must_agree(cls, through_file):
 
 def test_resumes_in_a_new_process(tmp_path):
     code = """
-        import sys, paddle, test_checkpoints as t
+        import sys, zlib  # Paddle 2.6 crashes if zlib comes after it
+        import paddle, test_checkpoints as t
         paddle.set_device("cpu")
         for rule, cls in t.CLASSES.items():
             model, optimizer = t.build(cls, "bfloat16", scheduled=True, **t.COMPACT)
@@ -138,12 +139,48 @@ def test_another_order_finds_each_its_own(cls, named):
 
 
 @every_optimizer
-def test_position_is_refused_if_shapes_differ_and_doubted_if_names_do(cls):
-    state, params = started(cls)[1].state_dict(), Net().parameters()
-    with pytest.raises(ValueError, match=r"by position fails too: expected shape \[40\]"):
-        cls(parameters=params[::-1]).set_state_dict(state)
+def test_a_rebuilt_unnamed_model_is_matched_in_the_order_of_creation(cls):
+    (model, optimizer), rebuilt = started(cls), Net()
+    rebuilt.set_state_dict(model.state_dict())
+    reordered = cls(parameters=rebuilt.parameters()[::-1])
     with pytest.warns(UserWarning, match="listed in another order"):
-        cls(parameters=params[4:] + params[2:4] + params[:2]).set_state_dict(state)
+        reordered.set_state_dict(optimizer.state_dict())
+    cases.assert_same_bits(state_of(model, optimizer), state_of(rebuilt, reordered))
+    rebuilt.first = paddle.nn.Linear(6, 41)
+    with pytest.raises(ValueError, match=r"by position fails too: expected shape \[6, 41\]"):
+        cls(parameters=rebuilt.parameters()).set_state_dict(optimizer.state_dict())
+
+
+def test_not_strict_does_not_trust_generated_names_that_have_shifted():
+    a, b, c = (parameter([1.0], name=name) for name in "abc")
+    step_with(optimizer := AdamWCustom(parameters=[a, b]), [a, b], [[1], [2]])
+    shifted = AdamWCustom(parameters=[b, parameter([1.0, 2.0]), c])
+    assert len(shifted.set_state_dict(optimizer.state_dict(), strict=False).missing) == 3
+
+
+def test_a_parameter_without_storage_loses_no_state():
+    model, optimizer = started(AdamWCustom)
+    keys = optimizer.state_dict().keys()
+    model.third.bias._clear_data()
+    state = optimizer.state_dict()
+    assert state.keys() == keys
+    with pytest.raises(ValueError, match=f"{model.third.bias.name} has no storage"):
+        optimizer.set_state_dict(state)
+
+
+def test_parameters_given_only_to_minimize_are_saved():
+    a, b = parameter([1.0]), parameter([1.0])
+    (loss := (a + b).sum()).backward()
+    (optimizer := AdamWCustom(parameters=[a])).minimize(loss, parameters=[a, b])
+    assert stored_state(optimizer, [b])[0]["step"] == 1
+
+
+def test_a_stock_checkpoint_of_another_beta2_is_noticed():
+    model, stock = started(paddle.optimizer.AdamW, steps=20)
+    optimizer = AdamWCustom(beta2=0.95, parameters=model.parameters())
+    with pytest.warns(UserWarning, match="other betas"):
+        optimizer.set_state_dict(stock.state_dict())
+    assert state_of(model, optimizer)[0]["step"] == 20
 
 
 @every_optimizer
@@ -288,8 +325,12 @@ def test_a_set_rate_is_saved_and_can_be_overridden(cls, through_file):
     assert resumed.get_lr() == 0.5
 
 
+def pickled(pair):
+    return pickle.loads(pickle.dumps(pair))
+
+
 @every_optimizer
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+@pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(pickled, marks=needs_paddle(3, 0))])
 def test_deepcopy_and_pickle(cls, clone):
     model, optimizer = started(cls, "bfloat16", scheduled=True, **COMPACT)
     params, twin = clone((model.parameters(), optimizer))
@@ -321,7 +362,7 @@ def test_model_save_and_load(cls, name, rebuild, tmp_path):
     cases.assert_same_bits(saved, state_of(network, optimizer))
 
 
-@needs_paddle(3, 0)
+@needs_paddle(3, 3)  # before, Paddle's loader needs a GPU
 @every_optimizer
 @pytest.mark.parametrize("formats", [{}, COMPACT])
 def test_dist_save_and_load_state_dict(cls, formats, tmp_path):

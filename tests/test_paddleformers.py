@@ -26,6 +26,7 @@ def make_trainer(cls, folder, seed=0):
         num_hidden_layers=1,
         num_attention_heads=4,
         num_key_value_heads=2,
+        tie_word_embeddings=False,
         fuse_rms_norm=False,
         _attn_implementation="eager",
     )

@@ -60,6 +60,7 @@ def test_from_the_model_and_from_names(tied):
     if tied:
         expected["head.weight"] = expected.pop("embed.weight")
     assert summary(AdamWMini.from_model(model)) == expected
+    assert summary(AdamWMini.from_model(model, n_heads=4)) == expected
     assert (
         summary(AdamWMini(parameters=model.named_parameters(), n_heads=4, n_kv_heads=2)) == expected
     )

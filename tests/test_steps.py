@@ -65,7 +65,9 @@ def test_a_strided_gradient_and_a_strided_parameter(cls, backend):
     for grad in GRADS:
         view = paddle.to_tensor(grad.T.copy()).t()
         assert not view.is_contiguous() and not strided.is_contiguous()
-        step_with(optimizer, [plain, strided], [view, grad])
+        strided.grad = paddle.to_tensor(grad)
+        step_with(optimizer, [plain], [view])
+        optimizer.clear_grad(set_to_zero=False)
     np.testing.assert_array_equal(values(plain), after(cls, GRADS, backend=backend))
     np.testing.assert_array_equal(values(base).T, values(plain))
 

@@ -6,7 +6,7 @@ import study
 
 from paddle_opt_ext import AdamWCustom, AdamWMini
 
-RATES = (0.0005, 0.001, 0.002, 0.004)
+RATES = (0.002, 0.004, 0.008, 0.016)
 CONTENDERS = {
     "AdamW": lambda model, **options: AdamWCustom(**options),
     "Adam-mini": AdamWMini.from_model,

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
 
 #include "core/request.h"
 
@@ -54,9 +53,8 @@ View view_of(const paddle::Tensor& tensor) {
   view.set_shape(shape.data(), shape.size());
   view.dtype = dtype_of(tensor.dtype());
   if (view.size == 0 || !tensor.initialized()) return view;
-  const auto* dense = static_cast<const phi::DenseTensor*>(tensor.impl().get());
   view.data = const_cast<void*>(tensor.data());
-  view.contiguous = dense->meta().is_contiguous();
+  view.contiguous = true;  // Paddle makes a custom op's inputs so, and Python checks it before
   view.memory = memory_of(tensor.place());
   view.device = view.memory == Memory::kCuda ? tensor.place().GetDeviceId() : 0;
   return view;

@@ -42,8 +42,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
 
 // The jobs reach the device as kernel arguments. Unlike a copy from host memory, that never
 // waits, needs no pinned buffer, and is recorded by value in a CUDA graph.
+// Only from CUDA 13 on do all supported cards and drivers take arguments above 4 KB.
 struct Parcel {
-  static constexpr int64_t kWords = (CUDART_VERSION >= 12010 ? 32000 : 4000) / sizeof(uint64_t);
+  static constexpr int64_t kWords = (CUDART_VERSION >= 13000 ? 32000 : 4000) / sizeof(uint64_t);
   uint64_t words[kWords];
 };
 

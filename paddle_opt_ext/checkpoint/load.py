@@ -68,6 +68,8 @@ def load(optimizer: FusedOptimizer, state: Mapping[str, Any], strict: bool) -> L
         if not each.entries:
             absent.add(slot)
             continue
+        if not compat.has_storage(slot.param):
+            raise ValueError(f"parameter {slot.label} has no storage: initialize it before loading")
         optimizer._planner.inspect(slot)
         settings = optimizer._planner.settings(slot, groups[slot.group])
         try:
@@ -89,8 +91,8 @@ def load(optimizer: FusedOptimizer, state: Mapping[str, Any], strict: bool) -> L
         _restore(optimizer, *restore)
     matched = set(pairs.values())
     for slot in absent:
-        if strict or slot in matched:  # it had no state then, so it has none now
-            optimizer._store.drop(slot)
+        if strict or slot in matched:
+            _reset(optimizer, slot)
     if isinstance(rate, dict):
         optimizer._learning_rate.set_state_dict(rate)
     elif rate is not None:
@@ -176,6 +178,7 @@ def _steps(saved: Saved, settings: Settings) -> int:
             return steps
         # dist.load_state_dict may have filled our entries from a stock checkpoint, powers only.
         betas = {"beta2_pow_acc": saved.record["beta2"]}
+    counts = []
     for role, beta in betas.items():
         entry = entries[role]
         if math.prod(entry.shape) != 1 or entry.dtype not in FLOAT_DTYPES:
@@ -184,9 +187,15 @@ def _steps(saved: Saved, settings: Settings) -> int:
             counted = record.steps_from_power(entry.numpy(), beta)
         except ValueError as error:
             raise ValueError(f"checkpoint entry {entry.key!r}: {error}") from None
-        if counted is not None:
-            return counted
-    return record.LONG_AGO
+        counts += [] if counted is None else [counted]
+    if counts and abs(counts[0] - counts[-1]) > 1:
+        warnings.warn(
+            "the checkpoint was saved with other betas; its step counts are taken from beta1's "
+            "power, and are right only if beta1 is unchanged",
+            stacklevel=5,
+        )
+        return counts[-1]
+    return counts[0] if counts else record.LONG_AGO
 
 
 def _check_rate(optimizer: FusedOptimizer, saved: Any, constant: Any, report: LoadReport) -> Any:
@@ -239,9 +248,20 @@ def _restore(
     slot.noise_key, slot.settings_key = saved.record.get("noise_key", slot.noise_key), None
 
 
+def _reset(optimizer: FusedOptimizer, slot: Slot) -> None:
+    """It had no state then, so it has none now."""
+    if not optimizer._capturable:
+        return optimizer._store.drop(slot)
+    for tensor in optimizer._store.get(slot).values():
+        shards.local(tensor).zero_()
+
+
 def _into_old_storage(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """A captured graph holds the addresses of the state."""
     fitting = [role for role in new if role in old and old[role].dtype == new[role].dtype]
     for role in fitting:
         compat.overwrite(shards.local(old[role]), shards.local(new[role]))
+    if "master" in old and "master" not in new:
+        shards.local(old["master"]).zero_()  # the parameter then counts alone
+        fitting.append("master")
     return {**new, **{role: old[role] for role in fitting}}

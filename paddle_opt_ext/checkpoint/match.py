@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 from ..parameters import Slot
@@ -15,7 +16,9 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> dict[S
     saved_names = [each.record.get("name") for each in saved]
     by_structured = {slot.structured_name: slot for slot in slots}
     if _can_identify(saved_names) and _can_identify([slot.structured_name for slot in slots]):
-        return {s: by_structured[n] for s, n in zip(saved, saved_names) if n in by_structured}
+        pairs = {s: by_structured[n] for s, n in zip(saved, saved_names) if n in by_structured}
+        if pairs:  # none if a wrapper layer has put a prefix before every name
+            return pairs
 
     by_generated = {slot.name: slot for slot in slots}
     by_name = {each: by_generated[each.name] for each in saved if each.name in by_generated}
@@ -24,8 +27,9 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> dict[S
     try:
         return _by_position(saved, slots)
     except ValueError as error:
-        if not strict:
-            return by_name
+        if not strict:  # a name at another position may by now be another layer's
+            at = {each: each.record.get("position", index) for index, each in enumerate(saved)}
+            return {each: slot for each, slot in by_name.items() if at[each] == slot.position}
         unknown = next(each.label for each in saved if each not in by_name)
         raise ValueError(
             f"checkpoint entry {unknown!r} names no parameter of this optimizer, and matching by "
@@ -46,23 +50,31 @@ def _by_position(saved: Sequence[Saved], slots: Sequence[Slot]) -> dict[Saved, S
         slots = [slot for slot in slots if not slot.param.stop_gradient]
     if len(slots) != len(saved):
         raise ValueError(f"expected {len(slots)} parameters, found {len(saved)}")
+    # A model that is built again numbers its layers in the same order, however they are listed.
+    saved_ranks = _creation_ranks([each.name for each in saved])
+    by_rank = dict(zip(_creation_ranks([slot.name for slot in slots]), slots))
+    if saved_ranks != list(by_rank) and set(saved_ranks) == set(by_rank):
+        pairs = {each: by_rank[rank] for each, rank in zip(saved, saved_ranks)}
+        if all(each.shape == list(slot.param.shape) for each, slot in pairs.items()):
+            warnings.warn(
+                "the checkpoint's parameters were listed in another order, and were matched in "
+                "the order of their creation. Pass model.named_parameters() to be sure.",
+                stacklevel=5,
+            )
+            return pairs
     for each, slot in zip(saved, slots):
         if each.shape != list(slot.param.shape):
             expected = f"shape {list(slot.param.shape)} for {slot.label}"
             raise ValueError(f"expected {expected}, found {each.shape} in {each.label!r}")
-    if _creation_order([each.name for each in saved]) != _creation_order([s.name for s in slots]):
-        warnings.warn(
-            "the checkpoint was matched by position, but the generated names suggest that the "
-            "parameters were listed in another order. Pass model.named_parameters() to be sure.",
-            stacklevel=5,
-        )
     return dict(zip(saved, slots))
 
 
-def _creation_order(names: list[str]) -> list[list[int]]:
-    """For each kind of name, such as linear_N.w_N, the order in which Paddle numbered them."""
-    kinds: dict[str, list[tuple[list[int], int]]] = {}
-    for index, name in enumerate(names):
-        numbers = [int(digits) for digits in re.findall(r"\d+", name)]
-        kinds.setdefault(re.sub(r"\d+", "", name), []).append((numbers, index))
-    return [[index for _, index in sorted(members)] for members in kinds.values()]
+def _creation_ranks(names: list[str]) -> list[tuple[str, int]]:
+    """Each name's kind, such as linear_.w_, and its place in Paddle's numbering of that kind."""
+    counts: Counter[str] = Counter()
+    ranks = {}
+    for name in sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d+", name)]):
+        kind = re.sub(r"\d+", "", name)
+        ranks[name] = (kind, counts[kind])
+        counts[kind] += 1
+    return [ranks[name] for name in names]

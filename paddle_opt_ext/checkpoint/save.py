@@ -26,11 +26,16 @@ def current_state(optimizer: FusedOptimizer) -> Iterator[tuple[Slot, dict[str, A
     State that no step has created yet is created here, since `dist.load_state_dict` fills only
     the entries that exist.
     """
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError("in a static graph the state is in the program: use paddle.static.save")
     optimizer._settle_lent_state()
     if optimizer._offload and paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
         paddle.device.synchronize()  # the GPU may still be writing to host memory
     groups = optimizer._planner.group_options()
     for slot in optimizer._local_slots():
+        if not compat.has_storage(slot.param):  # lazy, or released for now
+            yield slot, optimizer._store.get(slot)
+            continue
         wanted = slot.state or (not slot.param.stop_gradient and optimizer._can_train(slot))
         yield slot, optimizer._conform(slot, groups[slot.group]) if wanted else {}
 
@@ -45,11 +50,14 @@ def powers(settings: Settings, step: Any, prefix: str) -> dict[str, Any]:
     return entries
 
 
+def constant_rate(optimizer: FusedOptimizer) -> str | None:
+    """Always of one length, so that a record keeps its shape."""
+    rate = optimizer._learning_rate
+    return None if isinstance(rate, LRScheduler) else f"{rate:.17e}"
+
+
 def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
     store, entries, masters = optimizer._store, {}, {}
-    rate = optimizer._learning_rate
-    # Always of one length, so that the record keeps its shape.
-    constant_rate = None if isinstance(rate, LRScheduler) else f"{rate:.17e}"
     for slot, state in current_state(optimizer):
         keys = {role: store.key(slot, role, tensor) for role, tensor in state.items()}
         for role, tensor in state.items():
@@ -62,7 +70,7 @@ def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
             "name": slot.structured_name,
             "position": slot.position,
             "shape": list(slot.param.shape),
-            "rate": constant_rate,
+            "rate": constant_rate(optimizer),
         }
         if state and (settings := slot.settings):
             entries |= powers(settings, state["step"], f"{slot.owner}_{store.prefix}")

@@ -30,6 +30,7 @@ class Loan(NamedTuple):
     record: Any
     power: Any
     lent_power: float | None  # its value when lent, if it is to give the step count
+    lent_rate: str | None
 
 
 def sharded_state_dict(
@@ -50,12 +51,16 @@ def sharded_state_dict(
             "entries": sorted(entries),
         }
         entries |= save.powers(settings, state["step"], "")
+        carried = {"beta2": settings.beta2, "noise_key": settings.noise_key}
+        carried_rate = {"rate": save.constant_rate(optimizer)}
         entries["record_0"] = record.encode(
-            {**facts, "beta2": settings.beta2}, slot.name + record.SUFFIX
+            facts | carried | carried_rate, slot.name + record.SUFFIX
         )
         power = entries["beta2_pow_acc_0"]
         lent_power = power.item() if stock_keys else None
-        loans.append(Loan(slot, facts, entries["record_0"], power, lent_power))
+        loans.append(
+            Loan(slot, facts, entries["record_0"], power, lent_power, carried_rate["rate"])
+        )
         if stock_keys:
             if settings.blocks or settings.moments or settings.weights > Weights.BFLOAT16_MASTER:
                 raise ValueError(
@@ -91,7 +96,7 @@ def _check_supported(slot: Slot, state: dict[str, Any], in_model: bool) -> None:
 
 def settle(optimizer: FusedOptimizer) -> None:
     """Refuses state that was loaded from the wrong checkpoint, and completes a stock one."""
-    for slot, facts, saved_record, power, lent_power in optimizer._lent:
+    for slot, facts, saved_record, power, lent_power, lent_rate in optimizer._lent:
         found = record.decode(saved_record.name, saved_record.numpy(), facts)
         for name, expected in facts.items():
             if found.get(name) != expected:
@@ -99,9 +104,12 @@ def settle(optimizer: FusedOptimizer) -> None:
                     f"the state loaded for {slot.label} does not fit: expected {name} {expected}, "
                     f"found {found.get(name)}. Resume with the optimizer and formats that saved it."
                 )
+        slot.noise_key, slot.settings_key = found["noise_key"], None
+        if found["rate"] and found["rate"] != lent_rate and save.constant_rate(optimizer):
+            optimizer._learning_rate = float(found["rate"])
         # A stock checkpoint has only the powers.
         if lent_power is not None and power.item() != lent_power and found["beta2"]:
             step, steps = slot.state["step"], record.steps_from_power(power.numpy(), found["beta2"])
             steps = record.LONG_AGO if steps is None else steps
             compat.overwrite(step, compat.from_numpy([steps], "int64", step.place))
-    optimizer._lent = []
+    optimizer._lent, optimizer._stepper.careful = [], True

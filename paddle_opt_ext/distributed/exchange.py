@@ -117,7 +117,8 @@ class _Step(NamedTuple):
             m.settings.blocks * (m.shard.split and stage is Stage.COUNT) for m in self.members
         ]
         starts = np.cumsum([len(kinds) * count, *blocks])
-        here, there, counted = [], [], []
+        here: list[Any] = []
+        there, counted = [], []
         block_sums = self.batch.block_sums
         for index, (slot, update) in enumerate(zip(self.slots, self.batch.updates)):
             if self.shares(slot, stage):

@@ -13,11 +13,11 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import helpers
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-import helpers
 from helpers import CLASSES, Net, make_clip, parameter, step_with
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
