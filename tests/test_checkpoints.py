@@ -326,11 +326,12 @@ def test_a_set_rate_is_saved_and_can_be_overridden(cls, through_file):
 
 
 def pickled(pair):
+    """Paddle 2.6 and 3.0 cannot pickle a parameter at all."""
     return pickle.loads(pickle.dumps(pair))
 
 
 @every_optimizer
-@pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(pickled, marks=needs_paddle(3, 0))])
+@pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(pickled, marks=needs_paddle(3, 3))])
 def test_deepcopy_and_pickle(cls, clone):
     model, optimizer = started(cls, "bfloat16", scheduled=True, **COMPACT)
     params, twin = clone((model.parameters(), optimizer))

@@ -31,7 +31,7 @@ def _source_root() -> Path:
 
 def library_path() -> Path:
     """Where the op for this Paddle and these sources is, once built."""
-    digest = hashlib.sha256(f"{paddle.version.commit} {paddle.__file__}".encode())
+    digest = hashlib.sha256(f"{paddle.version.commit} {Path(paddle.__file__).resolve()}".encode())
     for name in _SOURCES:
         digest.update((_source_root() / name).read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
