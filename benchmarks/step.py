@@ -112,7 +112,7 @@ def take_turns(steps, seconds):
         step()
         step()
     deadline = time.perf_counter() + seconds
-    while len(times[TORCH]) < 7 or time.perf_counter() < deadline:
+    while min(map(len, times.values())) < 7 or time.perf_counter() < deadline:
         for name, step in steps.items():
             time.sleep(0.02)  # lets the last contender's threads stop spinning
             start = time.perf_counter()
@@ -121,13 +121,17 @@ def take_turns(steps, seconds):
     return times
 
 
-def measure(shapes, heats, seconds):
-    """A heat is what fits in memory together. torch runs in each, and ratios are within a heat."""
+def random_data(shapes):
     random = np.random.default_rng(0)
-    data = {
+    return {
         name: [0.02 * random.standard_normal(shape, "float32") for _ in range(2)]
         for name, shape in shapes.items()
     }
+
+
+def measure(shapes, heats, seconds):
+    """A heat is what fits in memory together. torch runs in each, and ratios are within a heat."""
+    data = random_data(shapes)
     yardsticks, rows = torch_steps(data), {}
     for heat in heats:
         times = take_turns({**yardsticks, **heat(data)}, seconds)
@@ -164,6 +168,14 @@ def chart(results, path):
     plt.savefig(path, dpi=100)
 
 
+def set_threads():
+    warnings.filterwarnings("ignore", "n_heads has no effect")
+    paddle.set_device("cpu")
+    torch.set_num_threads(THREADS)
+    paddle.base.core.set_num_threads(THREADS)
+    paddle_opt_ext.set_num_threads(THREADS)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="two workloads, no stock Paddle")
@@ -171,11 +183,7 @@ def main():
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "n_heads has no effect")
-    paddle.set_device("cpu")
-    torch.set_num_threads(THREADS)
-    paddle.base.core.set_num_threads(THREADS)
-    paddle_opt_ext.set_num_threads(THREADS)
+    set_threads()
 
     def ours(data):
         return {FLOOR: floor(data), **float32_steps(data)}
