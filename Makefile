@@ -68,7 +68,7 @@ test-sanitizers: .venv/ready
 
 # One wheel, built from the sdist, serves every Paddle and Python. It has the CUDA kernels too.
 build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/ready
-	rm -rf build/wheel
+	rm -rf build/wheel && mkdir -p build
 	.venv/$(PIP) build
 	PADDLE_OPT_EXT_CUDA=$${PADDLE_OPT_EXT_CUDA:-1} PADDLE_OPT_EXT_CUDA_ARCHS=80 \
 		.venv/bin/python -m build --outdir build/wheel > build/wheel.log 2>&1 \

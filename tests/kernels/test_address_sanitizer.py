@@ -1,10 +1,9 @@
 """The CPU kernels under ASan and UBSan."""
 
+import build
 import cases
 import driver
 import pytest
-
-import build
 
 HOST = driver.Host(build.library("address"))
 

@@ -2,12 +2,11 @@
 
 import dataclasses
 
+import build
 import cases
 import driver
 import numpy as np
 import pytest
-
-import build
 
 
 @pytest.fixture(params=["forward", "reverse"])

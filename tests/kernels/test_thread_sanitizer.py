@@ -2,11 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import build
 import cases
 import driver
 import pytest
-
-import build
 
 HOST = driver.Host(build.library("thread"))
 TENSORS = (*cases.PARTITIONS, *cases.edges(), *[cases.Tensor((3, 5), "row")] * 600)
