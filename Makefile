@@ -79,7 +79,7 @@ NEEDS_gpu := paddlepaddle-gpu==2.6.2
 NEEDS_2.6.2 := paddlepaddle==2.6.2
 NEEDS_3.0.0 := paddlepaddle==3.0.0
 NEEDS_3.3.1 := paddlepaddle==3.3.1
-NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0
+NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip
 
 # uv, because pip takes minutes to resolve PaddleFormers' dependencies.
 .PRECIOUS: .venv-%/ready

@@ -1,5 +1,6 @@
 """Long runs, many tensors and very large ones. Costs are counted, never timed."""
 
+import gc
 import sys
 
 import numpy as np
@@ -75,9 +76,10 @@ def test_no_gradient_outlives_its_step(cls):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("rule", CLASSES)
 def test_more_than_2_to_the_31_elements(rule):
+    gc.collect()  # an optimizer refers to itself, so the last one may still hold its state
     shape = [2**16 + 1, 2**15]
     param = wrap(paddle.full(shape, 1.0, "bfloat16"))
-    param.grad = paddle.full(shape, 1.0, "bfloat16")
+    param.main_grad = paddle.full(shape, 1.0, "bfloat16")
     formats = {"moment_format": "int8", "multi_precision": False}
     optimizer = CLASSES[rule](
         0.5, parameters=[("weight", param)], grad_clip=make_clip("global", 1e9), **formats
