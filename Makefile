@@ -2,9 +2,9 @@
 # need another Paddle. The package is installed there from a wheel, as a user would have it.
 PYTHON ?= python3
 PADDLE ?= paddlepaddle
-SOURCES := setup.py pyproject.toml $(wildcard custom_ops/*/*)
+SOURCES := setup.py pyproject.toml tools/cuda_toolkit.py $(shell find custom_ops -type f)
 PACKAGE := $(shell find paddle_opt_ext -name '*.py')
-CXX_FILES := $(wildcard custom_ops/*/* tests/kernels/simulator/* benchmarks/*.cc)
+CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) benchmarks/floor.cc
 PIP = bin/python -m pip install --quiet --no-compile
 PYTEST = bin/pytest -q
 TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
@@ -12,8 +12,9 @@ TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
 TORCH ?= torch==2.13.0
 export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
 
-.PHONY: demo test lint test-references test-op test-cuda test-sanitizers test-gpu-wheel \
-	test-trainer test-versions test-install test-slow example-trainer bench evidence
+.PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
+	test-trainer test-versions test-install test-slow example-trainer wheel bench \
+	bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
@@ -56,6 +57,17 @@ ASAN = $(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0
 test-cuda: .venv/ready
 	.venv/bin/python tests/kernels/build.py address
 	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_simulator.py
+	$(ASAN):alloc_dealloc_mismatch=0 .venv/$(PYTEST) tests/kernels/test_fallback.py  # Paddle has one
+
+CONDA ?= micromamba
+build/nvcc/oldest/bin/nvcc:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/build/nvcc/oldest --channel conda-forge \
+		cuda-version=12.0 cuda-nvcc-impl cuda-cudart-dev
+
+build/nvcc/newest/nvidia/cu13/bin/nvcc: | .venv/ready
+	.venv/$(PIP) --target build/nvcc/newest "cuda-toolkit[nvcc,cudart,cccl]"
+
+test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/bin/nvcc
 	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py
 
 # setarch -R: GCC's TSan cannot start under the wide address randomization of newer kernels.
@@ -75,9 +87,14 @@ build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/ready
 		|| (tail -40 build/wheel.log; false)
 	touch $@
 
+# For users: machine code for every card from sm_70 that this nvcc knows, and PTX for later ones.
+wheel:
+	PADDLE_OPT_EXT_CUDA=1 PADDLE_OPT_EXT_CUDA_ARCHS=all $(PYTHON) -m pip wheel --no-deps -w dist .
+
 NEEDS_gpu := paddlepaddle-gpu==2.6.2
 NEEDS_2.6.2 := paddlepaddle==2.6.2
 NEEDS_3.0.0 := paddlepaddle==3.0.0
+NEEDS_3.2.2 := paddlepaddle==3.2.2
 NEEDS_3.3.1 := paddlepaddle==3.3.1
 NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip
 
@@ -101,19 +118,32 @@ test-trainer: .venv-trainer/ready
 example-trainer: .venv-trainer/ready
 	.venv-trainer/bin/python examples/finetune_smollm2.py
 
-test-versions: .venv-2.6.2/ready .venv-3.0.0/ready .venv-3.3.1/ready
+VERSIONS ?= 2.6.2 3.0.0 3.2.2 3.3.1
+test-versions: $(VERSIONS:%=.venv-%/ready)
 	for env in $(^D); do $$env/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow or op or ranks)" || exit 1; done
 
 # PYTHONS may list other interpreters, to build on each of them too.
 test-install: build/wheel/ready
 	tests/install.sh $(PYTHON) build/wheel/*.whl build/wheel/*.tar.gz git+file://$(CURDIR)
 	for python in $(PYTHONS); do tests/install.sh $$python build/wheel/*.tar.gz || exit 1; done
+	tests/install_without_nvcc.sh $(PYTHON) build/wheel/*.tar.gz
 
 bench: .venv/has-torch
 	.venv/bin/python benchmarks/step.py --chart build/step.png
+	.venv/bin/python benchmarks/formats.py
 	.venv/bin/python benchmarks/beside_stock.py
 	.venv/bin/python benchmarks/training_loop.py
 	.venv/bin/python benchmarks/many_tensors.py
+
+bench-versions: $(VERSIONS:%=.venv-%/ready)
+	for env in $(^D); do $$env/bin/python benchmarks/small_tensors.py || exit 1; done
+
+# These two need a GPU, nvcc and torch in $(PYTHON), but no Paddle.
+gpu-check:
+	$(PYTHON) tests/kernels/gpu_check.py
+
+gpu-bench:
+	$(PYTHON) benchmarks/gpu.py
 
 evidence: .venv/ready
 	for study in adam_mini large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done

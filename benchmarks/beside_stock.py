@@ -5,7 +5,6 @@ import statistics
 import step  # first, since it sets the number of threads for Paddle
 from workloads import gpt2
 
-step.set_threads()
 data = step.random_data(gpt2())
 ours, stock = step.float32_steps(data), step.stock_steps(data)
 pairs = {"AdamWCustom": "stock AdamW", "Lamb": "stock Lamb"}

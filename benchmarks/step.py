@@ -1,46 +1,26 @@
-"""Times whole optimizer steps, Python included, for all contenders in one run.
-
-The contenders take turns, round after round, so that a slow spell of the machine hits all alike.
-"""
+"""Times whole optimizer steps, Python included, for all contenders in one run."""
 
 import argparse
 import ctypes
 import json
-import os
 import statistics
 import subprocess
 import tempfile
-import time
-import warnings
 from pathlib import Path
 
-# Before the imports, or Paddle sets this to 1 and its own optimizers run on one thread.
-THREADS = int(os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count())))
+from timing import THREADS, paddle_parameters, random_data, take_turns, torch_parameters  # isort: skip
+import numpy as np
+import paddle
+import torch
+from workloads import SWEEP, WORKLOADS
 
-import numpy as np  # noqa: E402
-import paddle  # noqa: E402
-import torch  # noqa: E402
-from workloads import SWEEP, WORKLOADS  # noqa: E402
-
-import paddle_opt_ext  # noqa: E402
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb  # noqa: E402
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
 
 TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
 
 
 def clip():
     return paddle.nn.ClipGradByGlobalNorm(1.0)
-
-
-def paddle_parameters(data, dtype="float32", grad_dtype="float32"):
-    named = []
-    for name, (weight, grad) in data.items():
-        start = paddle.to_tensor(weight).astype(dtype)
-        param = paddle.base.framework.EagerParamBase(start.shape, start.dtype)
-        param.get_tensor()._share_data_with(start.get_tensor())
-        param.grad = paddle.to_tensor(grad).astype(grad_dtype)
-        named.append((name, param))
-    return named
 
 
 def floor(data):
@@ -56,9 +36,7 @@ def floor(data):
 
 
 def torch_steps(data):
-    params = [torch.tensor(weight, requires_grad=True) for weight, _ in data.values()]
-    for param, (_, grad) in zip(params, data.values()):
-        param.grad = torch.tensor(grad)
+    params = torch_parameters(data)
     optimizer = torch.optim.AdamW(params, fused=True)
 
     def clipped_step():
@@ -105,30 +83,6 @@ def half_steps(data):
     }
 
 
-def take_turns(steps, seconds):
-    """Each contender's times in ms."""
-    times = {name: [] for name in steps}
-    for step in steps.values():
-        step()
-        step()
-    deadline = time.perf_counter() + seconds
-    while min(map(len, times.values())) < 7 or time.perf_counter() < deadline:
-        for name, step in steps.items():
-            time.sleep(0.02)  # lets the last contender's threads stop spinning
-            start = time.perf_counter()
-            step()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return times
-
-
-def random_data(shapes):
-    random = np.random.default_rng(0)
-    return {
-        name: [0.02 * random.standard_normal(shape, "float32") for _ in range(2)]
-        for name, shape in shapes.items()
-    }
-
-
 def measure(shapes, heats, seconds):
     """A heat is what fits in memory together. torch runs in each, and ratios are within a heat."""
     data = random_data(shapes)
@@ -168,14 +122,6 @@ def chart(results, path):
     plt.savefig(path, dpi=100)
 
 
-def set_threads():
-    warnings.filterwarnings("ignore", "n_heads has no effect")
-    paddle.set_device("cpu")
-    torch.set_num_threads(THREADS)
-    paddle.base.core.set_num_threads(THREADS)
-    paddle_opt_ext.set_num_threads(THREADS)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="two workloads, no stock Paddle")
@@ -183,7 +129,6 @@ def main():
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     arguments = parser.parse_args()
-    set_threads()
 
     def ours(data):
         return {FLOOR: floor(data), **float32_steps(data)}

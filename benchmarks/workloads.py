@@ -19,6 +19,24 @@ def gpt2():
     return shapes
 
 
+def llama_1b():
+    """Llama 3.2 1B: 146 tensors, 1.24 billion elements."""
+    d, keys, hidden = 2048, 512, 8192
+    block = {
+        "q_proj": [d, d],
+        "k_proj": [d, keys],
+        "v_proj": [d, keys],
+        "o_proj": [d, d],
+        "gate_proj": [d, hidden],
+        "up_proj": [d, hidden],
+        "down_proj": [hidden, d],
+        "input_layernorm": [d],
+        "post_attention_layernorm": [d],
+    }
+    layers = {f"layers.{i}.{name}.weight": s for i in range(16) for name, s in block.items()}
+    return {"embed_tokens.weight": [128256, d], **layers, "norm.weight": [d]}
+
+
 def resnet50():
     """161 tensors."""
     convolutions, inputs = [[64, 3, 7, 7]], 64

@@ -1,4 +1,4 @@
-"""`python -m paddle_opt_ext info` and `python -m paddle_opt_ext build-op`."""
+"""The command line: `python -m paddle_opt_ext`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import warnings
 
 import paddle
 
-from . import __version__, backends, compat, get_num_threads
+from . import __version__, backends, compat, get_num_threads, self_check
 from .backends import native, op_library
 
 
@@ -36,12 +36,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m paddle_opt_ext")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="say what is built and which backend is chosen")
+    commands.add_parser("check", help="test and time the optimizers on this device and Paddle")
     build = commands.add_parser("build-op", help="compile the registered op for this Paddle")
     build.add_argument("--force", action="store_true", help="compile even if it is cached")
     arguments = parser.parse_args()
     try:
         if arguments.command == "info":
             print(info())
+        elif arguments.command == "check":
+            print(info(), end="\n\n", flush=True)
+            sys.exit(not self_check.run())
         else:
             path = op_library.build(arguments.force)
             op_library.load()

@@ -16,17 +16,17 @@ CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
 
 # Paddle 3 has two dtype enums, and which one a tensor reports depends on a flag.
 _DTYPE_NAMES = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"}
-_dtype_cache: dict[int, tuple[Any, str]] = {}
+_known_dtypes: dict[tuple[type, int], str] = {}
 
 
 def dtype_name(tensor: Any) -> str:
+    # Asking for the name costs 10 µs, and before 3.3 each access makes a new dtype object.
     dtype = tensor.dtype
-    if id(dtype) not in _dtype_cache:
+    key = type(dtype), int(dtype)
+    if key not in _known_dtypes:
         name = dtype.name.lower()
-        if len(_dtype_cache) > 100:  # older versions make a new object for each access
-            _dtype_cache.clear()
-        _dtype_cache[id(dtype)] = (dtype, _DTYPE_NAMES.get(name, name))
-    return _dtype_cache[id(dtype)][1]
+        _known_dtypes[key] = _DTYPE_NAMES.get(name, name)
+    return _known_dtypes[key]
 
 
 def device_of(place: Any) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def describe(tensor: Any) -> tuple[int, int, list[int], bool, int, int]:
     return (tensor.data_ptr(), code, shape, tensor.is_contiguous(), *device_of(tensor.place))
 
 
-VIEWER = (describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), "is_dense")
+VIEWER = (describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), True)
 
 
 def has_storage(tensor: Any) -> bool:
@@ -137,6 +137,17 @@ def gradients_of(params: list[Any]) -> list[Any]:
 def sparse_rows(grad: Any) -> tuple[Any, Any]:
     """The row numbers of a SelectedRows gradient, which may repeat, and their values."""
     return np.asarray(grad.rows(), "int64"), grad._get_tensor_from_selected_rows()
+
+
+def as_parameter(tensor: Any) -> Any:
+    param = paddle.base.framework.EagerParamBase(tensor.shape, tensor.dtype)
+    param.get_tensor()._share_data_with(tensor.get_tensor())
+    return param
+
+
+def synchronize() -> None:
+    if not default_place().is_cpu_place():
+        paddle.device.synchronize()
 
 
 def current_stream(device: int) -> int:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from . import backends, compat, gradients, options
-from .backends.native import is_capturing
 from .batch import Batch, Clip, Moments, Refused, Rule, Settings, Update, Updates, Weights
 from .distributed import shards, wrappers
 from .distributed.exchange import Exchange, Member
@@ -157,7 +156,7 @@ class Stepper:
         slots = [s for s in work if compat.has_storage(s.param) and compat.has_storage(work[s])]
         stager.needed = len(slots) < len(work)
         self._choose_backend(slots)
-        if is_capturing(self._place) and not all(slot.state for slot in slots):
+        if self._is_capturing() and not all(slot.state for slot in slots):
             raise RuntimeError("take one ordinary step before capturing, to create the state")
         updates = []
         for slot in slots:
@@ -191,8 +190,11 @@ class Stepper:
             return compat.moved(flag.any() if flag.shape not in ([], [1]) else flag, self._place)
         return compat.from_numpy([True], "bool", self._place) if flag else None
 
+    def _is_capturing(self) -> bool:
+        return self.backend is not None and self.backend.is_capturing(self._place)
+
     def _rate_on_device(self) -> Any:
-        capturing = is_capturing(self._place)
+        capturing = self._is_capturing()
         if not self.optimizer._capturable:
             if capturing:
                 raise RuntimeError("a CUDA graph would freeze the rate: pass capturable=True")

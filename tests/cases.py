@@ -46,12 +46,32 @@ def edges(**fields):
     return (Tensor((), **fields), *(Tensor((n,), **fields) for n in (1, *sizes, 0)))
 
 
+def around_eight(*dtypes):
+    """Sizes, widths and offsets around CUDA's pack, with own and with float32 gradients."""
+    layouts = [
+        ((7,), "element", 0),
+        ((73,), "element", 8),
+        ((10, 7), "column", 0),
+        ((9, 8), "column", 4),
+        ((9, 24), "column", 0),
+        ((11, 9), "row", 0),
+        ((3, 40), "row", 1),
+    ]
+    pairs = dict.fromkeys((dtype, grad) for dtype in dtypes for grad in (dtype, "float32"))
+    return tuple(
+        Tensor(shape, partition, *pair, offset=offset)
+        for pair in pairs
+        for shape, partition, offset in layouts
+    )
+
+
 PARTITIONS = (
     Tensor((5, 24), "query"),
     Tensor((130, 66), "key"),
     Tensor((9, 40), "qkv_interleaved"),
     Tensor((9, 40), "qkv_concatenated"),
     Tensor((261, 1030), "column"),
+    Tensor((3, 4104), "column"),  # more than one panel
     Tensor((700, 3), "column"),
     Tensor((8320, 8), "column"),  # narrow ones are summed with several rows side by side
     Tensor((520, 40), "qkv_interleaved"),
@@ -66,6 +86,14 @@ PARTITIONS = (
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 PAIRS = tuple(Tensor((9, 36), "column", p, g) for p in DTYPES for g in DTYPES)
 BFLOAT16 = model(dtype="bfloat16")
+WEIGHT_FORMATS = {
+    "float32": (BFLOAT16 + around_eight("float32", "float16", "bfloat16"), {}),
+    "no-master": (around_eight("float16", "bfloat16"), {"multi_precision": False}),
+    **{
+        master: (BFLOAT16 + around_eight("bfloat16"), {"master_format": master})
+        for master in ("split32", "split24", "stochastic")
+    },
+}
 EVERYTHING = {"caution": True, "maximize": True, "clip": ("global", 2.0), "l2": 0.01}
 NOT_LAMB = ("adamw", "mini")
 
@@ -109,15 +137,19 @@ CASES = [
     Case("trust-clip", model(weight_scale=3.0) + model(), Options(trust_clip=True), ("lamb",)),
     Case("norm-bounds", model(), Options(weight_norm_bounds=(2.0, 10.0)), ("lamb",)),
     *(
-        Case(f"{moment}-{master}", BFLOAT16, Options(moment_format=moment, master_format=master))
+        Case(f"{moment}-{name}", tensors, Options(moment_format=moment, **options))
         for moment in ("float32", "bfloat16", "int8")
-        for master in ("float32", "split32", "split24", "stochastic")
+        for name, (tensors, options) in WEIGHT_FORMATS.items()
     ),
+    Case("float64", around_eight("float64")),
+    Case("l2-compact", BFLOAT16, Options(l2=0.3, moment_format="int8", master_format="split32")),
     Case("int8-options", model(grad_scale=1e-6), Options(moment_format="int8", caution=True)),
     Case("int8-amsgrad", model(), Options(moment_format="int8", amsgrad=True, beta2=0.5), NOT_LAMB),
 ]
 TABLE = [(case, rule) for case in CASES for rule in case.rules]
 IDS = [f"{case.name}-{rule}" for case, rule in TABLE]
+# AdamW's. Caution counts, but a count is exact in any order.
+WITHOUT_REDUCTIONS = [c for c in CASES if "adamw" in c.rules and {*c.options.clip[:1]} <= {"value"}]
 
 
 def _generator(case, purpose):

@@ -104,8 +104,8 @@ def test_kernels_built_from_other_sources_are_not_used():
     assert "built from other sources" in run_python(code, check=False).stderr
 
 
-def test_gpu_parameters_on_a_cpu_build_get_the_command_that_fixes_it(monkeypatch):
-    monkeypatch.setattr(_kernels, "has_cuda", 0)
+def test_gpu_parameters_without_kernels_get_the_command_that_fixes_it(monkeypatch):
+    monkeypatch.setattr(_kernels, "cuda_obstacle", lambda _: "this build has no CUDA kernels")
     backends._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="PADDLE_OPT_EXT_CUDA=1 pip install"):
         assert isinstance(backends.choose("auto", [(compat.CUDA, 0)]), backends.Composite)

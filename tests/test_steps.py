@@ -392,3 +392,14 @@ def test_a_step_without_gradients_changes_nothing(cls, backend):
     optimizer.step()
     assert stored_state(optimizer, [param])[0]["step"] == 0
     assert optimizer.last_step.grad_norm == 0
+
+
+def test_a_gradient_of_another_dtype_at_the_same_address_is_read_as_that(backend):
+    """Before Paddle 3.3 the kernels remember what they found at an address."""
+    param, grad = parameter([1.0]), paddle.to_tensor(np.ones(1, "float16"))
+    optimizer = AdamWCustom(beta1=0, parameters=[param], backend=backend)
+    for view in (grad, grad, grad.view("bfloat16")):
+        step_with(optimizer, [param], [view])
+    assert stored_state(optimizer, [param])[0]["moment1"] == 2**-7
+    with pytest.raises(ValueError, match="floating-point"):
+        step_with(optimizer, [param], [grad.view("int16")])

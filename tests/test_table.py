@@ -41,9 +41,9 @@ def test_thread_count_changes_no_bit(rule, moment_format, caution):
     cases.assert_same_bits(results[0], results[2])
 
 
-@pytest.mark.parametrize("name", ["sizes", "sizes-float16", "sizes-compact", "bfloat16-stochastic"])
-def test_instruction_sets_agree_bit_for_bit_without_reductions(name):
-    case, results = next(case for case in cases.CASES if case.name == name), []
+@pytest.mark.parametrize("case", cases.WITHOUT_REDUCTIONS, ids=lambda case: case.name)
+def test_instruction_sets_agree_bit_for_bit_without_reductions(case):
+    results = []
     for instruction_set in _kernels.instruction_sets():
         _kernels.instruction_set(instruction_set)
         results.append(cases.run(case, Runner(case, "adamw")))

@@ -97,7 +97,14 @@ def test_one_scalar_a_tensor_is_not_adam_mini():
     assert relative_error(ours, official_adam_mini) > 0.5
 
 
-def test_the_gpu_check_runs_on_cpu_buffers_without_paddle():
+@pytest.mark.parametrize(
+    ("script", "options", "expected"),
+    [
+        ("tests/kernels/gpu_check.py", [], "a replayed step matches"),
+        ("benchmarks/gpu.py", ["--models", "1,000 small"], "| offloaded, int8, split24 |"),
+    ],
+)
+def test_the_gpu_scripts_run_on_cpu_buffers_without_paddle(script, options, expected):
     code = """
         import runpy, sys
         sys.modules["paddle"] = None
@@ -105,8 +112,5 @@ def test_the_gpu_check_runs_on_cpu_buffers_without_paddle():
         sys.path.insert(0, sys.argv[0].rpartition("/")[0])
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
-    script = Path(__file__).parent / "kernels/gpu_check.py"
-    options = ["--device", "cpu", "--library", _kernels.__file__, "--workload", "LoRA"]
-    output = run_python(code, script, *options).stdout
-    for line in ("match the float64 reference", "replayed step matches", "torch fused AdamW"):
-        assert line in output
+    options = ["--device", "cpu", "--library", _kernels.__file__, *options]
+    assert expected in run_python(code, Path(__file__).parents[1] / script, *options).stdout

@@ -13,7 +13,7 @@ namespace optext {
 namespace {
 
 constexpr int kInterface =
-    2;  // as in backends/native.py; raise both when a call or a struct changes
+    3;  // as in backends/native.py; raise both when a call or a struct changes
 
 PyObject* refused_error;
 
@@ -22,8 +22,20 @@ void fail(PyObject* type, const char* message) {
   throw PythonError{};
 }
 
-// `tensors` holds a list for each role, and `settings` the bytes of each update's Settings.
-std::vector<Update> read_updates(PyObject* tensors, PyObject* settings, const Viewer& view) {
+// `memo` is a bytearray that the caller keeps from step to step.
+Seen* seen_in(PyObject* memo, Py_ssize_t count) {
+  const Py_ssize_t bytes = count * sizeof(Seen);
+  if (PyByteArray_Size(memo) != bytes) {
+    if (PyByteArray_Resize(memo, bytes) != 0) throw PythonError{};
+    std::memset(PyByteArray_AsString(memo), 0, bytes);
+  }
+  return reinterpret_cast<Seen*>(PyByteArray_AsString(memo));
+}
+
+// `tensors` holds a list for each role, or None if no update has it, and
+// `settings` the bytes of each update's Settings.
+std::vector<Update> read_updates(PyObject* tensors, PyObject* settings, PyObject* memo,
+                                 const Viewer& view) {
   const Py_ssize_t count = PyList_Size(checked(PyList_GetItem(tensors, kParam)));
   if (PyList_Size(tensors) != kRoles ||
       PyBytes_Size(settings) != count * Py_ssize_t{sizeof(Settings)}) {
@@ -34,33 +46,33 @@ std::vector<Update> read_updates(PyObject* tensors, PyObject* settings, const Vi
   for (Py_ssize_t index = 0; index < count; ++index) {
     std::memcpy(&updates[index].settings, bytes + index * sizeof(Settings), sizeof(Settings));
   }
-  std::vector<PyObject*> column(count);
+  Seen* seen = view.remembers() ? seen_in(memo, kRoles * count) : nullptr;
   for (int role = 0; role < kRoles; ++role) {
     PyObject* list = checked(PyList_GetItem(tensors, role));
+    if (list == Py_None) continue;
     for (Py_ssize_t index = 0; index < count; ++index) {
-      column[index] = checked(PyList_GetItem(list, index));
+      updates[index].views[role] = view(checked(PyList_GetItem(list, index)),
+                                        seen ? seen + role * count + index : nullptr, role > kGrad);
     }
-    view.each(column, [&](size_t index, const View& seen) { updates[index].views[role] = seen; });
   }
   return updates;
 }
 
 PyObject* run(PyObject* arguments) {
-  PyObject *describe, *capsule, *tensors, *settings;
+  PyObject *describe, *capsule, *memo, *tensors, *settings;
   PyObject *sums, *workspace, *rate, *found_inf, *loss_scale;
-  const char* is_dense;
   long long clip_groups;
   unsigned long long stream;
-  int measure, skip_nonfinite;
+  int measure, skip_nonfinite, has_table, is_paddle;
   Request request{};
-  if (!PyArg_ParseTuple(arguments, "(OOs)O!SLOOdOOOppiiK", &describe, &capsule, &is_dense,
+  if (!PyArg_ParseTuple(arguments, "(OOp)YO!SLOOdOOOppiipK", &describe, &capsule, &is_paddle, &memo,
                         &PyList_Type, &tensors, &settings, &clip_groups, &sums, &workspace,
                         &request.rate, &rate, &found_inf, &loss_scale, &measure, &skip_nonfinite,
-                        &request.first_stage, &request.last_stage, &stream)) {
+                        &request.first_stage, &request.last_stage, &has_table, &stream)) {
     return nullptr;
   }
-  const Viewer view(describe, capsule, is_dense, sums);
-  const std::vector<Update> updates = read_updates(tensors, settings, view);
+  const Viewer view(describe, capsule, is_paddle, sums);
+  const std::vector<Update> updates = read_updates(tensors, settings, memo, view);
   request.updates = updates.data();
   request.count = updates.size();
   request.clip_groups = clip_groups;
@@ -71,6 +83,7 @@ PyObject* run(PyObject* arguments) {
   request.loss_scale = view(loss_scale);
   request.measure = measure;
   request.skip_nonfinite = skip_nonfinite;
+  request.has_table = has_table;
   request.stream = reinterpret_cast<void*>(static_cast<uintptr_t>(stream));
 
   Outcome outcome;
@@ -128,6 +141,14 @@ PyObject* is_capturing(PyObject* arguments) {
   Py_RETURN_FALSE;
 }
 
+PyObject* cuda_obstacle(PyObject* arguments) {
+  int device;
+  if (!PyArg_ParseTuple(arguments, "i", &device)) return nullptr;
+  std::string obstacle = "this build has no CUDA kernels";
+  if constexpr (kHasCuda) obstacle = cuda::obstacle(device);
+  return PyUnicode_FromString(obstacle.c_str());
+}
+
 template <PyObject* (*kFunction)(PyObject*)>
 PyObject* guarded(PyObject*, PyObject* arguments) {
   try {
@@ -147,6 +168,7 @@ PyMethodDef methods[] = {
     {"instruction_set", guarded<instruction_set>, METH_VARARGS, "Gets or sets the one in use."},
     {"threads", guarded<threads>, METH_VARARGS, "Gets or sets the number of threads."},
     {"is_capturing", guarded<is_capturing>, METH_VARARGS, "Whether a stream records a graph."},
+    {"cuda_obstacle", guarded<cuda_obstacle>, METH_VARARGS, "Why a GPU cannot run them, or ''."},
     {}};
 
 PyModuleDef definition = {

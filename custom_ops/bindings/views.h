@@ -1,106 +1,104 @@
 // Turns Python tensor objects into Views.
 #pragma once
 
-#include <Python.h>
-
 #include <algorithm>
-#include <memory>
-#include <vector>
+#include <iterator>
+#include <optional>
+#include <tuple>
 
 #include "bindings/dlpack.h"
-#include "bindings/prefetch.h"
+#include "bindings/python.h"
 
 namespace optext {
 
-struct PythonError {};  // the Python exception is already set
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
-
-inline PyObject* checked(PyObject* object) {
-  if (!object) throw PythonError{};
-  return object;
+inline void read_shape(PyObject* list, View& view) {
+  int64_t extents[16];  // Paddle has at most 9 axes
+  const Py_ssize_t rank = std::min<Py_ssize_t>(PyList_Size(list), std::size(extents));
+  for (Py_ssize_t axis = 0; axis < rank; ++axis) {
+    extents[axis] = PyLong_AsLongLong(PyList_GetItem(list, axis));
+  }
+  if (PyErr_Occurred()) throw PythonError{};
+  view.set_shape(extents, rank);
 }
 
-inline Owned own(PyObject* object) { return Owned(checked(object)); }
+// What was found in one role of one update at the last step. It starts as zeros.
+struct Seen {
+  View view;
+  long element_size, dtype;  // as Paddle numbers it
+};
 
-// `describe(tensor)` returns (address, dtype, shape, contiguous, memory, device). Where the tensor
-// type offers DLPack's exchange table in `capsule`, the same facts come from C at a tenth of the
-// cost; that call is only safe on a tensor whose method `is_dense` says so. `sample` is any tensor.
-class Viewer {
+// Reads a dense tensor through its methods, for Paddle before 3.3. There, asking for its place or
+// dtype costs as much as all the rest. So while address and layout stay as they were, the place is
+// taken to be the same, and so is the dtype of state, which nobody but the optimizer converts.
+class MethodReader {
  public:
-  Viewer(PyObject* describe, PyObject* capsule, const char* is_dense, PyObject* sample)
-      : describe_(describe), is_dense_name_(is_dense), tensor_type_(Py_TYPE(sample)) {
-    if (!PyCapsule_IsValid(capsule, kCapsuleName)) return;
-    const auto* api =
-        static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, kCapsuleName));
-    if (api->major != 1 || !api->borrow) return;
-    borrow_ = api->borrow;
-    const Owned method = own(PyObject_GetAttrString(sample, is_dense));
-    if (PyCFunction_Check(method.get()) &&
-        PyCFunction_GetFlags(method.get()) == (METH_VARARGS | METH_KEYWORDS)) {
-      const auto function = reinterpret_cast<void (*)()>(PyCFunction_GetFunction(method.get()));
-      is_dense_function_ = reinterpret_cast<PyCFunctionWithKeywords>(function);
-    }
-    dlpack::Tensor facts;
-    prefetches_ =
-        can_borrow(sample) && borrow(sample, facts) && prefetch::knows_layout(sample, facts);
-  }
+  explicit MethodReader(PyObject* sample)
+      : is_initialized_(sample, "_is_initialized"),
+        is_contiguous_(sample, "is_contiguous"),
+        data_ptr_(sample, "data_ptr"),
+        element_size_(sample, "element_size") {}
 
-  View operator()(PyObject* tensor) const { return view(tensor, can_borrow(tensor)); }
-
-  // Calls take(index, view) for each tensor that is not None. It goes a few at a time, so that
-  // their cache misses overlap.
-  template <class Take>
-  void each(const std::vector<PyObject*>& tensors, Take take) const {
-    constexpr size_t kAtOnce = 64;
-    for (size_t first = 0; first < tensors.size(); first += kAtOnce) {
-      PyObject* const* some = &tensors[first];
-      const size_t count = std::min(kAtOnce, tensors.size() - first);
-      bool borrowable[kAtOnce];
-      for (size_t i = 0; prefetches_ && i < count; ++i) prefetch::object(some[i]);
-      for (size_t i = 0; prefetches_ && i < count; ++i) {
-        if (is_tensor(some[i])) prefetch::contents(some[i]);
-      }
-      for (size_t i = 0; i < count; ++i) {
-        borrowable[i] = can_borrow(some[i]);
-        if (prefetches_ && borrowable[i]) prefetch::allocation(some[i]);
-      }
-      for (size_t i = 0; i < count; ++i) {
-        if (some[i] != Py_None) take(first + i, view(some[i], borrowable[i]));
-      }
+  template <class Describe>
+  View read(PyObject* tensor, bool is_state, Seen& seen, Describe describe) const {
+    if (!is_initialized_.holds_for(tensor) || !is_contiguous_.holds_for(tensor)) return describe();
+    Seen now{};
+    now.view.data = PyLong_AsVoidPtr(data_ptr_(tensor).get());
+    if (is_state) {
+      now.element_size = PyLong_AsLong(element_size_(tensor).get());
+    } else {
+      now.dtype = PyLong_AsLong(own(PyObject_GetAttr(tensor, dtype_.get())).get());
     }
+    read_shape(own(PyObject_GetAttr(tensor, shape_.get())).get(), now.view);
+    if (!now.view.data || facts(now) != facts(seen)) {
+      now.view = describe();
+      seen = now;
+    }
+    return seen.view;
   }
 
  private:
-  static constexpr const char* kCapsuleName = "dlpack_exchange_api";
-
-  bool is_tensor(PyObject* any) const {
-    return any != Py_None && PyObject_TypeCheck(any, tensor_type_);
+  static std::tuple<void*, int64_t, uint64_t, long, long> facts(const Seen& of) {
+    return {of.view.data, of.view.size, of.view.shape_hash, of.element_size, of.dtype};
   }
 
-  bool can_borrow(PyObject* any) const {
-    if (!borrow_ || !is_tensor(any)) return false;
-    const Owned dense =
-        own(is_dense_function_ ? is_dense_function_(any, no_arguments_.get(), nullptr)
-                               : PyObject_CallMethod(any, is_dense_name_, nullptr));
-    return dense.get() == Py_True;
+  Method is_initialized_, is_contiguous_, data_ptr_, element_size_;
+  Owned dtype_ = name_of("dtype"), shape_ = name_of("shape");
+};
+
+// `describe(tensor)` returns (address, dtype, shape, contiguous, memory, device), for anything.
+// Where the tensor type offers DLPack's exchange table in `capsule`, the same facts come from C at
+// a tenth of the cost. `sample` is any tensor.
+class Viewer {
+ public:
+  Viewer(PyObject* describe, PyObject* capsule, bool is_paddle, PyObject* sample)
+      : describe_(describe), tensor_type_(Py_TYPE(sample)) {
+    if (PyCapsule_IsValid(capsule, kCapsuleName)) {
+      const auto* api =
+          static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+      if (api->major == 1) borrow_ = api->borrow;
+    }
+    if (is_paddle) is_dense_.emplace(sample, "is_dense");
+    if (is_paddle && !borrow_) reader_.emplace(sample);
   }
 
-  // It fails for a tensor without storage, for one.
-  bool borrow(PyObject* tensor, dlpack::Tensor& facts) const {
-    if (borrow_(tensor, &facts) == 0) return true;
-    PyErr_Clear();
-    return false;
-  }
-
-  View view(PyObject* tensor, bool borrowable) const {
+  View operator()(PyObject* tensor, Seen* seen = nullptr, bool is_state = false) const {
     if (tensor == Py_None) return {};
+    // Paddle crashes when asked for DLPack of a tensor that is not dense.
+    if (!PyObject_TypeCheck(tensor, tensor_type_) || (is_dense_ && !is_dense_->holds_for(tensor))) {
+      return described(tensor);
+    }
+    if (reader_ && seen)
+      return reader_->read(tensor, is_state, *seen, [&] { return described(tensor); });
     dlpack::Tensor facts;
-    return borrowable && borrow(tensor, facts) ? dlpack::view_of(facts) : described(tensor);
+    if (borrow_ && borrow_(tensor, &facts) == 0) return dlpack::view_of(facts);
+    PyErr_Clear();  // it fails for a tensor without storage, for one
+    return described(tensor);
   }
+
+  bool remembers() const { return reader_.has_value(); }
+
+ private:
+  static constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
   View described(PyObject* tensor) const {
     const Owned facts = own(PyObject_CallFunctionObjArgs(describe_, tensor, nullptr));
@@ -111,14 +109,9 @@ class Viewer {
                           &contiguous, &memory, &device)) {
       throw PythonError{};
     }
-    std::vector<int64_t> extents(PyList_Size(shape));
-    for (size_t axis = 0; axis < extents.size(); ++axis) {
-      extents[axis] = PyLong_AsLongLong(PyList_GetItem(shape, axis));
-    }
-    if (PyErr_Occurred()) throw PythonError{};
     View view;
     view.data = reinterpret_cast<void*>(static_cast<uintptr_t>(address));
-    view.set_shape(extents.data(), extents.size());
+    read_shape(shape, view);
     const bool known = dtype > int(Dtype::kAbsent) && dtype < int(Dtype::kOther);
     view.dtype = known ? static_cast<Dtype>(dtype) : Dtype::kOther;
     view.memory = static_cast<Memory>(memory);
@@ -128,11 +121,9 @@ class Viewer {
   }
 
   PyObject* describe_;
-  const char* is_dense_name_;
   PyTypeObject* tensor_type_;
-  Owned no_arguments_ = own(PyTuple_New(0));
-  PyCFunctionWithKeywords is_dense_function_ = nullptr;  // quicker to call than the method
-  bool prefetches_ = false;
+  std::optional<Method> is_dense_;
+  std::optional<MethodReader> reader_;
   int (*borrow_)(void*, dlpack::Tensor*) = nullptr;
 };
 

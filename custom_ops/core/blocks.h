@@ -17,8 +17,10 @@ OPTEXT_INLINE Real* partials_of(const Item& item, int64_t segment) {
          segment * round_up(job.lines.count, kGroup);
 }
 
+template <class Rule>
 struct SumLines {
   static constexpr Domain kOver = kLineTiles;
+  static constexpr Reads kReads = kGradient;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -26,37 +28,37 @@ struct SumLines {
     rows<Real>(item);
   }
 
-  // A squad (a warp on CUDA) takes one segment of one row at a time.
+  // A warp takes one segment of one row at a time.
   template <class Real>
   OPTEXT_INLINE static void rows(const Item& item) {
-    const Operands<Real> tensor(item.job());
-    const Scalars<Real> s = item.scalars<Real>();
+    const Operands<Real> tensor(item);
+    const auto s = item.scalars<Rule, Real>();
     const LinePlan p = item.job().lines;
     const int64_t first = item.number * p.pieces_per_tile;
     const int64_t last = smaller(first + p.pieces_per_tile, p.segments * p.count);
-    for (int64_t piece = first + squads().rank; piece < last; piece += squads().count) {
+    for (int64_t piece = first + warps().rank; piece < last; piece += warps().count) {
       const int64_t row = piece / p.segments, segment = piece % p.segments;
       const int64_t begin = row * p.length + segment * p.segment_length;
       const int64_t end = smaller(begin + p.segment_length, (row + 1) * p.length);
-      Pack<Real> sum{};
-      tensor.sweep(CommonGradients{}, begin, end, squad(), [&](auto format, auto at) OPTEXT_LAMBDA {
-        at.ahead = kFarAhead;
-        const Pack<Real> g = tensor.gradient(format, at, s);
-        sum = make_pack<Real>([&](int k) OPTEXT_LAMBDA { return sum[k] + g[k] * g[k]; });
+      Pack<Real, Whole> sum{};
+      tensor.template sweep<2>(begin, end, warp(), [&](auto at) OPTEXT_LAMBDA {
+        tensor.prefetch_gradient(at.index + kFarAhead);
+        auto g = tensor.gradient(at, s);
+        OPTEXT_UNROLL
+        for (int k = 0; k < at.kParts; ++k) sum[k] += g[k] * g[k];
       });
       OPTEXT_UNROLL
-      for (int k = 1; k < kParts; ++k) sum[0] += sum[k];
-      const double total = squad_sum(lane_sum<Real>(sum[0]));
-      if (squad().rank == 0) partials_of<Real>(item, segment)[row] = static_cast<Real>(total);
+      for (int k = 1; k < Whole::kParts; ++k) sum[0] += sum[k];
+      const double total = warp_sum(lane_sum<Real>(sum[0]));
+      if (warp().rank == 0) partials_of<Real>(item, segment)[row] = static_cast<Real>(total);
     }
   }
 
-  // A team goes down a panel of columns kRowsAtOnce rows at a time, so that reads stay sequential
-  // on the CPU and coalesced on CUDA. A column's running sum is always touched by the same thread.
+  // A team goes across a panel of columns, on kRowsAtOnce rows that are spread over the segment.
+  // A column's running sum is always touched by the same thread.
   template <class Real>
   OPTEXT_INLINE static void columns(const Item& item) {
-    Operands<Real> tensor(item.job());
-    const Scalars<Real> s = item.scalars<Real>();
+    const auto s = item.scalars<Rule, Real>();
     const LinePlan p = item.job().lines;
     const int64_t width = p.count;
     const int64_t panels = ceil_div(width, kPanel), segment = item.number / panels;
@@ -64,18 +66,21 @@ struct SumLines {
     const int64_t top = segment * p.segment_length;
     const int64_t bottom = smaller(top + p.segment_length, p.length);
     Real* partials = partials_of<Real>(item, segment);
-    const int64_t ahead = round_up(kFarAhead, width);  // the same columns, some rows down
-    tensor.plain = tensor.plain && can_start_at(width);
-    for (int64_t row = top; row < bottom; row += kRowsAtOnce) {
-      const int64_t height = smaller(kRowsAtOnce, bottom - row);
-      tensor.sweep(CommonGradients{}, left, right, team(), [&](auto format, auto at) OPTEXT_LAMBDA {
-        const Span<true> running{at.index, kPack};
-        Pack<Real> sum = row == top ? Pack<Real>{} : load<Real>(partials, running);
+    Operands<Real> tensor(item);
+    tensor.aligned = tensor.aligned && width % Whole::kSize == 0;
+    const int64_t spread = ceil_div(bottom - top, kRowsAtOnce);
+    for (int64_t row = top; row < top + spread; ++row) {
+      const int64_t height = ceil_div(bottom - row, spread);
+      tensor.sweep(left, right, team(), [&](auto at) OPTEXT_LAMBDA {
+        using At = decltype(at);
+        const At running{at.index};  // the partial sums have room for whole groups
+        auto sum = row == top ? Pack<Real, At>{} : load<Real>(partials, running);
         at.index += row * width;
-        at.ahead = ahead;
-        for (int64_t i = 0; i < height; ++i, at.index += width) {
-          const Pack<Real> g = tensor.gradient(format, at, s);
-          sum = make_pack<Real>([&](int k) OPTEXT_LAMBDA { return sum[k] + g[k] * g[k]; });
+        OPTEXT_UNROLL_BY(4)
+        for (int64_t i = 0; i < height; ++i, at.index += spread * width) {
+          tensor.prefetch_gradient(at.index + kFarAhead / kRowsAtOnce);
+          auto g = tensor.gradient(at, s);
+          sum = each(at, [&](int k) OPTEXT_LAMBDA { return sum[k] + g[k] * g[k]; });
         }
         store<Real>(partials, running, sum);
       });
@@ -114,6 +119,7 @@ OPTEXT_INLINE void for_each_block(const Item& item, Body body) {
 
 struct FoldLines {
   static constexpr Domain kOver = kBlockTiles;
+  static constexpr Reads kReads = kNoElements;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -132,24 +138,35 @@ struct FoldLines {
   }
 };
 
+template <class Rule>
 struct AdvanceBlocks {
   static constexpr Domain kOver = kBlockTiles;
+  static constexpr Reads kReads = kNoElements;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
     const Job& job = item.job();
-    const Scalars<Real> s = item.scalars<Real>();
+    const auto s = item.scalars<Rule, Real>();
     const int64_t local_lines = job.settings.local_lines;
     const double line_length = static_cast<double>(job.settings.total_size) / job.settings.lines;
-    Real* moment2 = static_cast<Real*>(job.data[kMoment2]);
-    Real* moment2_max = static_cast<Real*>(job.data[kMoment2Max]);
+    constexpr Declaration kDeclared = Rule::kDeclaration;
+    Real* buffers[kMostBuffers];
+    OPTEXT_UNROLL
+    for (int i = 0; i < kMostBuffers; ++i) {
+      const bool used = kDeclared.buffers[i] == kForBlocks;
+      buffers[i] = used ? static_cast<Real*>(job.data[kMoment1 + 2 * i]) : nullptr;
+    }
     Real* factors = in_workspace<Real>(item.context, job.lines.factors);
     for_each_block(item, [&](const Block& block, double sum) OPTEXT_LAMBDA {
+      State<Real> x{{}, item.kind.last_buffer};
+      OPTEXT_UNROLL
+      for (int i = 0; i < kMostBuffers; ++i) x[i] = buffers[i] ? buffers[i][block.number] : 0;
       const auto mean = static_cast<Real>(sum / (block.lines * line_length));
-      Real v = moment2[block.number] = next_moment2(moment2[block.number], mean, s);
-      if (job.settings.amsgrad)
-        v = moment2_max[block.number] = larger(v, moment2_max[block.number]);
-      const Real factor = preconditioner(v, s);
+      const Real factor = Rule::advance_block(mean, x, s.rule);
+      OPTEXT_UNROLL
+      for (int i = 0; i < kMostBuffers; ++i) {
+        if (buffers[i]) buffers[i][block.number] = x[i];
+      }
       for (int64_t line = block.begin; line < block.end; ++line) {
         // Repeated past the end, for the packs that run on into the next row.
         for (int64_t i = line; i < local_lines + kGroup; i += local_lines) factors[i] = factor;
@@ -158,54 +175,73 @@ struct AdvanceBlocks {
   }
 };
 
-// Yields the preconditioner of each pack of a sweep. It keeps row and column up to date by
-// addition, because a 64-bit division would cost more than the update.
+// For a rule without blocks.
+template <bool kHasBlocks, class Real>
+struct BlockFactors {
+  OPTEXT_INLINE explicit BlockFactors(const Item&) {}
+  template <class At>
+  OPTEXT_INLINE Pack<Real, At> times(At, const Pack<Real, At>& r) {
+    return r;
+  }
+};
+
+// Multiplies each pack of a sweep by its blocks' factors. For whole packs it keeps row and column
+// up to date by addition, because a 64-bit division would cost more than the update.
 template <class Real>
-class LineFactors {
+class BlockFactors<true, Real> {
  public:
-  OPTEXT_INLINE explicit LineFactors(const Item& item)
+  OPTEXT_INLINE explicit BlockFactors(const Item& item)
       : factors_(in_workspace<Real>(item.context, item.job().lines.factors)),
         by_column_(item.job().settings.by_column),
         width_(by_column_ ? item.job().settings.local_lines : item.job().lines.length) {
-    const int64_t first = item.begin() + team().rank * kPack, stride = team().count * kPack;
-    row_ = first / width_;
-    column_ = first % width_;
-    row_stride_ = stride / width_;
-    column_stride_ = stride % width_;
+    const int stride = team().count * Whole::kSize;
+    row_stride_ = width_ > stride ? 0 : stride / static_cast<int>(width_);
+    column_stride_ = width_ > stride ? stride : stride % static_cast<int>(width_);
+    seek(item.begin() + team().rank * Whole::kSize);
   }
 
-  OPTEXT_INLINE Pack<Real> next(int count) {
-    const Pack<Real> pack = current(count);
+  template <class At>
+  OPTEXT_INLINE Pack<Real, At> times(At at, const Pack<Real, At>& r) {
+    if (!At::kWhole) seek(at.index);
+    auto factor = current(at);
     row_ += row_stride_;
     column_ += column_stride_;
     if (column_ >= width_) {
       column_ -= width_;
       ++row_;
     }
-    return pack;
+    return each(at, [&](int k) OPTEXT_LAMBDA { return r[k] * factor[k]; });
   }
 
  private:
-  OPTEXT_INLINE Pack<Real> current(int count) const {
-    if (by_column_) return load<Real>(factors_, Span<false>{column_, kPack});
-    if (count == kPack && column_ + kPack <= width_) {
-      return make_pack<Real>([&](int) OPTEXT_LAMBDA { return splat(factors_[row_]); });
+  OPTEXT_INLINE void seek(int64_t index) {
+    row_ = index / width_;
+    column_ = index % width_;
+  }
+
+  // The factors past the last line are there, so padding may read them.
+  template <class At>
+  OPTEXT_INLINE Pack<Real, At> current(At at) const {
+    if (by_column_ && (!kNeedsAlignment || uint64_t(column_) % At::kSize == 0)) {
+      return load<Real>(factors_, At{column_});
     }
-    alignas(16) Real each[kPack];
+    if (!by_column_ && column_ + At::kSize <= width_) {
+      return each(at, [&](int) OPTEXT_LAMBDA { return splat(factors_[row_]); });
+    }
     int64_t row = row_, column = column_;
-    for (int i = 0; i < kPack; ++i) {
-      each[i] = i < count ? factors_[row] : 0;
-      if (++column == width_) {
-        column = 0;
-        ++row;
-      }
-    }
-    return read(each);
+    return each(at, [&](int) OPTEXT_LAMBDA {
+      return lane_of<Real>([&]() OPTEXT_LAMBDA {
+        const Real factor = factors_[by_column_ ? column : row];
+        if (++column == width_) column = 0, ++row;
+        return factor;
+      });
+    });
   }
 
   const Real* factors_;
   bool by_column_;
-  int64_t width_, row_, column_, row_stride_, column_stride_;
+  int64_t width_, row_, column_;
+  int row_stride_, column_stride_;
 };
 
 }  // namespace

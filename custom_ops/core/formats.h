@@ -5,26 +5,32 @@
 namespace optext {
 namespace {
 
-// Rounding noise, uniform in [0, 65536). One scalar hash serves a group of 32 elements, each of
-// which flips its own fixed pattern of bits in it. Each element's noise is independent from step to
-// step, and that is all that unbiased rounding needs.
 OPTEXT_INLINE uint64_t mix(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
   return x ^ (x >> 31);
 }
 
-enum Stream { kWeightNoise, kMoment1Noise, kMoment2Noise, kMoment2MaxNoise };
-
+// Rounding noise, uniform in [0, 65536). One scalar hash serves a group of 32 elements, each of
+// which flips its own fixed pattern of bits in it. Each element's noise is independent from step to
+// step, and that is all that unbiased rounding needs. The weight takes the hash's first 16 bits,
+// and each buffer the next.
 struct Noise {
-  OPTEXT_INLINE Noise(uint64_t key, int64_t index, Stream stream)
-      : hash(static_cast<uint16_t>(mix(key + uint64_t(index) / kGroup) >> (16 * stream))),
-        first(kPack < kGroup ? index % kGroup : 0) {}
+  template <class At>
+  OPTEXT_INLINE Noise(uint64_t key, At at)
+      : hash(mix(key + uint64_t(at.index) / kGroup)),
+        first(At::kSize < kGroup ? uint64_t(at.index) % kGroup : 0) {}
+  OPTEXT_INLINE Noise for_buffer(int buffer) const {
+    Noise noise = *this;
+    noise.hash >>= 16 * (1 + buffer);
+    return noise;
+  }
   OPTEXT_INLINE Bits operator[](int k) const {
     const Bits place = lane_index() + static_cast<uint32_t>(first + k * kWidth);
-    return hash ^ (place * 0x9e3779b9u >> 16);
+    return (static_cast<uint32_t>(hash) & 0xffffu) ^ (place * 0x9e3779b9u >> 16);
   }
-  uint32_t hash, first;
+  uint64_t hash;
+  uint32_t first;
 };
 
 // bfloat16 is the upper half of a float32. The rounding functions return float32 bits whose upper
@@ -35,22 +41,21 @@ OPTEXT_INLINE Bits round_to_even(Bits bits) { return bits + 0x7fffu + ((bits >> 
 
 template <class At, class Function>
 OPTEXT_INLINE void store_upper_half(void* base, At at, Function bits_at) {
-  store<int16_t>(base, at, make_pack<int32_t>([&](int k) OPTEXT_LAMBDA {
-                   return bit_cast<Ints>(bits_at(k)) >> 16;
-                 }));
+  store<int16_t>(base, at,
+                 each(at, [&](int k) OPTEXT_LAMBDA { return bit_cast<Ints>(bits_at(k)) >> 16; }));
 }
 
 template <class At>
-OPTEXT_INLINE void store_stochastic(void* base, At at, const Pack<float>& x, Noise noise) {
+OPTEXT_INLINE void store_stochastic(void* base, At at, const Pack<float, At>& x, Noise noise) {
   store_upper_half(base, at, [&](int k) OPTEXT_LAMBDA { return bits_of(x[k]) + noise[k]; });
 }
 
 // A split master is the bfloat16 weight plus a signed Rest, counted in steps of the last bit kept.
 template <class Rest, class At>
-OPTEXT_INLINE Pack<float> load_split(const void* param, const void* master, At at) {
-  const Pack<float> coarse = load<Bfloat16>(param, at);
-  const Pack<int32_t> rest = load<Rest>(master, at);
-  return make_pack<float>([&](int k) OPTEXT_LAMBDA {
+OPTEXT_INLINE Pack<float, At> load_split(const void* param, const void* master, At at) {
+  auto coarse = load<Bfloat16>(param, at);
+  auto rest = load<Rest>(master, at);
+  return each(at, [&](int k) OPTEXT_LAMBDA {
     const Bits upper = bit_cast<Bits>(coarse[k]);
     const Bits joined = upper + (bit_cast<Bits>(rest[k]) << (16 - 8 * sizeof(Rest)));
     // Only a weight zeroed from outside can borrow from the sign bit; its old rest is void.
@@ -59,36 +64,36 @@ OPTEXT_INLINE Pack<float> load_split(const void* param, const void* master, At a
 }
 
 template <class Rest, class At>
-OPTEXT_INLINE void store_split(void* param, void* master, At at, const Pack<float>& w,
+OPTEXT_INLINE void store_split(void* param, void* master, At at, const Pack<float, At>& w,
                                Noise noise) {
-  const Pack<uint32_t> bits = make_pack<uint32_t>([&](int k) OPTEXT_LAMBDA {
+  auto bits = each(at, [&](int k) OPTEXT_LAMBDA {
     return sizeof(Rest) == 2 ? bits_of(w[k]) : bits_of(w[k]) + (noise[k] >> 8);
   });
   // Ties round away from zero: to even, the rest would need 65,537 values.
   store_upper_half(param, at, [&](int k) OPTEXT_LAMBDA { return bits[k] + 0x8000u; });
-  store<Rest>(master, at, make_pack<int32_t>([&](int k) OPTEXT_LAMBDA {
+  store<Rest>(master, at, each(at, [&](int k) OPTEXT_LAMBDA {
                 return bit_cast<Ints>(bits[k] << 16) >> (32 - 8 * sizeof(Rest));
               }));
 }
 
 // The parameter is the truth. A float32 master counts only while it still rounds to it.
 template <class At>
-OPTEXT_INLINE Pack<float> load_weight(Weights format, const void* param, const void* master,
-                                      At at) {
+OPTEXT_INLINE Pack<float, At> load_weight(Weights format, const void* param, const void* master,
+                                          At at) {
   switch (format) {
     case Weights::kFloat32:
       return load<float>(param, at);
     case Weights::kFloat16:
       return load<Half>(param, at);
     case Weights::kFloat16Master: {
-      const Pack<float> coarse = load<Half>(param, at), fine = load<float>(master, at);
-      return make_pack<float>([&](int k) OPTEXT_LAMBDA {
+      auto coarse = load<Half>(param, at), fine = load<float>(master, at);
+      return each(at, [&](int k) OPTEXT_LAMBDA {
         return round_to_half(fine[k]) == coarse[k] ? fine[k] : coarse[k];
       });
     }
     case Weights::kBfloat16Master: {
-      const Pack<float> coarse = load<Bfloat16>(param, at), fine = load<float>(master, at);
-      return make_pack<float>([&](int k) OPTEXT_LAMBDA {
+      auto coarse = load<Bfloat16>(param, at), fine = load<float>(master, at);
+      return each(at, [&](int k) OPTEXT_LAMBDA {
         const Bits rounded = round_to_even(bits_of(fine[k])) & 0xffff0000u;
         return bit_cast<Floats>(rounded) == coarse[k] ? fine[k] : coarse[k];
       });
@@ -104,7 +109,7 @@ OPTEXT_INLINE Pack<float> load_weight(Weights format, const void* param, const v
 
 template <class At>
 OPTEXT_INLINE void store_weight(Weights format, void* param, void* master, At at,
-                                const Pack<float>& w, Noise noise) {
+                                const Pack<float, At>& w, Noise noise) {
   if (format == Weights::kFloat16Master || format == Weights::kBfloat16Master) {
     store<float>(master, at, w);
   }
@@ -138,12 +143,12 @@ OPTEXT_INLINE float load_scale(const void* scales, At at) {
 
 // Returns the inverse of the scale.
 template <class At>
-OPTEXT_INLINE float store_scale(void* scales, At at, const Pack<float>& magnitudes) {
+OPTEXT_INLINE float store_scale(void* scales, At at, const Pack<float, At>& magnitudes) {
   // Compared as integers, a NaN is the largest value, so it is not lost.
-  const uint32_t peak = group_max(make_pack<int32_t>(
-      [&](int k) OPTEXT_LAMBDA { return bit_cast<Ints>(magnitude(magnitudes[k])); }));
+  const uint32_t peak = group_max(
+      each(at, [&](int k) OPTEXT_LAMBDA { return bit_cast<Ints>(magnitude(magnitudes[k])); }));
   const uint32_t upper = clamp((peak + 0xffffu) >> 16, 0x0080u, 0x7fc0u);
-  if (kPack == kGroup || at.index % kGroup == 0) {
+  if (At::kSize == kGroup || uint64_t(at.index) % kGroup == 0) {
     static_cast<uint16_t*>(scales)[uint64_t(at.index) / kGroup] = static_cast<uint16_t>(upper);
   }
   return 1 / bit_cast<float>(upper << 16);
@@ -156,13 +161,13 @@ OPTEXT_INLINE Ints to_code(Floats fraction, float top, Bits noise) {
 }
 
 template <bool kSecond, class At>
-OPTEXT_INLINE Pack<float> load_moment(Moments format, const void* data, const void* scales, At at) {
+OPTEXT_INLINE Pack<float, At> load_moment(Moments format, const void* data, const void* scales,
+                                          At at) {
   if (format == Moments::kFull) return load<float>(data, at);
   if (format == Moments::kBfloat16) return load<Bfloat16>(data, at);
   const float unit = load_scale(scales, at) * (kSecond ? 1.0f / 255 : 1.0f / (127 * 127));
-  const Pack<float> code =
-      convert_pack<float>(load<std::conditional_t<kSecond, uint8_t, int8_t>>(data, at));
-  return make_pack<float>([&](int k) OPTEXT_LAMBDA {
+  auto code = load_as<float, std::conditional_t<kSecond, uint8_t, int8_t>>(data, at);
+  return each(at, [&](int k) OPTEXT_LAMBDA {
     const Floats scaled = code[k] * unit;
     return scaled * (kSecond ? scaled : magnitude(code[k]));
   });
@@ -170,14 +175,13 @@ OPTEXT_INLINE Pack<float> load_moment(Moments format, const void* data, const vo
 
 template <bool kSecond, class At>
 OPTEXT_INLINE void store_moment(Moments format, void* data, void* scales, At at,
-                                const Pack<float>& x, Noise noise) {
+                                const Pack<float, At>& x, Noise noise) {
   if (format == Moments::kFull) return store<float>(data, at, x);
   // Rounded to nearest, a second moment could not decay by 0.1% a step.
   if (format == Moments::kBfloat16) return store_stochastic(data, at, x, noise);
-  const Pack<float> size =
-      make_pack<float>([&](int k) OPTEXT_LAMBDA { return kSecond ? root(x[k]) : magnitude(x[k]); });
+  auto size = each(at, [&](int k) OPTEXT_LAMBDA { return kSecond ? root(x[k]) : magnitude(x[k]); });
   const float inverse = store_scale(scales, at, size);
-  const Pack<int32_t> code = make_pack<int32_t>([&](int k) OPTEXT_LAMBDA {
+  auto code = each(at, [&](int k) OPTEXT_LAMBDA {
     // Never 0: a second moment of zero under a live first moment would be a huge update.
     if (kSecond) return larger(to_code(size[k] * inverse, 255, noise[k]), splat(1));
     const Ints sign = bit_cast<Ints>(x[k]) >> 31;
@@ -187,11 +191,11 @@ OPTEXT_INLINE void store_moment(Moments format, void* data, void* scales, At at,
 }
 
 template <class Real, class At>
-OPTEXT_INLINE Pack<Real> load_gradient(Dtype dtype, const void* grad, At at) {
-  if (dtype == Dtype::kFloat32) return convert_pack<Real>(load<float>(grad, at));
-  if (dtype == Dtype::kBfloat16) return convert_pack<Real>(load<Bfloat16>(grad, at));
-  if (dtype == Dtype::kFloat16) return convert_pack<Real>(load<Half>(grad, at));
-  return convert_pack<Real>(load<double>(grad, at));
+OPTEXT_INLINE Pack<Real, At> load_gradient(Dtype dtype, const void* grad, At at) {
+  if (dtype == Dtype::kFloat32) return load_as<Real, float>(grad, at);
+  if (dtype == Dtype::kBfloat16) return load_as<Real, Bfloat16>(grad, at);
+  if (dtype == Dtype::kFloat16) return load_as<Real, Half>(grad, at);
+  return load_as<Real, double>(grad, at);
 }
 
 }  // namespace

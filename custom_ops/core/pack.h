@@ -1,30 +1,42 @@
 // Packs: the run of elements that one thread loads, updates and stores at a time.
 //
-// A platform's lanes.h provides Lane<T>, Pack<T> (kParts lanes of kWidth elements), read() and
-// write() for whole packs, and the few operations that C++ has no operator for.
+// A platform's lanes.h provides Lane<T> of kWidth elements, read() and write() for
+// whole packs, read_some() and write_some() for the rest, and the few operations that C++ has no
+// operator for.
 #pragma once
 
 namespace optext {
 namespace {
 
-constexpr int kPack = kParts * kWidth;
-
 using Floats = Lane<float>;
 using Ints = Lane<int32_t>;
 using Bits = Lane<uint32_t>;
 
-// These three pass on a NaN in their first argument.
-template <class L>
-OPTEXT_INLINE L larger(L a, L b) {
-  return b > a ? b : a;
+// Where a pack lies in its tensor. Whole packs are full and aligned. The others run the same
+// arithmetic on `count` elements, on CUDA even none, padded with zeros.
+template <bool kIsWhole>
+struct Span {
+  static constexpr bool kWhole = kIsWhole;
+  static constexpr int kParts = kWhole ? kWholeParts : kTailParts;
+  static constexpr int kSize = kParts * kWidth;
+  int64_t index;
+  int count = kSize;
+};
+using Whole = Span<true>;
+using Tail = Span<false>;
+
+template <class T, class At>
+using Pack = Lanes<Lane<T>, At::kParts>;
+
+template <class Function, int... k>
+OPTEXT_INLINE auto each_of(Function lane_at, std::integer_sequence<int, k...>) {
+  return Lanes<decltype(lane_at(0)), sizeof...(k)>{{lane_at(k)...}};
 }
-template <class L>
-OPTEXT_INLINE L smaller(L a, L b) {
-  return b < a ? b : a;
-}
-template <class L>
-OPTEXT_INLINE L clamp(L x, L low, L high) {
-  return smaller(larger(x, low), high);
+
+// The pack whose lane k is lane_at(k).
+template <class At, class Function>
+OPTEXT_INLINE auto each(At, Function lane_at) {
+  return each_of(lane_at, std::make_integer_sequence<int, At::kParts>{});
 }
 
 template <class T>
@@ -36,51 +48,31 @@ OPTEXT_INLINE Floats magnitude(Floats x) {
   return bit_cast<Floats>(bit_cast<Bits>(x) & 0x7fffffffu);
 }
 
-// The pack whose lane k is lane_at(k).
-template <class T, class Function>
-OPTEXT_INLINE Pack<T> make_pack(Function lane_at) {
-  Pack<T> pack;
-  OPTEXT_UNROLL
-  for (int k = 0; k < kParts; ++k) pack[k] = lane_at(k);
-  return pack;
-}
-
-template <class To, class From>
-OPTEXT_INLINE Pack<To> convert_pack(const Pack<From>& from) {
-  return make_pack<To>([&](int k) OPTEXT_LAMBDA { return convert<To>(from[k]); });
-}
-
-// Where a pack lies in its tensor. At the tensor's end `count` is below kPack, on CUDA even 0.
-template <bool kIsWhole>
-struct Span {
-  static constexpr bool kWhole = kIsWhole;  // known to be full and aligned
-  int64_t index;
-  int count;
-  int64_t size = 0;     // of the tensor; nothing is fetched from beyond it
-  int64_t ahead = 384;  // the distance to the pack that should be fetched now
-};
-
-// A pass that reads only the gradient must look further ahead to keep the memory as busy.
-constexpr int64_t kFarAhead = 1024;
-
-// Tails and misaligned views go through a zero-padded copy, and so run the same arithmetic.
 template <class T, class At>
 OPTEXT_INLINE auto load(const void* base, At at) {
   const T* source = static_cast<const T*>(base) + at.index;
-  if (at.index + at.ahead < at.size) prefetch(source + at.ahead);
-  if (At::kWhole || (at.count == kPack && can_move_whole(source))) return read(source);
-  alignas(16) T padded[kPack] = {};
-  copy_some(padded, source, at.count);
-  return read(padded);
+  if constexpr (At::kWhole) {
+    return read(source);
+  } else {
+    return read_some(source, at.count);
+  }
 }
 
-template <class T, class At, class Wide>
-OPTEXT_INLINE void store(void* base, At at, const Pack<Wide>& pack) {
+template <class To, class T, class At>
+OPTEXT_INLINE Pack<To, At> load_as(const void* base, At at) {
+  auto pack = load<T>(base, at);
+  return each(at, [&](int k) OPTEXT_LAMBDA { return convert<To>(pack[k]); });
+}
+
+// Integers must fit T.
+template <class T, class At, class P>
+OPTEXT_INLINE void store(void* base, At at, const P& pack) {
   T* target = static_cast<T*>(base) + at.index;
-  if (At::kWhole || (at.count == kPack && can_move_whole(target))) return write(target, pack);
-  alignas(16) T padded[kPack];
-  write(padded, pack);
-  copy_some(target, padded, at.count);
+  if constexpr (At::kWhole) {
+    write(target, pack);
+  } else {
+    write_some(target, at.count, pack);
+  }
 }
 
 // A sum of squares that neither overflows nor vanishes. It runs in Real, and if the values turn
@@ -89,7 +81,8 @@ OPTEXT_INLINE void store(void* base, At at, const Pack<Wide>& pack) {
 template <class Real>
 class SquareSum {
  public:
-  OPTEXT_INLINE void add(const Pack<Real>& pack) {
+  template <int kParts>
+  OPTEXT_INLINE void add(const Lanes<Lane<Real>, kParts>& pack) {
     Lane<Real> squares{};
     OPTEXT_UNROLL
     for (int k = 0; k < kParts; ++k) {

@@ -1,234 +1,191 @@
-// The passes over the elements, and their order in a step. Include a platform's lanes.h first.
+// The passes over the elements.
 #pragma once
-
-#include "core/pack.h"
-#include "core/rules.h"
-#include "core/formats.h"
-#include "core/sweep.h"
-#include "core/blocks.h"
-#include "core/scalars.h"
 
 namespace optext {
 namespace {
 
-// A pack after the rule has run on it, before anything is stored.
-// Declare none const: GCC would then keep it out of registers.
-template <class Real>
-struct Advanced {
-  Pack<Real> w, m, v, v_max, u;
-};
+// Caution: x where m g > 0, else 0. The product itself could underflow.
+template <class L>
+OPTEXT_INLINE L where_agreeing(L m, L g, L x) {
+  const L zero{};
+  return (g > zero ? m : g < zero ? -m : zero) > zero ? x : zero;
+}
 
-// `block_factor` is Adam-mini's preconditioner; without it each element has its own v.
-// `moments_done`: an earlier pass of this step has stored the new moments.
-template <class Real, class F, class At>
-OPTEXT_INLINE Advanced<Real> advance(const Operands<Real>& tensor, F format, At at,
-                                     const Scalars<Real>& s, bool moments_done,
-                                     const Pack<Real>* block_factor = nullptr) {
-  Advanced<Real> x{};
-  const bool amsgrad = !F::kPlain && tensor.amsgrad, caution = !F::kPlain && tensor.caution;
-  x.w = tensor.weight(format, at);
-  x.m = tensor.template moment<kMoment1>(format, at);
-  if (!block_factor) x.v = tensor.template moment<kMoment2>(format, at);
-  if (!block_factor && amsgrad) x.v_max = tensor.template moment<kMoment2Max>(format, at);
-  Pack<Real> g{};
-  if (!moments_done) {
-    g = tensor.gradient(format, at, s);
+// A pack of a tensor with its state, on its way through the rule.
+// Declare none const: GCC would then keep it out of registers.
+template <class Rule, class Real, class At>
+struct Elements {
+  static_assert(kMostBuffers == 3);
+
+  OPTEXT_INLINE Elements(const Operands<Real>& of, At where, const Scalars<Rule, Real>& scalars)
+      : tensor(of), at(where), s(scalars), w(tensor.weight(at)) {
+    for_each_buffer<Rule>(tensor.kind, [&](auto b) OPTEXT_LAMBDA {
+      buffers[b.kIndex] = tensor.template buffer<b.kBuffer, b.kIndex>(at);
+    });
+  }
+
+  OPTEXT_INLINE State<Lane<Real>> state(int k) const {
+    return {{buffers[0][k], buffers[1][k], buffers[2][k]}, tensor.kind.last_buffer};
+  }
+
+  OPTEXT_INLINE void read_gradient() { g = tensor.gradient(at, s, w); }
+
+  OPTEXT_INLINE void advance() {
     OPTEXT_UNROLL
-    for (int k = 0; k < kParts; ++k) {
-      x.m[k] = next_moment1(x.m[k], g[k], s);
-      if (!block_factor) x.v[k] = next_moment2(x.v[k], g[k] * g[k], s);
+    for (int k = 0; k < At::kParts; ++k) {
+      auto x = state(k);
+      Rule::advance(g[k], x, s.rule);
+      buffers[0][k] = x[0], buffers[1][k] = x[1], buffers[2][k] = x[2];
     }
   }
-  OPTEXT_UNROLL
-  for (int k = 0; k < kParts; ++k) {
-    x.v_max[k] = amsgrad ? larger(x.v[k], x.v_max[k]) : x.v[k];
-    Lane<Real> r = x.m[k] * (block_factor ? (*block_factor)[k] : preconditioner(x.v_max[k], s));
-    if (caution) r = where_agreeing(x.m[k], g[k], r * s.caution_scale);
-    x.u[k] = direction(r, x.w[k], s);
-  }
-  return x;
-}
 
-template <bool kBlockwise, class Real, class F, class At>
-OPTEXT_INLINE void keep_moments(const Operands<Real>& tensor, F format, At at,
-                                const Scalars<Real>& s, const Advanced<Real>& x) {
-  tensor.template set_moment<kMoment1>(format, at, x.m, s.noise_key);
-  if (kBlockwise) return;
-  tensor.template set_moment<kMoment2>(format, at, x.v, s.noise_key);
-  if (!F::kPlain && tensor.amsgrad) {
-    tensor.template set_moment<kMoment2Max>(format, at, x.v_max, s.noise_key);
+  OPTEXT_INLINE Pack<Real, At> direction() const {
+    return each(at, [&](int k) OPTEXT_LAMBDA {
+      auto x = state(k);
+      return Rule::direction(g[k], x, s.rule);
+    });
   }
-}
+
+  // The u of rules.h.
+  OPTEXT_INLINE Pack<Real, At> update(Pack<Real, At> r) const {
+    if (tensor.kind.caution) {
+      r = each(at, [&](int k) OPTEXT_LAMBDA {
+        return where_agreeing(buffers[0][k], g[k], r[k] * s.caution_scale);
+      });
+    }
+    return each(at, [&](int k) OPTEXT_LAMBDA { return r[k] + s.decay * w[k]; });
+  }
+
+  OPTEXT_INLINE void store_state(Noise noise) const {
+    for_each_buffer<Rule>(tensor.kind, [&](auto b) OPTEXT_LAMBDA {
+      tensor.template set_buffer<b.kBuffer, b.kIndex>(at, buffers[b.kIndex], noise);
+    });
+  }
+
+  OPTEXT_INLINE Pack<Real, At> next_weight(const Pack<Real, At>& u) const {
+    return each(at, [&](int k) OPTEXT_LAMBDA { return w[k] - s.step_size * u[k]; });
+  }
+
+  const Operands<Real>& tensor;
+  At at;
+  const Scalars<Rule, Real>& s;
+  Pack<Real, At> w, buffers[kMostBuffers] = {}, g = {};
+};
 
 struct MeasureGradients {
   static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kRawGradient;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
-    const Operands<Real> tensor(item.job());
+    const Operands<Real> tensor(item);
     SquareSum<Real> squares;
     do {
       squares.restart();
-      tensor.sweep(CommonGradients{}, item.begin(), item.end(), team(),
-                   [&](auto format, auto at) OPTEXT_LAMBDA {
-                     at.ahead = kFarAhead;
-                     squares.add(tensor.raw_gradient(format, at));
-                   });
+      tensor.template sweep<4>(item.begin(), item.end(), team(), [&](auto at) OPTEXT_LAMBDA {
+        tensor.prefetch_gradient(at.index + kFarAhead);
+        squares.add(tensor.raw_gradient(at));
+      });
     } while (squares.retry());
     item.report(0, squares.total());
   }
 };
 
+template <class Rule>
 struct CountAgreeing {
   static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kNoElements;  // caution has no kernels for single formats
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
-    const Operands<Real> tensor(item.job());
-    if (!tensor.caution) return;
-    const Scalars<Real> s = item.scalars<Real>();
+    const Operands<Real> tensor(item);
+    const auto s = item.scalars<Rule, Real>();
     Lane<Real> count{};
-    tensor.sweep(FormatList<>{}, item.begin(), item.end(), team(),
-                 [&](auto format, auto at) OPTEXT_LAMBDA {
-                   const Pack<Real> g = tensor.gradient(format, at, s);
-                   const Pack<Real> m = tensor.template moment<kMoment1>(format, at);
-                   OPTEXT_UNROLL
-                   for (int k = 0; k < kParts; ++k) {
-                     count += where_agreeing(next_moment1(m[k], g[k], s), g[k], splat(Real(1)));
-                   }
-                 });
+    tensor.sweep(item.begin(), item.end(), team(), [&](auto at) OPTEXT_LAMBDA {
+      tensor.prefetch_gradient(at.index + kFarAhead);
+      auto g = tensor.gradient(at, s), m = tensor.template buffer<kSigned, 0>(at);
+      OPTEXT_UNROLL
+      for (int k = 0; k < at.kParts; ++k) {
+        State<Lane<Real>> x{{m[k]}, false};
+        Rule::advance(g[k], x, s.rule);
+        count += where_agreeing(x[0], g[k], splat(Real(1)));
+      }
+    });
     item.report(0, lane_sum<Real>(count));
   }
 };
 
-// Lamb's norms. u is worked out here and again in Apply, so that it needs no buffer.
+// The norms of w and u. u is worked out here and again when it is applied, so it needs no buffer.
+template <class Rule>
 struct MeasureLayers {
   static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kEverything;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
-    if (!item.job().settings.adapt) return;
-    const Operands<Real> tensor(item.job());
-    const Scalars<Real> s = item.scalars<Real>();
-    const bool early = item.job().early_moments;
-    bool moments_done = false;
+    const auto s = item.scalars<Rule, Real>();
+    const bool stores = item.kind.stores_early && item.kind.moments == Moments::kFull;
+    bool stored = false;
     SquareSum<Real> weights, updates;
     do {
       weights.restart();
       updates.restart();
-      tensor.sweep(CommonFormats{}, item.begin(), item.end(), team(),
-                   [&](auto format, auto at) OPTEXT_LAMBDA {
-                     Advanced<Real> x = advance(tensor, format, at, s, moments_done);
-                     weights.add(x.w);
-                     updates.add(x.u);
-                     if (format.moments != Moments::kFull || !early || moments_done) return;
-                     keep_moments<false>(tensor, format, at, s, x);
-                   });
-      moments_done = early;
+      const Access access{true, !stored && stores, false};
+      sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
+        Elements<Rule, Real, decltype(at)> x(tensor, at, s);
+        x.read_gradient();  // also when it is not needed: CUDA then starts all loads at once
+        if (!stored) x.advance();
+        if (access.writes_state) x.store_state(Noise(s.noise_key, at));
+        weights.add(x.w);
+        updates.add(x.update(x.direction()));
+      });
+      stored = stores;
     } while (int{weights.retry()} + int{updates.retry()} > 0);
     item.report(0, weights.total());
     item.report(1, updates.total());
   }
 };
 
-template <bool kBlockwise>
+template <class Rule>
 struct Apply {
   static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kEverything;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
-    if ((item.job().settings.rule == Rule::kAdamMini) != kBlockwise) return;
-    const Operands<Real> tensor(item.job());
-    const Scalars<Real> s = item.scalars<Real>();
-    // Asking for the format again below lets the loops for compact moments drop the branch.
-    const bool early = !kBlockwise && item.job().early_moments;
-    auto update = [&](auto format, auto at, const Pack<Real>* block_factor) OPTEXT_LAMBDA {
-      const bool moments_done = format.moments == Moments::kFull && early;
-      Advanced<Real> x = advance(tensor, format, at, s, moments_done, block_factor);
-      if (!moments_done) keep_moments<kBlockwise>(tensor, format, at, s, x);
-      const Pack<Real> w =
-          make_pack<Real>([&](int k) OPTEXT_LAMBDA { return next_weight(x.w[k], x.u[k], s); });
-      tensor.set_weight(format, at, w, s.noise_key);
-    };
-    if constexpr (kBlockwise) {
-      LineFactors<Real> factors(item);
-      tensor.sweep(CommonFormats{}, item.begin(), item.end(), team(),
-                   [&](auto format, auto at) OPTEXT_LAMBDA {
-                     const Pack<Real> factor = factors.next(at.count);
-                     update(format, at, &factor);
-                   });
-    } else {
-      tensor.sweep(CommonFormats{}, item.begin(), item.end(), team(),
-                   [&](auto format, auto at) OPTEXT_LAMBDA { update(format, at, nullptr); });
-    }
+    const auto s = item.scalars<Rule, Real>();
+    BlockFactors<Rule::kDeclaration.needs == kBlockMeans, Real> factors(item);
+    const Access access{true, true, true};
+    sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
+      Elements<Rule, Real, decltype(at)> x(tensor, at, s);
+      x.read_gradient();
+      x.advance();
+      auto w = x.next_weight(x.update(factors.times(at, x.direction())));
+      const Noise noise(s.noise_key, at);
+      x.store_state(noise);
+      tensor.set_weight(at, w, noise);
+    });
   }
 };
 
-// Runs one item of a pass, if its tensor's arithmetic is in Real. Items are numbered through all
-// tensors.
-template <class Pass, class Real>
-OPTEXT_INLINE void run_item(const Context& context, int64_t number) {
-  if constexpr (Pass::kOver == kOnce) {
-    Pass::run(context);
-  } else {
-    constexpr bool kBeforeDecision =
-        std::is_same_v<Pass, MeasureGradients> || std::is_same_v<Pass, FoldChunks<kGradSquares, 1>>;
-    if (!kBeforeDecision && context.skipped()) return;
-    Item item{context, number, 0};
-    if constexpr (Pass::kOver != kTensors) {
-      // The last tensor that starts at or before this item: tensors without items are passed over.
-      int64_t low = 0, high = context.count;
-      while (high - low > 1) {
-        const int64_t middle = (low + high) / 2;
-        (context.jobs[middle].first_item[Pass::kOver] <= number ? low : high) = middle;
-      }
-      item.tensor = low;
-      item.number = number - context.jobs[low].first_item[Pass::kOver];
-    }
-    const bool is_double = item.job().settings.weights == Weights::kFloat64;
-    if (is_double == std::is_same_v<Real, double>) Pass::template run<Real>(item);
-  }
-}
+// After MeasureLayers has stored the state.
+template <class Rule>
+struct ApplyStored {
+  static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kStoredState;
 
-// A step in two halves. `run(Pass{})` runs all items of a pass and finishes before the next.
-// The first half needs all tensors at once. The second may be run on a few at a time.
-template <class Run>
-void decide_step(const Plan& plan, Run run) {
-  const Request& request = plan.request;
-  if (request.first_stage == kMeasure && request.measure) {
-    run(MeasureGradients{});
-    run(FoldChunks<kGradSquares, 1>{});
-    run(TotalClipGroups{});
+  template <class Real>
+  OPTEXT_INLINE static void run(Item item) {
+    item.kind.moments = Moments::kFull;
+    item.kind.drop_rare_options();
+    const auto s = item.scalars<Rule, Real>();
+    const Access access{false, false, true};
+    sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
+      Elements<Rule, Real, decltype(at)> x(tensor, at, s);
+      tensor.set_weight(at, x.next_weight(x.update(x.direction())), Noise(s.noise_key, at));
+    });
   }
-  if (request.first_stage <= kCount && kCount <= request.last_stage) run(Decide{});
-}
-
-template <class Run>
-void take_step(const Plan& plan, Run run) {
-  auto wanted = [&](Stage stage) {
-    return plan.request.first_stage <= stage && stage <= plan.request.last_stage;
-  };
-  if (wanted(kCount) && (plan.has_caution || plan.has_blocks)) {
-    run(Prepare<kCount>{});
-    if (plan.has_caution) {
-      run(CountAgreeing{});
-      run(FoldChunks<kAgreeing, 1>{});
-    }
-    run(SumLines{});
-    run(FoldLines{});
-  }
-  if (wanted(kNorm) && plan.has_trust) {
-    run(Prepare<kNorm>{});
-    run(MeasureLayers{});
-    run(FoldChunks<kWeightSquares, 2>{});
-  }
-  if (wanted(kApply)) {
-    run(Prepare<kApply>{});
-    run(AdvanceBlocks{});
-    if (plan.has_blocks) run(Apply<true>{});
-    if (plan.has_elements) run(Apply<false>{});
-  }
-}
+};
 
 }  // namespace
 }  // namespace optext

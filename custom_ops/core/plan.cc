@@ -1,6 +1,7 @@
 #include "core/plan.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace optext {
 namespace {
@@ -8,13 +9,45 @@ namespace {
 // For sums of columns: a row this long fills the lanes, and so few rows are not worth splitting.
 constexpr int64_t kWideEnough = 256, kFewRows = 128;
 
-// CUDA loads four elements at once, so every pack must start on such a boundary.
+// CUDA loads up to 16 bytes at once, from addresses that are multiples of that.
 bool aligned(const Job& job) {
   uintptr_t bits = 0;
-  for (Role role : {kParam, kGrad, kMaster, kMoment1, kMoment2}) {
+  for (Role role : {kParam, kGrad, kMaster, kMoment1, kMoment2, kMoment2Max}) {
     bits |= reinterpret_cast<uintptr_t>(job.data[role]);
   }
   return bits % 16 == 0;
+}
+
+Kind kind_of(const Update& update, const Request& request) {
+  const Settings& s = update.settings;
+  Kind kind{static_cast<int32_t>(s.rule),
+            update.views[kGrad].dtype,
+            s.weights,
+            s.moments,
+            s.l2 != 0,
+            s.l1 != 0,
+            s.clip == Clip::kValue,
+            s.caution != 0,
+            s.amsgrad != 0,
+            s.adapt != 0,
+            false};
+  // The same u must come from the stored state alone: so no rounding of it, and no caution, which
+  // needs g. And a step taken in stages may be abandoned between them.
+  kind.stores_early = kind.adapt && s.moments == Moments::kFull && !kind.last_buffer &&
+                      !kind.caution && request.first_stage <= kNorm && request.last_stage == kApply;
+  return kind;
+}
+
+auto fields(const Kind& k) {
+  return std::tie(k.rule, k.grad, k.weights, k.moments, k.l2, k.l1, k.clips_values, k.caution,
+                  k.last_buffer, k.adapt);
+}
+
+int64_t line_tiles(const Job& job) {
+  const LinePlan& p = job.lines;
+  if (p.count == 0) return 0;
+  return job.settings.by_column ? p.segments * ceil_div(p.count, kPanel)
+                                : ceil_div(p.segments * p.count, p.pieces_per_tile);
 }
 
 }  // namespace
@@ -26,11 +59,12 @@ int64_t block_count(const Settings& s) {
 Plan::Plan(const Request& checked) : request(checked) {
   check_request(request);
   sums_size_ = kHeaderSize + request.clip_groups + kTensorSums * request.count;
-  reserve(request.count * sizeof(Job));
+  reserve(request.count * sizeof(Job) + (request.count + 1) * sizeof(Turn));
   scalars_ = reserve(request.count * kScalarBytes);
   jobs.reserve(request.count);
   for (int64_t index = 0; index < request.count; ++index) add(request.updates[index]);
-  chunk_sums_ = reserve(2 * items_[kChunks] * sizeof(double));
+  take_turns();
+  chunk_sums_ = reserve(2 * chunks_ * sizeof(double));
   if (request.sums.size < sums_size_) throw Refusal(-1, "the buffer for sums is too small");
 }
 
@@ -45,35 +79,21 @@ void Plan::add(const Update& update) {
   Job& job = jobs.emplace_back();
   for (int role = 0; role < kRoles; ++role) job.data[role] = update.views[role].data;
   job.size = update.views[kParam].size;
-  job.grad = update.views[kGrad].dtype;
   job.settings = s;
-  job.plain =
-      aligned(job) && !s.amsgrad && !s.caution && s.clip != Clip::kValue && s.l1 == 0 && s.l2 == 0;
-  // Apply must get the same u from the two stored moments alone: so no rounding of them, no third
-  // one, and no caution, which needs g. And a step taken in stages may be abandoned between them.
-  job.early_moments = s.adapt && s.moments == Moments::kFull && !s.amsgrad && !s.caution &&
-                      request.first_stage <= kNorm && request.last_stage == kApply;
-  std::copy_n(items_, kTensors, job.first_item);
-  items_[kChunks] += ceil_div(job.size, kChunk);
-  if (s.rule == Rule::kAdamMini) {
-    items_[kLineTiles] += plan_lines(job);
-    items_[kBlockTiles] += ceil_div(job.lines.blocks, kBlockTile);
-    has_blocks = true;
-  }
-  has_elements |= s.rule != Rule::kAdamMini;
-  has_double |= s.weights == Weights::kFloat64;
-  has_caution |= s.caution != 0;
-  has_trust |= s.adapt != 0;
+  job.aligned = aligned(job);
+  job.first_chunk_sum = chunks_;
+  chunks_ += ceil_div(job.size, kChunk);
+  if (declaration_of(static_cast<int64_t>(s.rule))->needs == kBlockMeans) plan_lines(job);
 }
 
-// Returns the number of line tiles. The caps on segments keep the partial sums small.
-int64_t Plan::plan_lines(Job& job) {
+// The caps on segments keep the partial sums small.
+void Plan::plan_lines(Job& job) {
   const Settings& s = job.settings;
   LinePlan& p = job.lines;
   p.blocks = block_count(s);
   p.block_sums = sums_size_;
   sums_size_ += p.blocks;
-  if (job.size == 0) return 0;
+  if (job.size == 0) return;
 
   p.count = s.local_lines;
   p.length = job.size / p.count;
@@ -90,18 +110,44 @@ int64_t Plan::plan_lines(Job& job) {
   const int64_t real = s.weights == Weights::kFloat64 ? sizeof(double) : sizeof(float);
   p.partials = reserve(p.segments * round_up(p.count, kGroup) * real);
   p.factors = reserve((s.local_lines + kGroup) * real);
-  return s.by_column ? p.segments * ceil_div(p.count, kPanel)
-                     : ceil_div(p.segments * p.count, p.pieces_per_tile);
 }
 
-int64_t Plan::first_item(Domain domain, int64_t index) const {
-  if (domain == kTensors) return index;
-  return index == request.count ? items_[domain] : jobs[index].first_item[domain];
+void Plan::take_turns() {
+  std::vector<std::vector<int64_t>> members;
+  for (int64_t tensor = 0; tensor < request.count; ++tensor) {
+    const Kind kind = kind_of(request.updates[tensor], request);
+    size_t run = 0;
+    while (run < runs.size() && fields(runs[run].kind) != fields(kind)) ++run;
+    if (run == runs.size()) runs.push_back({kind, 0, 0}), members.emplace_back();
+    members[run].push_back(tensor);
+  }
+  Turn next{};
+  turns.reserve(request.count + 1);
+  for (size_t run = 0; run < runs.size(); ++run) {
+    runs[run].first = turns.size();
+    for (const int64_t tensor : members[run]) {
+      next.tensor = tensor;
+      turns.push_back(next);
+      next.first_item[kChunks] += ceil_div(jobs[tensor].size, kChunk);
+      next.first_item[kLineTiles] += line_tiles(jobs[tensor]);
+      next.first_item[kBlockTiles] += ceil_div(jobs[tensor].lines.blocks, kBlockTile);
+    }
+    runs[run].last = turns.size();
+  }
+  turns.push_back(next);
 }
 
-Context Plan::context(const Job* readable_jobs) const {
+int64_t Plan::items(Domain domain, const Run& run) const {
+  if (domain == kOnce) return 1;
+  if (domain == kTensors) return run.last - run.first;
+  return turns[run.last].first_item[domain] - turns[run.first].first_item[domain];
+}
+
+Context Plan::context(const Job* readable_jobs, const Turn* readable_turns) const {
   char* workspace = static_cast<char*>(request.workspace.data);
-  return {readable_jobs,
+  return {{},
+          readable_jobs,
+          readable_turns,
           request.count,
           request.clip_groups,
           workspace,

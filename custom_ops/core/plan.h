@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/declaration.h"
 #include "core/request.h"
 
 #ifdef __CUDACC__
@@ -19,7 +20,7 @@ namespace optext {
 // never changes a result.
 constexpr int64_t kChunk = 16384;    // elements in an item
 constexpr int64_t kGroup = 32;       // elements that share an int8 scale
-constexpr int64_t kPanel = 1024;     // columns in an item of column sums
+constexpr int64_t kPanel = 4096;     // columns in an item of column sums
 constexpr int64_t kBlockTile = 256;  // Adam-mini blocks in an item
 constexpr int64_t kScalarBytes = 192;
 
@@ -28,6 +29,23 @@ enum Domain { kChunks, kLineTiles, kBlockTiles, kTensors, kOnce };
 
 OPTEXT_SHARED int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 OPTEXT_SHARED int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// All that decides which code a tensor runs. Tensors of one kind share their launches.
+struct Kind {
+  int32_t rule;
+  Dtype grad;
+  Weights weights;
+  Moments moments;
+  bool l2, l1, clips_values, caution;
+  bool last_buffer;  // whether the rule's optional buffer is there, as with AMSGrad
+  bool adapt;
+  bool stores_early;  // the pass for layer norms stores the state, so the next needs no gradient
+
+  OPTEXT_SHARED bool has_rare_option() const {
+    return l1 || clips_values || caution || last_buffer;
+  }
+  OPTEXT_SHARED void drop_rare_options() { l1 = clips_values = caution = last_buffer = false; }
+};
 
 // Adam-mini sums each row or column in segments, and adds those up afterwards.
 struct LinePlan {
@@ -45,16 +63,28 @@ struct Job {
   void* data[kRoles];
   int64_t size;
   Settings settings;
-  int64_t first_item[kTensors];
   LinePlan lines;
-  Dtype grad;
-  bool early_moments;  // Lamb's first pass stores the moments, so the second needs no gradient
-  bool plain;          // aligned, and without the options that only the general loop handles
+  int64_t first_chunk_sum;
+  bool aligned;  // for CUDA's wide loads
+};
+
+// Jobs stay in the caller's order, which is that of the sums. They take their turns by kind.
+struct Turn {
+  int64_t tensor;
+  int64_t first_item[kTensors];  // items are numbered through all turns
+};
+
+// The turns [first, last), all of one kind.
+struct Run {
+  Kind kind;
+  int64_t first, last;
 };
 
 // All that a pass needs. Its pointers are valid where the kernels run.
 struct Context {
+  Run run;
   const Job* jobs;
+  const Turn* turns;
   int64_t count, clip_groups;
   char* workspace;
   char* scalars;
@@ -84,24 +114,23 @@ class Plan {
   // Throws Refusal unless every tensor is what its settings call for.
   explicit Plan(const Request& request);
 
-  // The number of the first item of job `index`; `index` may be one past the last job.
-  int64_t first_item(Domain domain, int64_t index) const;
-  // The caller makes `jobs` readable by the kernels; the workspace starts with room for a copy.
-  Context context(const Job* readable_jobs) const;
+  int64_t items(Domain domain, const Run& run) const;
+  // The workspace starts with room for a copy of the table: the jobs, and then the turns.
+  Context context(const Job* readable_jobs, const Turn* readable_turns) const;
 
   const Request& request;
   std::vector<Job> jobs;
+  std::vector<Turn> turns;  // with one more at the end, for the totals
+  std::vector<Run> runs;
   int64_t workspace_bytes = 0;
-  bool has_elements = false, has_blocks = false, has_caution = false, has_trust = false;
-  bool has_double = false;
 
  private:
   int64_t reserve(int64_t bytes);
   void add(const Update& update);
-  int64_t plan_lines(Job& job);
+  void plan_lines(Job& job);
+  void take_turns();
 
-  int64_t items_[kTensors] = {};
-  int64_t sums_size_, scalars_, chunk_sums_;
+  int64_t chunks_ = 0, sums_size_, scalars_, chunk_sums_;
 };
 
 int64_t block_count(const Settings& settings);

@@ -136,6 +136,7 @@ struct Request {
   bool measure;  // whether to take the gradients' norms
   bool skip_nonfinite;
   int32_t first_stage, last_stage;
+  bool has_table;  // an earlier stage of this step has left its table in this workspace
   void* stream;
 };
 

@@ -8,11 +8,10 @@ namespace {
 template <TensorSum kFirst, int kSums>
 struct FoldChunks {
   static constexpr Domain kOver = kTensors;
+  static constexpr Reads kReads = kNoElements;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
-    const Settings& s = item.job().settings;
-    if ((kFirst == kAgreeing && !s.caution) || (kFirst == kWeightSquares && !s.adapt)) return;
     const int64_t chunks = ceil_div(item.job().size, kChunk);
     for (int which = 0; which < kSums; ++which) {
       double sum = 0;
@@ -27,6 +26,7 @@ struct FoldChunks {
 
 struct TotalClipGroups {
   static constexpr Domain kOver = kOnce;
+  static constexpr Reads kReads = kNoElements;
 
   OPTEXT_INLINE static void run(const Context& c) {
     for (int64_t group = 0; group < c.clip_groups; ++group) {
@@ -42,6 +42,7 @@ struct TotalClipGroups {
 
 struct Decide {
   static constexpr Domain kOver = kOnce;
+  static constexpr Reads kReads = kNoElements;
 
   OPTEXT_INLINE static void run(const Context& c) {
     if (team().rank != 0) return;
@@ -55,11 +56,16 @@ struct Decide {
   }
 };
 
+OPTEXT_INLINE double caution_scale(double agreeing, int64_t size) {
+  return 1 / larger(size ? agreeing / size : 1.0, 1e-3);
+}
+
 // Works out a tensor's constants from the sums known before kStage. For the last stage it also
 // counts the step.
-template <Stage kStage>
+template <class Rule, Stage kStage>
 struct Prepare {
   static constexpr Domain kOver = kTensors;
+  static constexpr Reads kReads = kNoElements;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -82,24 +88,20 @@ struct Prepare {
     }
 
     double trust = 1;
-    if (kStage == kApply && o.adapt) {
-      trust = trust_ratio(root(c.sum(kWeightSquares, item.tensor)),
-                          root(c.sum(kUpdateSquares, item.tensor)), o);
+    if constexpr (kStage == kApply && Rule::kDeclaration.needs == kLayerNorms) {
+      if (o.adapt) {
+        trust = Rule::trust(root(c.sum(kWeightSquares, item.tensor)),
+                            root(c.sum(kUpdateSquares, item.tensor)), o);
+      }
     }
 
-    Scalars<Real>& s = item.scalars<Real>();
+    auto& s = item.scalars<Rule, Real>();
+    s.rule = {o, double(step)};
     s.grad_scale = Real(o.maximize ? -scale : scale);
     s.grad_low = Real(low);
     s.grad_high = Real(high);
     s.l1 = Real(o.l1);
     s.l2 = Real(o.l2);
-    s.beta1 = Real(o.beta1);
-    s.gain1 = Real(1 - o.beta1);
-    s.beta2 = Real(o.beta2);
-    s.gain2 = Real(1 - o.beta2);
-    s.unbias1 = Real(1 / (1 - pow(o.beta1, double(step))));
-    s.unbias2 = Real(1 / root(1 - pow(o.beta2, double(step))));
-    s.epsilon = Real(larger(o.epsilon, 1e-30));  // so that a zero gradient is not 0 / 0
     s.decay = Real(o.peak_rate > 0 ? o.weight_decay * rate / o.peak_rate : o.weight_decay);
     const bool counted = kStage > kCount && o.caution;
     s.caution_scale =

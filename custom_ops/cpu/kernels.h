@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #if defined(__SSE2__)
 #include <immintrin.h>
 #endif
@@ -23,7 +24,8 @@ OPTEXT_PRAGMA(GCC target(OPTEXT_TARGET))
 #endif
 
 #include "cpu/lanes.h"
-#include "core/passes.h"
+#include "core/step.h"
+#include "cpu/tiles.h"
 
 namespace optext {
 namespace {
@@ -32,50 +34,62 @@ namespace {
 // second pass finds its data in cache.
 constexpr int64_t kWaveSize = 1 << 18;
 
-template <class Pass, class Real>
+template <class Pass, class Real, class V>
 void task(const Context& context, int64_t number) {
-  run_item<Pass, Real>(context, number);
+  run_item<Pass, Real>(context, V::narrow(context.run.kind), number);
 }
 
-// Runs passes over the tensors [first, last).
-struct Wave {
-  template <class Pass>
-  void operator()(Pass) const {
-    if constexpr (Pass::kOver == kOnce) {
-      task<Pass, float>(context, 0);
-    } else {
-      const bool backwards =
-          std::is_same_v<Pass, Apply<true>> || std::is_same_v<Pass, Apply<false>>;
-      // Waking a thread pays only for enough work.
-      const int64_t min_share = Pass::kOver == kTensors ? 256 : size < 2 * kChunk ? INT64_MAX : 1;
-      const int64_t begin = plan.first_item(Pass::kOver, first);
-      const int64_t end = plan.first_item(Pass::kOver, last);
-      cpu::parallel_for(task<Pass, float>, context, begin, end, backwards, min_share);
-      if (!plan.has_double) return;
-      cpu::parallel_for(task<Pass, double>, context, begin, end, backwards, min_share);
+struct Tasks {
+  template <class Pass, class Real, class V>
+  static cpu::Task code() {
+    return task<Pass, Real, V>;
+  }
+
+  // Weights go through tiles, so they need no variants. The baseline has none at all.
+  template <Reads kReads, class Visit>
+  static void for_each_variant([[maybe_unused]] Visit visit) {
+    if constexpr (kWidth > 4 && (kReads == kRawGradient || kReads == kGradient)) {
+      for_each_gradient<kReads>(visit);
+    } else if constexpr (kWidth > 4 && kReads == kEverything) {
+      visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kFull>{});
+      visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kBfloat16>{});
+      visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kInt8>{});
     }
+  }
+};
+
+template <class Pass>
+constexpr bool kComesLast = false;
+template <class Rule>
+constexpr bool kComesLast<Apply<Rule>> = true;
+template <class Rule>
+constexpr bool kComesLast<ApplyStored<Rule>> = true;
+
+struct Launcher {
+  template <class Pass>
+  void operator()(Pass, const Run& run) const {
+    Context context = plan.context(plan.jobs.data(), plan.turns.data());
+    context.run = run;
+    // Waking a thread pays only for enough work.
+    const bool tiny = Pass::kOver == kOnce || plan.items(kChunks, run) < 2;
+    const int64_t min_share = Pass::kOver == kTensors ? 256 : tiny ? INT64_MAX : 1;
+    cpu::parallel_for(code_for<Tasks, Pass>(run.kind), context, plan.items(Pass::kOver, run),
+                      kComesLast<Pass>, min_share);
   }
 
   const Plan& plan;
-  const Context& context;
-  int64_t first, last, size;
 };
 
 void run_waves(const Plan& plan) {
-  const Context context = plan.context(plan.jobs.data());
-  auto wave_from = [&](int64_t first, int64_t wanted_size) {
-    Wave wave{plan, context, first, first, 0};
-    while (wave.last < context.count && wave.size < wanted_size) {
-      wave.size += plan.jobs[wave.last++].size;
+  decide_step(plan, Launcher{plan});
+  for (const Run& run : plan.runs) {
+    const bool two_passes = declaration_of(run.kind.rule)->needs != kNothing || run.kind.caution;
+    for (Run wave{run.kind, run.first, run.first}; wave.last < run.last; wave.first = wave.last) {
+      for (int64_t size = 0; wave.last < run.last && (!two_passes || size < kWaveSize);) {
+        size += plan.jobs[plan.turns[wave.last++].tensor].size;
+      }
+      take_step(plan, wave, Launcher{plan});
     }
-    return wave;
-  };
-  decide_step(plan, wave_from(0, INT64_MAX));
-  const bool two_passes = plan.has_blocks || plan.has_trust || plan.has_caution;
-  for (int64_t first = 0; first < context.count;) {
-    const Wave wave = wave_from(first, two_passes ? kWaveSize : INT64_MAX);
-    take_step(plan, wave);
-    first = wave.last;
   }
 }
 

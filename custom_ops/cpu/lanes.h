@@ -12,15 +12,18 @@
 #define OPTEXT_LAMBDA __attribute__((always_inline))
 #define OPTEXT_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define OPTEXT_UNROLL_BY(count)  // only CUDA needs it to have several loads in flight
+
+#include "core/lanes.h"
 
 namespace optext {
 namespace {
 
 constexpr int kWidth = OPTEXT_WIDTH;
-constexpr int kParts = kGroup / kWidth;
+constexpr int kParts = kGroup / kWidth, kWholeParts = kParts, kTailParts = kParts;
 constexpr int kCacheLine = 64;
-constexpr bool kSpecializeHalves = kWidth > 4;
-constexpr int64_t kRowsAtOnce = 1;  // in a sum of columns: one stream reads fastest
+constexpr bool kNeedsAlignment = false;
+constexpr int64_t kRowsAtOnce = 4;  // in a sum of columns: several streams read faster
 
 template <class T>
 struct LaneOf {
@@ -30,42 +33,27 @@ template <class T>
 using Lane = typename LaneOf<T>::type;
 
 template <class T>
-struct Pack {
-  OPTEXT_INLINE Lane<T>& operator[](int k) { return part[k]; }
-  OPTEXT_INLINE const Lane<T>& operator[](int k) const { return part[k]; }
-  Lane<T> part[kParts];
-};
+using Group = Lanes<Lane<T>, kParts>;
 
-struct Half {
-  uint16_t bits;
-};
-struct Bfloat16 {
-  uint16_t bits;
-};
-
-// One thread does a whole item, so it is its own team and squad.
-struct Workers {
-  int rank, count;
-};
+// One thread does a whole item, so it is its own team and warp.
 OPTEXT_INLINE Workers team() { return {0, 1}; }
-OPTEXT_INLINE Workers squad() { return {0, 1}; }
-OPTEXT_INLINE Workers squads() { return {0, 1}; }
+OPTEXT_INLINE Workers warp() { return {0, 1}; }
+OPTEXT_INLINE Workers warps() { return {0, 1}; }
 OPTEXT_INLINE double team_sum(double value) { return value; }
-OPTEXT_INLINE double squad_sum(double value) { return value; }
-
-OPTEXT_INLINE bool can_move_whole(const void*) { return true; }
-OPTEXT_INLINE bool can_start_at(int64_t) { return true; }
+OPTEXT_INLINE double warp_sum(double value) { return value; }
 
 // The hardware's own prefetching stops at the end of every page.
-template <class T>
-OPTEXT_INLINE void prefetch(const T* pack) {
-  OPTEXT_UNROLL
-  for (size_t i = 0; i < kGroup; i += kCacheLine / sizeof(T)) __builtin_prefetch(pack + i);
+OPTEXT_INLINE void prefetch(const void* base, int64_t index, int element_bytes) {
+  const char* pack = static_cast<const char*>(base) + index * element_bytes;
+  __builtin_prefetch(pack);
+  if (kGroup * element_bytes > kCacheLine) __builtin_prefetch(pack + kCacheLine);
 }
 
-template <class T>
-OPTEXT_INLINE void copy_some(T* target, const T* source, int count) {
-  std::memcpy(target, source, count * sizeof(T));
+template <class T, class Function>
+OPTEXT_INLINE Lane<T> lane_of(Function next) {
+  Lane<T> lane{};
+  for (int i = 0; i < kWidth; ++i) lane[i] = next();
+  return lane;
 }
 
 template <class To, class From>
@@ -107,11 +95,6 @@ OPTEXT_INLINE double lane_sum(Lane<Real> lane) {
 
 OPTEXT_INLINE float root(float x) { return __builtin_sqrtf(x); }
 OPTEXT_INLINE double root(double x) { return __builtin_sqrt(x); }
-OPTEXT_INLINE Lane<double> root(Lane<double> x) {
-  Lane<double> roots{};
-  for (int i = 0; i < kWidth; ++i) roots[i] = root(x[i]);
-  return roots;
-}
 
 }  // namespace
 }  // namespace optext
@@ -128,12 +111,9 @@ OPTEXT_INLINE Lane<double> root(Lane<double> x) {
 namespace optext {
 namespace {
 
-// Integers are widened to int32 and the half types to float.
 template <class T>
 OPTEXT_INLINE auto read(const T* source) {
-  Pack<std::conditional_t<std::is_integral_v<T>, int32_t,
-                          std::conditional_t<std::is_class_v<T>, float, T>>>
-      pack;
+  Group<Wide<T>> pack;
   OPTEXT_UNROLL
   for (int k = 0; k < kParts; ++k, source += kWidth) {
     if constexpr (std::is_floating_point_v<T>) {
@@ -147,9 +127,8 @@ OPTEXT_INLINE auto read(const T* source) {
   return pack;
 }
 
-// Integers must fit T.
-template <class T, class Wide>
-OPTEXT_INLINE void write(T* target, const Pack<Wide>& pack) {
+template <class T, class P>
+OPTEXT_INLINE void write(T* target, const P& pack) {
   if constexpr (std::is_integral_v<T>) {
     narrow(target, pack);
   } else {
@@ -164,9 +143,33 @@ OPTEXT_INLINE void write(T* target, const Pack<Wide>& pack) {
   }
 }
 
+template <class T>
+OPTEXT_INLINE auto read_some(const T* source, int count) {
+  if (count == kGroup) return read(source);
+  T padded[kGroup] = {};
+  std::memcpy(padded, source, count * sizeof(T));
+  return read(padded);
+}
+
+template <class T, class P>
+OPTEXT_INLINE void write_some(T* target, int count, const P& pack) {
+  if (count == kGroup) return write(target, pack);
+  T padded[kGroup];
+  write(padded, pack);
+  std::memcpy(target, padded, count * sizeof(T));
+}
+
+// A lane of doubles fills two registers.
+OPTEXT_INLINE Lane<double> root(Lane<double> x) {
+  typedef double Register __attribute__((vector_size(sizeof(Lane<float>))));
+  auto halves = bit_cast<Lanes<Register, 2>>(x);
+  return bit_cast<Lane<double>>(
+      Lanes<Register, 2>{{root_of_doubles(halves[0]), root_of_doubles(halves[1])}});
+}
+
 OPTEXT_INLINE Lane<float> round_to_half(Lane<float> x) { return from_half(to_half(x)); }
 
-OPTEXT_INLINE int32_t group_max(const Pack<int32_t>& pack) {
+OPTEXT_INLINE int32_t group_max(const Group<int32_t>& pack) {
   Lane<int32_t> peak = pack[0];
   OPTEXT_UNROLL
   for (int k = 1; k < kParts; ++k) peak = pack[k] > peak ? pack[k] : peak;

@@ -5,6 +5,7 @@ namespace optext {
 namespace {
 
 OPTEXT_INLINE Lane<float> root(Lane<float> x) { return _mm256_sqrt_ps(x); }
+OPTEXT_INLINE __m256d root_of_doubles(__m256d x) { return _mm256_sqrt_pd(x); }
 
 OPTEXT_INLINE Lane<int32_t> widen(const int16_t* source) {
   return bit_cast<Lane<int32_t>>(_mm256_cvtepi16_epi32(read_lane<__m128i>(source)));
@@ -25,7 +26,7 @@ OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
 
 // Packing works within each 128-bit half, so a permutation restores the order.
 template <class T>
-OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
+OPTEXT_INLINE void narrow(T* target, const Group<int32_t>& pack) {
   const __m256i low = _mm256_packs_epi32(bit_cast<__m256i>(pack[0]), bit_cast<__m256i>(pack[1]));
   const __m256i high = _mm256_packs_epi32(bit_cast<__m256i>(pack[2]), bit_cast<__m256i>(pack[3]));
   if constexpr (sizeof(T) == 2) {

@@ -8,6 +8,7 @@ namespace {
 constexpr __mmask16 kAll = 0xffff;
 
 OPTEXT_INLINE Lane<float> root(Lane<float> x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+OPTEXT_INLINE __m512d root_of_doubles(__m512d x) { return _mm512_maskz_sqrt_pd(0xff, x); }
 
 OPTEXT_INLINE Lane<int32_t> widen(const int16_t* source) {
   return bit_cast<Lane<int32_t>>(_mm512_maskz_cvtepi16_epi32(kAll, read_lane<__m256i>(source)));
@@ -24,7 +25,7 @@ OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
 }
 
 template <class T>
-OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
+OPTEXT_INLINE void narrow(T* target, const Group<int32_t>& pack) {
   write_lane(target, convert<T>(pack[0]));
   write_lane(target + kWidth, convert<T>(pack[1]));
 }

@@ -12,6 +12,11 @@ OPTEXT_INLINE Lane<float> root(Lane<float> x) {
 #endif
 }
 
+template <class Pair>
+OPTEXT_INLINE Pair root_of_doubles(Pair x) {
+  return Pair{root(x[0]), root(x[1])};
+}
+
 template <class T>
 OPTEXT_INLINE Lane<int32_t> widen(const T* source) {
   return convert<int32_t>(read_lane<Lane<T>>(source));
@@ -22,7 +27,7 @@ OPTEXT_INLINE Lane<float> widen(const Bfloat16* source) {
 }
 
 template <class T>
-OPTEXT_INLINE void narrow(T* target, const Pack<int32_t>& pack) {
+OPTEXT_INLINE void narrow(T* target, const Group<int32_t>& pack) {
   OPTEXT_UNROLL
   for (int k = 0; k < kParts; ++k) write_lane(target + k * kWidth, convert<T>(pack[k]));
 }

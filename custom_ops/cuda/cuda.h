@@ -1,12 +1,17 @@
 // The CUDA kernels, as the rest of the library sees them.
 #pragma once
 
+#include <string>
+
 #include "core/plan.h"
 
 namespace optext::cuda {
 
 // Queues the step on the request's stream. It neither waits nor allocates; throws on a CUDA error.
 void run(const Plan& plan);
+
+// Why the kernels cannot run on this device, or nothing if they can.
+std::string obstacle(int device);
 
 bool is_capturing(void* stream);
 

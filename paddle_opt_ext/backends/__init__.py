@@ -6,6 +6,8 @@ import functools
 import warnings
 from collections.abc import Collection
 
+import paddle
+
 from .. import compat
 from . import native
 from .base import Backend
@@ -34,13 +36,23 @@ def _obstacle(devices: Collection[tuple[int, int]]) -> str | None:
         return f"the compiled kernels do not load ({native.import_error}). Run `pip install .`."
     if len(devices) > 1:
         return "the parameters are on more than one device."
-    kinds = {kind for kind, _ in devices}
-    if kinds == {compat.CUDA} and not native.kernels.has_cuda:
-        return (
-            "this build has no CUDA kernels. With nvcc on PATH, run `PADDLE_OPT_EXT_CUDA=1 pip "
-            "install --force-reinstall --no-deps .` in paddle_opt_ext's source folder."
-        )
-    return None if kinds <= {compat.CPU, compat.CUDA} else "there are no kernels for this device."
+    for memory, device in devices:
+        if memory == compat.CUDA:
+            return _gpu_obstacle(device)
+        if memory != compat.CPU:
+            return "there are no kernels for this device."
+    return None
+
+
+def _gpu_obstacle(device: int) -> str | None:
+    if paddle.is_compiled_with_rocm():
+        return "this Paddle is built for ROCm, and the kernels are for NVIDIA's GPUs."
+    cause = native.kernels.cuda_obstacle(device)
+    remedy = (
+        "To build them for this machine, run `PADDLE_OPT_EXT_CUDA=1 pip install --force-reinstall "
+        "--no-deps .` in paddle_opt_ext's source folder."
+    )
+    return f"{cause}. {remedy}" if cause else None
 
 
 @functools.cache

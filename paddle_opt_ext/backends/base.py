@@ -36,6 +36,10 @@ class Backend:
     def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
         raise NotImplementedError
 
+    def is_capturing(self, place: Any) -> bool:
+        """Whether work for `place` is being recorded into a CUDA graph."""
+        return False
+
     def buffer(self, name: str, size: int, batch: Batch, place: Any) -> Any:
         """A buffer that is kept from step to step and only ever grows."""
         old = self._buffers.get(name)

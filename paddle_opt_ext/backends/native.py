@@ -9,7 +9,7 @@ from .. import compat
 from ..batch import Batch, Refused, Stage
 from .base import Backend
 
-_INTERFACE = 2  # as in bindings/extension.cc
+_INTERFACE = 3  # as in bindings/extension.cc
 
 kernels: Any
 try:
@@ -20,24 +20,33 @@ except ImportError as error:
     kernels, import_error = None, error
 
 
-def stream_of(place: Any) -> int:
-    return compat.current_stream(place.gpu_device_id()) if place.is_gpu_place() else 0
+def stream_of(place: Any) -> int | None:
+    memory, device = compat.device_of(place)
+    return compat.current_stream(device) if memory == compat.CUDA else None
 
 
-def is_capturing(place: Any) -> bool:
-    """Whether work for `place` is being recorded into a CUDA graph."""
-    return place.is_gpu_place() and kernels is not None and kernels.is_capturing(stream_of(place))
+class Fused(Backend):
+    """A backend that ends in the compiled kernels."""
+
+    def is_capturing(self, place: Any) -> bool:
+        stream = stream_of(place)
+        return stream is not None and kernels.is_capturing(stream)
 
 
-class Native(Backend):
+class Native(Fused):
     checks_cheaply = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._memo = bytearray()  # see bindings/views.h
 
     def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
         place = sums.place
-        workspace = self._buffers.get("workspace")
+        workspace, has_table = self._buffers.get("workspace"), first is not Stage.MEASURE
         try:
             while needed := kernels.run(
                 compat.VIEWER,
+                self._memo,
                 batch.updates.tensors,
                 batch.updates.settings.packed,
                 batch.clip_groups,
@@ -51,8 +60,9 @@ class Native(Backend):
                 batch.skip_nonfinite,
                 first,
                 last,
-                stream_of(place),
+                has_table,
+                stream_of(place) or 0,
             ):
-                workspace = self.buffer("workspace", needed, batch, place)
+                workspace, has_table = self.buffer("workspace", needed, batch, place), False
         except kernels.Refused as refusal:
             raise Refused(*refusal.args) from None

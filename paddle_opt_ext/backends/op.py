@@ -8,7 +8,7 @@ from typing import Any
 from .. import compat
 from ..batch import STATE_ROLES, Batch, Stage
 from . import op_library
-from .base import Backend
+from .native import Fused
 
 
 def op_arguments(
@@ -31,7 +31,7 @@ def op_arguments(
     return written, read, memoryview(b"".join(parts)).cast("q").tolist()
 
 
-class Op(Backend):
+class Op(Fused):
     def __init__(self) -> None:
         super().__init__()
         op_library.load()

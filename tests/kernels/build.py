@@ -23,10 +23,10 @@ def library(sanitizer):
     flags += ["-Wextra", "-Werror", "-Wno-psabi", "-fno-strict-aliasing", *SANITIZERS[sanitizer]]
     flags += [f"-I{OPS}", f"-isystem{sysconfig.get_paths()['include']}"]
     if sanitizer == "address":
-        sources += [OPS / "cuda/kernels.cu", SIMULATOR / "simulator.cc"]
+        sources = [OPS / "cuda/kernels.cu", *sources, *SIMULATOR.glob("*.cc")]
         flags += ["-DOPTEXT_WITH_CUDA", f"-I{SIMULATOR}"]
 
-    files = sorted([*OPS.glob("*/*"), *SIMULATOR.iterdir()])
+    files = sorted([*OPS.rglob("*.*"), *SIMULATOR.iterdir()])
     digest = hashlib.sha256(b"".join([str(flags).encode(), *(f.read_bytes() for f in files)]))
     folder = ROOT / "build" / f"{sanitizer}-{digest.hexdigest()[:12]}"
     target = folder / "_kernels.so"

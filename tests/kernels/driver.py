@@ -11,6 +11,7 @@ import numpy as np
 import reference
 
 CPU, CUDA, PINNED = 1, 2, 3
+NO_KERNEL_IMAGE, UNSUPPORTED_PTX, OUT_OF_MEMORY = 4, 5, 6  # the simulator's cudaError_t
 
 
 def load(name, path):
@@ -51,7 +52,7 @@ class Host:
         return buffer.ctypes.data, CODES[buffer.dtype.name], shape, contiguous, self.memory, 0
 
     def viewer(self):
-        return self.describe, None, ""
+        return self.describe, None, False
 
     def capture(self, work):
         return work
@@ -60,10 +61,10 @@ class Host:
 class Simulator(Host):
     memory = CUDA
 
-    def __init__(self, library, reverse=False):
+    def __init__(self, library):
         super().__init__(library)
         self.controls = ctypes.CDLL(str(library))
-        self.controls.simulator_reverse(reverse)
+        self.controls.simulator_reset()
 
     def capture(self, work):
         self.controls.simulator_capture(True)
@@ -133,32 +134,41 @@ def settings_of(tensor, rule, o, position):
 
 
 class Runner:
-    def __init__(self, case, rule, device, weights=None):
-        self.device, updates = device, []
-        for tensor, weight in zip(case.tensors, weights or cases.initial_weights(case)):
-            settings = settings_of(tensor, rule, case.options, len(updates))
-            specs = batch.state_specs(settings, list(tensor.shape))
-            specs["grad"] = (tensor.grad_dtype or tensor.dtype, tensor.shape)
-            arrays = {role: reference.to_stored(np.zeros(s), d) for role, (d, s) in specs.items()}
-            if "master" in arrays and arrays["master"].dtype == np.float32:
-                arrays["master"] = reference.from_stored(weight).astype("float32")
-            arrays["param"] = weight
-            buffers = {role: device.put(array, tensor.offset) for role, array in arrays.items()}
-            updates.append(batch.Update(*map(buffers.get, batch.Update._fields[:-1]), settings))
+    def __init__(self, case, rule, device):
+        self.device = device
+        settings = [settings_of(t, rule, case.options, i) for i, t in enumerate(case.tensors)]
+        specs = [
+            batch.state_specs(each, list(t.shape))
+            | {"param": (t.dtype, t.shape), "grad": (t.grad_dtype or t.dtype, t.shape)}
+            for t, each in zip(case.tensors, settings)
+        ]
+        updates = [
+            batch.Update(*map(buffers.get, batch.Update._fields[:-1]), each)
+            for buffers, each in zip(self.make_buffers(case, specs), settings)
+        ]
         measure = case.options.clip[:1] in (("global",), ("norm",))
         self.batch = batch.Batch(batch.Updates.of(updates), case.options.learning_rate, 2, measure)
         self.sums = device.put(np.zeros(self.batch.sums_size))
         self.workspace = None
 
+    def make_buffers(self, case, specs):
+        for tensor, weight, each in zip(case.tensors, cases.initial_weights(case), specs):
+            arrays = {role: reference.to_stored(np.zeros(s), d) for role, (d, s) in each.items()}
+            if "master" in arrays and arrays["master"].dtype == np.float32:
+                arrays["master"] = reference.from_stored(weight).astype("float32")
+            arrays["param"] = weight
+            yield {role: self.device.put(array, tensor.offset) for role, array in arrays.items()}
+
     def set_gradients(self, grads):
         for update, grad in zip(self.batch.updates, grads):
             self.device.assign(update.grad, grad)
 
-    def launch(self, first=0, last=3):
+    def launch(self, first=0, last=3, has_table=False):
         b, device = self.batch, self.device
         flags = (b.device_rate, b.found_inf, b.loss_scale, b.measure, b.skip_nonfinite)
         while needed := device.kernels.run(
             device.viewer(),
+            bytearray(),
             b.updates.tensors,
             b.updates.settings.packed,
             b.clip_groups,
@@ -168,6 +178,7 @@ class Runner:
             *flags,
             first,
             last,
+            has_table,
             device.stream,
         ):
             # Not zeros: no pass may count on what it did not write.

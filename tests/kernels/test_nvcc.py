@@ -1,38 +1,57 @@
-"""What nvcc makes of the kernels."""
+"""What the oldest and the newest nvcc make of the kernels. `make test-nvcc` fetches both."""
 
 import re
 import subprocess
 
 import pytest
-from build import OPS
+from build import OPS, ROOT
+
+COMPILERS = {"oldest": "oldest/bin/nvcc", "newest": "newest/nvidia/cu13/bin/nvcc"}
+FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxas=-v", "--keep"]
+# The numbers of request.h.
+GRADIENT_BYTES = {-1: [], 1: [4], 3: [2], 4: [2]}
+WEIGHT_BYTES = {-1: [], 0: [4], 2: [2], 3: [2], 4: [2, 4], 5: [2, 4], 6: [2, 2], 7: [2, 1], 8: [2]}
+MOMENT_BYTES = {-1: [], 0: [4], 1: [2], 2: [1]}
+ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2}
+
+
+def demangled(text):
+    done = subprocess.run(["c++filt"], input=text, capture_output=True, text=True, check=True)
+    return re.sub(r"optext::|\(anonymous namespace\)::", "", done.stdout)
+
+
+def wide_accesses(element_bytes):
+    """How many of 16 bytes and of 8 it takes to move eight elements of each size."""
+    return [sum(size // 2 for size in element_bytes), element_bytes.count(1)]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_no_spills_and_wide_loads(architecture, tmp_path):
-    flags = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxas=-v"]
-    done = subprocess.run(
-        [
-            "nvcc",
-            *flags,
-            f"-arch={architecture}",
-            f"-I{OPS}",
-            "--keep",
-            "-cubin",
-            OPS / "cuda/kernels.cu",
-        ],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
+    nvcc = ROOT / "build/nvcc" / COMPILERS[compiler]
+    command = [nvcc, *FLAGS, f"-arch={architecture}", f"-I{OPS}", "-c", OPS / "cuda/kernels.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", done.stderr)
-    assert len(spills) > 40
-    assert set(spills) == {"0"}, done.stderr
 
-    kernels = (tmp_path / "kernels.ptx").read_text().split(".entry ")[1:]
-    sweeps = [k for k in kernels if re.match(r"\S*(Apply|Measure|SumLines)\S*EfE", k)]
-    assert len(sweeps) == 5
-    for kernel in sweeps:
-        assert re.search(r"\bld\.(global\.)?(nc\.)?v4\.[fbu]32", kernel), kernel[:200]
-        assert "Apply" not in kernel[:200] or re.search(r"\bst\.(global\.)?v4\.[fbu]32", kernel)
+    report = r"entry function '(.*?)' for.*?(\d+) bytes stack frame.*?Used (\d+) registers"
+    used = re.findall(report, demangled(done.stderr), re.S)
+    tuned = [row for row in used if "Variant<" in row[0]]
+    # 15 pairs of weights and gradient in 3 moment formats for each rule; Lamb's 8; 6 for sums.
+    assert len(tuned) == 45 * len(ELEMENTWISE_BUFFERS) + 8 + 6
+    assert [row for row in tuned if row[1] != "0" or int(row[2]) > 80] == []
+    assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}
+
+    kernels = demangled((tmp_path / "kernels.ptx").read_text()).split(".entry ")[1:]
     assert not any(re.search(r"\b(atom|red)\.", kernel) for kernel in kernels)
+    variant = r"void pass_kernel<(\w+)<?(\w*)>?, float, Variant<\S+" + r" \(\w+\)(-?\d)[,>]" * 3
+    found = [(match, kernel) for kernel in kernels if (match := re.match(variant, kernel))]
+    assert len(found) == len(tuned)
+    for match, kernel in found:
+        name, rule, (grad, weights, moments) = match[1], match[2], map(int, match.groups()[2:])
+        state = MOMENT_BYTES[moments] * ELEMENTWISE_BUFFERS.get(rule, 0)
+        written = {"Apply": WEIGHT_BYTES[weights] + state, "ApplyStored": WEIGHT_BYTES[weights]}
+        read = GRADIENT_BYTES[grad] + WEIGHT_BYTES[weights] + state
+        for verb, sizes in (("ld", read), ("st", written.get(name, []))):
+            # Only the hand-written accesses take their vector in this form.
+            counts = [len(re.findall(rf"asm\s+{verb}\.global\.v{n}\.u32", kernel)) for n in (4, 2)]
+            assert all(map(int.__ge__, counts, wide_accesses(sizes))), match[0]

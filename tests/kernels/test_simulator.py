@@ -1,6 +1,7 @@
 """The CUDA kernels and their launch planning on the simulator, under ASan and UBSan."""
 
-import dataclasses
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import build
 import cases
@@ -9,9 +10,12 @@ import numpy as np
 import pytest
 
 
-@pytest.fixture(params=["forward", "reverse"])
-def simulator(request):
-    return driver.Simulator(build.library("address"), reverse=request.param == "reverse")
+@pytest.fixture
+def simulator():
+    return driver.Simulator(build.library("address"))
+
+
+both_orders = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 
 
 def named(name):
@@ -19,14 +23,16 @@ def named(name):
 
 
 @pytest.mark.parametrize(("case", "rule"), cases.TABLE, ids=cases.IDS)
-def test_matches_the_reference(case, rule, simulator):
+@both_orders
+def test_matches_the_reference(case, rule, reverse, simulator):
+    simulator.controls.simulator_reverse(reverse)
     cases.check(case, rule, driver.Runner(case, rule, simulator), steps=2)
 
 
-@pytest.mark.parametrize("name", ["sizes-float16", "sizes-compact", "bfloat16-stochastic"])
-def test_agrees_with_the_cpu_bit_for_bit_without_reductions(name, simulator):
+@pytest.mark.parametrize("case", cases.WITHOUT_REDUCTIONS, ids=lambda case: case.name)
+def test_agrees_with_the_cpu_bit_for_bit_without_reductions(case, simulator):
     """So rounding noise does not depend on the shape of the launch."""
-    case, host = named(name), driver.Host(build.library("address"))
+    host = driver.Host(build.library("address"))
     results = [cases.run(case, driver.Runner(case, "adamw", each)) for each in (simulator, host)]
     cases.assert_same_bits(*results)
 
@@ -53,15 +59,64 @@ def test_stages_run_apart_give_the_same_bits(options, rule, simulator):
     cases.assert_same_bits(whole.read(), staged.read())
 
 
-def test_launches_do_not_grow_with_each_tensor(simulator):
-    many, counts = named("many-tensors"), []
-    for case in (dataclasses.replace(many, tensors=many.tensors[:1]), many):
-        before = simulator.controls.simulator_launches()
-        driver.Runner(case, "adamw", simulator).launch()
-        counts.append(simulator.controls.simulator_launches() - before)
-    # Only the uploads grow, by one for each nine tensors with CUDA 11's small arguments.
-    assert counts[0] == 7
-    assert counts[0] + 1 < counts[1] <= counts[0] + len(many.tensors) // 9
+def counts_of(simulator, work):
+    counters = simulator.controls.simulator_launches, simulator.controls.simulator_uploads
+    before = [count() for count in counters]
+    work()
+    return [count() - start for count, start in zip(counters, before)]
+
+
+@pytest.mark.parametrize("rule", cases.RULES)
+def test_launches_grow_with_the_formats_and_not_with_the_tensors(rule, simulator):
+    pair = tuple(cases.Tensor((3, 5), "row", dtype) for dtype in ("float32", "bfloat16"))
+
+    def launches(tensors):
+        case = cases.Case("launches", tensors, cases.Options(clip=("global", 1.0)))
+        return counts_of(simulator, driver.Runner(case, rule, simulator).launch)[0]
+
+    assert launches(pair[:1]) < launches(pair) == launches(pair * 20) < 2 * launches(pair[:1])
+
+
+@pytest.mark.parametrize(("version", "uploads"), [(12040, 2), (12000, 11)])
+def test_the_table_goes_up_once_in_parcels_as_large_as_the_driver_takes(
+    version, uploads, simulator
+):
+    simulator.controls.simulator_driver(version)
+    case = named("many-tensors")
+    whole, staged = (driver.Runner(case, "lamb", simulator) for _ in range(2))
+    for runner in (whole, staged):
+        runner.set_gradients(cases.gradients(case, 0))
+
+    def in_stages():
+        for stage in range(4):
+            staged.launch(stage, stage, has_table=stage > 0)
+
+    assert counts_of(simulator, whole.launch)[1] == counts_of(simulator, in_stages)[1] == uploads
+    cases.assert_same_bits(whole.read(), staged.read())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
+@pytest.mark.parametrize("offsets", [(0, 0), (1, 0), (0, 1), (2, 2), (8, 8)])
+def test_a_misaligned_wide_access_fails_as_on_a_gpu(dtype, offsets, simulator):
+    arrays = np.arange(1, 9, dtype=dtype), np.zeros(8, dtype)
+    source, target = map(simulator.put, arrays, offsets)
+    move = simulator.controls.simulator_move_pack
+    move.restype = ctypes.c_char_p
+    verdict = move(source.itemsize, source.ctypes, target.ctypes)
+    aligned = offsets in ((0, 0), (8, 8))
+    assert verdict == (b"no error" if aligned else b"misaligned address")
+    assert target.tolist() == arrays[not aligned].tolist()
+
+
+def test_a_kernel_that_does_not_load_stops_the_step_before_it_writes(simulator):
+    case = named("dtype-pairs")
+    runner = driver.Runner(case, "lamb", simulator)
+    before = runner.read()
+    simulator.controls.simulator_fail_loads(driver.OUT_OF_MEMORY, 12)
+    # Loaded kernels are remembered for each thread.
+    with ThreadPoolExecutor(1) as fresh, pytest.raises(RuntimeError, match="load a kernel: out of"):
+        fresh.submit(runner.step, cases.gradients(case, 0)).result()
+    cases.assert_same_bits(before, runner.read())
 
 
 @pytest.mark.parametrize("rule", cases.RULES)
@@ -79,11 +134,8 @@ def test_a_nonfinite_gradient_skips_on_the_device(rule, poison, simulator):
 
 def test_a_launch_error_is_raised(simulator):
     simulator.controls.simulator_fail(True)
-    try:
-        with pytest.raises(RuntimeError, match="failed to launch a kernel"):
-            driver.Runner(named("betas"), "adamw", simulator).launch()
-    finally:
-        simulator.controls.simulator_fail(False)
+    with pytest.raises(RuntimeError, match="failed to launch a kernel"):
+        driver.Runner(named("betas"), "adamw", simulator).launch()
 
 
 @pytest.mark.parametrize(

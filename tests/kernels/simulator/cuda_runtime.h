@@ -15,7 +15,8 @@
 #define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(...)
-#define CUDART_VERSION 11080  // whose small kernel arguments make a batch need several uploads
+#define __CUDA_ARCH_LIST__ 800
+#define CUDART_VERSION 12040
 
 struct dim3 {
   dim3(unsigned extent = 0) : x(extent) {}
@@ -23,33 +24,75 @@ struct dim3 {
 };
 extern dim3 threadIdx, blockIdx;
 
+struct uint2 {
+  uint32_t x, y;
+};
+struct uint4 {
+  uint32_t x, y, z, w;
+};
+
 using cudaStream_t = void*;
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorLaunchFailure,
+  cudaErrorMisalignedAddress,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorMemoryAllocation,
+  cudaErrorNotSupported
+};
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
+struct cudaFuncAttributes {};
 
 void __syncthreads();
-double simulate_shuffle(unsigned mask, double value, int distance);
-cudaError_t simulate_launch(std::function<void()> kernel, unsigned blocks, unsigned threads);
+cudaError_t cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void** addresses, size_t,
+                             cudaStream_t);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* handle);
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status);
-
-inline const char* cudaGetErrorString(cudaError_t) { return "simulated failure"; }
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaGetDevice(int* device);
+const char* cudaGetErrorString(cudaError_t error);
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
-}
+
+double simulate_shuffle(unsigned mask, double value, int distance);
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return static_cast<T>(simulate_shuffle(mask, value, distance));
 }
 
+// As on a GPU, an access that is not aligned to its size does not happen, and fails the kernel.
+bool simulate_access(const void* address, size_t bytes);
+
+template <class T>
+T load_wide(const T* source) {
+  T value{};
+  if (simulate_access(source, sizeof(T))) value = *source;
+  return value;
+}
+
+template <class T>
+void store_wide(T* target, T value) {
+  if (simulate_access(target, sizeof(T))) *target = value;
+}
+
+struct SimulatedKernel {
+  size_t argument_bytes;
+  std::function<std::function<void()>(void** addresses)> bind;
+};
+const void* simulate_handle(const void* address, SimulatedKernel kernel);
+
 // As on a GPU, the arguments are copied at the launch.
 template <class... Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), dim3 grid, dim3 block, void** addresses,
-                             size_t, cudaStream_t) {
-  auto next = [&] { return *addresses++; };
-  const std::tuple<Arguments...> copies{*static_cast<Arguments*>(next())...};
-  return simulate_launch([=] { std::apply(kernel, copies); }, grid.x, block.x);
+const void* handle_of(void (*kernel)(Arguments...)) {
+  auto bind = [kernel](void** addresses) -> std::function<void()> {
+    auto next = [&] { return *addresses++; };
+    const std::tuple<Arguments...> copies{*static_cast<Arguments*>(next())...};
+    return [=] { std::apply(kernel, copies); };
+  };
+  return simulate_handle(reinterpret_cast<const void*>(kernel), {(sizeof(Arguments) + ...), bind});
 }

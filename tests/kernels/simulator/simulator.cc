@@ -6,10 +6,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <utility>
 #include <vector>
-
-#include "cpu/cpu.h"
-#include "cuda/cuda.h"
 
 dim3 threadIdx, blockIdx;
 
@@ -36,8 +34,10 @@ Barrier block_barrier;
 std::map<std::pair<unsigned, unsigned>, Barrier> warp_barriers;
 const std::function<void()>* running;
 unsigned block_size;
-bool reversed, capturing, failing;
-int launches;
+bool reversed, capturing, failing, misaligned;
+int launches, uploads, calls, driver = CUDART_VERSION, loads_before_error;
+cudaError_t load_error = cudaSuccess;
+std::map<const void*, SimulatedKernel> kernels;
 std::vector<std::function<void()>> graph;
 
 [[noreturn]] void fail(const char* why) {
@@ -101,6 +101,11 @@ void run_block() {
   }
 }
 
+cudaError_t enter_runtime() {
+  ++calls;
+  return driver / 1000 < CUDART_VERSION / 1000 ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+
 }  // namespace
 
 void __syncthreads() { wait_at(block_barrier, block_size); }
@@ -116,31 +121,84 @@ double simulate_shuffle(unsigned mask, double value, int distance) {
   return value;
 }
 
-cudaError_t simulate_launch(std::function<void()> kernel, unsigned blocks, unsigned threads) {
-  if (failing || blocks == 0 || threads > kMostThreads) return cudaErrorLaunchFailure;
-  ++launches;
-  auto grid = [=] {
-    running = &kernel;
-    block_size = threads;
-    for (unsigned block = 0; block < blocks; ++block) {
-      blockIdx = in_order(block, blocks);
+bool simulate_access(const void* address, size_t bytes) {
+  misaligned |= reinterpret_cast<uintptr_t>(address) % bytes != 0;
+  return !misaligned;
+}
+
+const void* simulate_handle(const void* address, SimulatedKernel kernel) {
+  return &kernels.try_emplace(address, kernel).first->second;
+}
+
+cudaError_t cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void** addresses, size_t,
+                             cudaStream_t) {
+  const auto& kernel = *static_cast<const SimulatedKernel*>(handle);
+  if (const cudaError_t error = enter_runtime()) return error;
+  if (failing || grid.x == 0 || block.x > kMostThreads) return cudaErrorLaunchFailure;
+  if (kernel.argument_bytes > (driver >= 12010 ? 32764 : 4096)) return cudaErrorNotSupported;
+  ++(kernel.argument_bytes > 1024 ? uploads : launches);
+  auto run_grid = [=, thread = kernel.bind(addresses)] {
+    running = &thread;
+    block_size = block.x;
+    for (unsigned index = 0; index < grid.x; ++index) {
+      blockIdx = in_order(index, grid.x);
       run_block();
     }
   };
-  capturing ? graph.push_back(grid) : grid();
-  return cudaSuccess;
+  capturing ? graph.push_back(run_grid) : run_grid();
+  return std::exchange(misaligned, false) ? cudaErrorMisalignedAddress : cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
+  if (const cudaError_t error = enter_runtime()) return error;
+  return loads_before_error-- > 0 ? cudaSuccess : load_error;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return enter_runtime();
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  enter_runtime();
+  *version = driver;
   return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 7 : 5;
+  return enter_runtime();
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return enter_runtime();
+}
+
+const char* cudaGetErrorString(cudaError_t error) {
+  static constexpr const char* kTexts[] = {
+      "no error",        "launch failure",  "misaligned address", "driver too old",
+      "no kernel image", "unsupported PTX", "out of memory",      "not supported"};
+  return kTexts[error];
 }
 
 // The tests' controls.
 extern "C" {
+void simulator_reset() {
+  reversed = failing = false;
+  driver = CUDART_VERSION;
+  load_error = cudaSuccess;
+}
 void simulator_reverse(bool on) { reversed = on; }
 void simulator_fail(bool on) { failing = on; }
+void simulator_driver(int version) { driver = version; }
+void simulator_fail_loads(cudaError_t error, int after) {
+  load_error = error;
+  loads_before_error = after;
+}
 int simulator_launches() { return launches; }
+int simulator_uploads() { return uploads; }
+int simulator_calls() { return calls; }
 void simulator_capture(bool on) {
   capturing = on;
   if (on) graph.clear();

@@ -1,0 +1,59 @@
+// Adam and AdamW.
+//
+//   m <- b1 m + (1 - b1) g         v <- b2 v + (1 - b2) g^2
+//   r  = (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
+//
+// AMSGrad uses the largest v so far.
+#pragma once
+
+namespace optext {
+namespace {
+
+struct Adam {
+  static constexpr Declaration kDeclaration = {
+      {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kNothing};
+  enum { m, v, v_max };
+
+  template <class Real>
+  struct Scalars {
+    OPTEXT_INLINE Scalars(const Settings& o, double t)
+        : beta1(o.beta1),
+          gain1(1 - o.beta1),
+          beta2(o.beta2),
+          gain2(1 - o.beta2),
+          unbias1(1 / (1 - pow(o.beta1, t))),
+          unbias2(1 / sqrt(1 - pow(o.beta2, t))),
+          epsilon(larger(o.epsilon, 1e-30)) {}  // so that a zero gradient is not 0 / 0
+    Real beta1, gain1, beta2, gain2, unbias1, unbias2, epsilon;
+  };
+
+  template <class L, class S>
+  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+    advance_first(g, x, s);
+    advance_second(g * g, x, s);
+  }
+
+  template <class L, class S>
+  OPTEXT_INLINE static L direction(L, State<L>& x, const S& s) {
+    return x[m] * preconditioner(x, s);
+  }
+
+  template <class L, class S>
+  OPTEXT_INLINE static void advance_first(L g, State<L>& x, const S& s) {
+    x[m] = s.beta1 * x[m] + s.gain1 * g;
+  }
+
+  template <class L, class S>
+  OPTEXT_INLINE static void advance_second(L g_squared, State<L>& x, const S& s) {
+    x[v] = s.beta2 * x[v] + s.gain2 * g_squared;
+    if (x.has_optional) x[v_max] = larger(x[v], x[v_max]);
+  }
+
+  template <class L, class S>
+  OPTEXT_INLINE static L preconditioner(State<L>& x, const S& s) {
+    return s.unbias1 / (root(x.has_optional ? x[v_max] : x[v]) * s.unbias2 + s.epsilon);
+  }
+};
+
+}  // namespace
+}  // namespace optext

@@ -1,0 +1,100 @@
+// The order of the passes in a step. Include a platform's lanes.h first.
+#pragma once
+
+#include "core/rules.h"
+#include "core/pack.h"
+#include "core/formats.h"
+#include "core/sweep.h"
+#include "core/blocks.h"
+#include "core/passes.h"
+#include "core/scalars.h"
+#include "core/variants.h"
+
+namespace optext {
+namespace {
+
+// Runs the `number`th item that a pass has in the context's run.
+template <class Pass, class Real>
+OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
+  if constexpr (Pass::kOver == kOnce) {
+    Pass::run(context);
+  } else {
+    constexpr bool kBeforeDecision =
+        std::is_same_v<Pass, MeasureGradients> || std::is_same_v<Pass, FoldChunks<kGradSquares, 1>>;
+    if (!kBeforeDecision && context.skipped()) return;
+    const Turn* turns = context.turns;
+    int64_t low = context.run.first, high = context.run.last;
+    if constexpr (Pass::kOver == kTensors) {
+      low += number;
+    } else {
+      // The last turn that starts at or before this item: tensors without items are passed over.
+      number += turns[low].first_item[Pass::kOver];
+      while (high - low > 1) {
+        const int64_t middle = (low + high) / 2;
+        (turns[middle].first_item[Pass::kOver] <= number ? low : high) = middle;
+      }
+      number -= turns[low].first_item[Pass::kOver];
+    }
+    Pass::template run<Real>(Item{context, kind, turns[low].tensor, number});
+  }
+}
+
+// A step in two halves. `launch(Pass{}, run)` runs the pass on those tensors, and finishes before
+// the next. The first half needs all tensors.
+template <class Launch>
+void decide_step(const Plan& plan, Launch launch) {
+  const Request& request = plan.request;
+  if (request.first_stage == kMeasure && request.measure) {
+    for (const Run& run : plan.runs) {
+      launch(MeasureGradients{}, run);
+      launch(FoldChunks<kGradSquares, 1>{}, run);
+    }
+    launch(TotalClipGroups{}, Run{});
+  }
+  if (request.first_stage <= kCount && kCount <= request.last_stage) launch(Decide{}, Run{});
+}
+
+template <class Rule, class Launch>
+void run_rule(const Request& request, const Run& run, Launch launch) {
+  constexpr Needs kNeeds = Rule::kDeclaration.needs;
+  auto wanted = [&](Stage stage) {
+    return request.first_stage <= stage && stage <= request.last_stage;
+  };
+  if (wanted(kCount) && (run.kind.caution || kNeeds == kBlockMeans)) {
+    launch(Prepare<Rule, kCount>{}, run);
+    if (run.kind.caution) {
+      launch(CountAgreeing<Rule>{}, run);
+      launch(FoldChunks<kAgreeing, 1>{}, run);
+    }
+    if constexpr (kNeeds == kBlockMeans) {
+      launch(SumLines<Rule>{}, run);
+      launch(FoldLines{}, run);
+    }
+  }
+  if constexpr (kNeeds == kLayerNorms) {
+    if (wanted(kNorm) && run.kind.adapt) {
+      launch(Prepare<Rule, kNorm>{}, run);
+      launch(MeasureLayers<Rule>{}, run);
+      launch(FoldChunks<kWeightSquares, 2>{}, run);
+    }
+  }
+  if (!wanted(kApply)) return;
+  launch(Prepare<Rule, kApply>{}, run);
+  if constexpr (kNeeds == kBlockMeans) launch(AdvanceBlocks<Rule>{}, run);
+  if constexpr (kNeeds != kLayerNorms) {
+    launch(Apply<Rule>{}, run);
+  } else if (run.kind.stores_early) {
+    launch(ApplyStored<Rule>{}, run);
+  } else {
+    launch(Apply<typename Rule::Elementwise>{}, run);
+  }
+}
+
+// The second half may be taken for a few tensors at a time.
+template <class Launch>
+void take_step(const Plan& plan, const Run& run, Launch launch) {
+  with_rule(run.kind.rule, [&](auto rule) { run_rule<decltype(rule)>(plan.request, run, launch); });
+}
+
+}  // namespace
+}  // namespace optext
