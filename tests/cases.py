@@ -108,6 +108,7 @@ CASES = [
         Options(moment_format="int8", master_format="split24"),
     ),
     Case("partitions", PARTITIONS, rules=("mini",)),
+    Case("tall", (Tensor((1600, 531), "row"),), rules=("mini",)),  # the CPU takes it in bands
     Case("partitions-options", PARTITIONS, Options(amsgrad=True, **EVERYTHING), ("mini",)),
     Case("dtype-pairs", PAIRS, Options(clip=("norm", 3.0))),
     Case("dtype-pairs-options", PAIRS, Options(**EVERYTHING)),

@@ -78,7 +78,6 @@ struct SumLines {
         at.index += row * width;
         OPTEXT_UNROLL_BY(4)
         for (int64_t i = 0; i < height; ++i, at.index += spread * width) {
-          tensor.prefetch_gradient(at.index + kFarAhead / kRowsAtOnce);
           auto g = tensor.gradient(at, s);
           sum = each(at, [&](int k) OPTEXT_LAMBDA { return sum[k] + g[k] * g[k]; });
         }

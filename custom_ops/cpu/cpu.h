@@ -18,10 +18,10 @@ bool use_instruction_set(const std::string& name);
 int thread_count();
 void set_thread_count(int count);
 
-// Calls task(context, i) for each i in [0, size). Each thread has its own share and helps the
+// Calls task(context, i) for each i in [begin, end). Each thread has its own share and helps the
 // others when that is done. `backwards` starts a share at the end that the last pass left in cache.
 using Task = void (*)(const Context&, int64_t);
-void parallel_for(Task task, const Context& context, int64_t size, bool backwards,
+void parallel_for(Task task, const Context& context, int64_t begin, int64_t end, bool backwards,
                   int64_t min_share);
 
 void run_baseline(const Plan& plan);

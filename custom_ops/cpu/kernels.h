@@ -65,30 +65,59 @@ constexpr bool kComesLast<Apply<Rule>> = true;
 template <class Rule>
 constexpr bool kComesLast<ApplyStored<Rule>> = true;
 
+// How many of a pass's items the first `rows` of a tensor with a block for each row take. The sums
+// may run ahead of those rows, and the update must stay behind.
+int64_t items_in_rows(Domain domain, const LinePlan& p, int64_t rows) {
+  if (domain == kLineTiles) return ceil_div(rows * p.segments, p.pieces_per_tile);
+  if (domain == kBlockTiles) return rows / kBlockTile;
+  return domain == kChunks ? rows * p.length / kChunk : rows > 0;
+}
+
 struct Launcher {
   template <class Pass>
   void operator()(Pass, const Run& run) const {
     Context context = plan.context(plan.jobs.data(), plan.turns.data());
     context.run = run;
+    int64_t begin = 0, end = plan.items(Pass::kOver, run);
+    if (band_of) begin = items_in_rows(Pass::kOver, *band_of, top);
+    if (band_of && bottom < band_of->count) end = items_in_rows(Pass::kOver, *band_of, bottom);
     // Waking a thread pays only for enough work.
     const bool tiny = Pass::kOver == kOnce || plan.items(kChunks, run) < 2;
     const int64_t min_share = Pass::kOver == kTensors ? 256 : tiny ? INT64_MAX : 1;
-    cpu::parallel_for(code_for<Tasks, Pass>(run.kind), context, plan.items(Pass::kOver, run),
-                      kComesLast<Pass>, min_share);
+    cpu::parallel_for(code_for<Tasks, Pass>(run.kind), context, begin, end, kComesLast<Pass>,
+                      min_share);
   }
 
   const Plan& plan;
+  const LinePlan* band_of = nullptr;  // if set, only the rows [top, bottom) of this one tensor
+  int64_t top = 0, bottom = 0;
 };
+
+// An embedding is far larger than the cache, but its rows do not depend on each other.
+void run_wave(const Plan& plan, const Run& wave) {
+  const Job& job = plan.jobs[plan.turns[wave.first].tensor];
+  const LinePlan& p = job.lines;
+  const bool row_by_row = p.count > 0 && !job.settings.by_column && p.blocks == p.count;
+  if (wave.last > wave.first + 1 || !row_by_row || wave.kind.caution) {
+    return take_step(plan, wave, Launcher{plan});
+  }
+  const int64_t height = round_up(ceil_div(kWaveSize, p.length), 2 * kBlockTile);
+  for (int64_t top = 0; top < p.count; top += height) {
+    take_step(plan, wave, Launcher{plan, &p, top, top + height});
+  }
+}
 
 void run_waves(const Plan& plan) {
   decide_step(plan, Launcher{plan});
   for (const Run& run : plan.runs) {
     const bool two_passes = declaration_of(run.kind.rule)->needs != kNothing || run.kind.caution;
+    auto size_at = [&](int64_t turn) { return plan.jobs[plan.turns[turn].tensor].size; };
     for (Run wave{run.kind, run.first, run.first}; wave.last < run.last; wave.first = wave.last) {
-      for (int64_t size = 0; wave.last < run.last && (!two_passes || size < kWaveSize);) {
-        size += plan.jobs[plan.turns[wave.last++].tensor].size;
+      int64_t size = size_at(wave.last++);
+      while (wave.last < run.last && (!two_passes || (size += size_at(wave.last)) <= kWaveSize)) {
+        ++wave.last;
       }
-      take_step(plan, wave, Launcher{plan});
+      run_wave(plan, wave);
     }
   }
 }

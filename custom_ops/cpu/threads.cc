@@ -131,13 +131,14 @@ std::atomic<int> threads{1};
 int thread_count() { return threads; }
 void set_thread_count(int count) { threads = count; }
 
-void parallel_for(Task task, const Context& context, int64_t size, bool backwards,
+void parallel_for(Task task, const Context& context, int64_t begin, int64_t end, bool backwards,
                   int64_t min_share) {
+  const int64_t size = end - begin;
   if (size == 0) return;
   const int64_t count = std::clamp<int64_t>(size / min_share, 1, threads);
   Loop loop{task, context, backwards, std::vector<Share>(count)};
   for (int64_t i = 0; i < count; ++i) {
-    loop.shares[i].begin = size * i / count;
+    loop.shares[i].begin = begin + size * i / count;
     loop.shares[i].size = size * (i + 1) / count - size * i / count;
   }
   if (count == 1) return loop.work(0);
