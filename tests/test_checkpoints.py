@@ -512,7 +512,7 @@ def released_run(cls):
 @pytest.mark.parametrize("rule", CLASSES)
 def test_format_version_1_opens_whole(rule):
     model, optimizer = released_run(CLASSES[rule])
-    saved = paddle.load(str(FIXTURES / f"v1-{rule}.pdopt"), return_numpy=True)
+    saved = paddle.load(str(FIXTURES / f"0.1.0/{rule}.pdopt"), return_numpy=True)
     model.set_state_dict(saved["weights"])
     optimizer.set_state_dict(saved["optimizer"])
     cases.assert_same_bits(saved["state"], state_of(model, optimizer))
