@@ -8,6 +8,7 @@ PADDLE_OPT_EXT_WERROR       1 makes compiler warnings errors
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ from cuda_toolkit import Nvcc, build_requirements, find_nvcc
 ROOT = Path("custom_ops")
 SOURCES = [*sorted(ROOT.glob("cpu/*.cc")), *sorted(ROOT.glob("core/*.cc"))]
 SOURCES += [ROOT / "bindings/entry.cc", ROOT / "bindings/extension.cc"]
+INTERFACE = hashlib.sha256((ROOT / "core/request.h").read_bytes()).hexdigest()
 OP_SOURCES = ["bindings/op.cc", "core/request.h"]
 
 # Without contraction into FMA, every instruction set and CUDA round alike.
@@ -87,7 +89,10 @@ setup(
         Extension(
             "paddle_opt_ext._kernels",
             [str(source) for source in SOURCES],
-            define_macros=[("Py_LIMITED_API", "0x03090000")],
+            define_macros=[
+                ("Py_LIMITED_API", "0x03090000"),
+                ("OPTEXT_INTERFACE", f'"{INTERFACE}"'),
+            ],
             extra_link_args=["-pthread"],
             language="c++",
             py_limited_api=True,

@@ -50,6 +50,9 @@ ROWS = {
     ),
     "Adam-mini": Row(24, "mini"),
     "Lamb": Row(40, "lamb", peers=(("timm.optim", "Lamb", {}),)),
+    "Momentum": Row(
+        20, "momentum", peers=(("torch.optim", "SGD", {"momentum": 0.9, "fused": True}),)
+    ),
     "bfloat16 moments, split32": Row(18, "adamw", BF16, SPLIT32),
     "int8, split24": Row(12.25, "adamw", BF16, SPLIT24, EIGHT_BITS),
     "the same, float32 gradients": Row(14.25, "adamw", "bfloat16 float32", SPLIT24),

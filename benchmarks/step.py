@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import json
 import statistics
 import subprocess
@@ -14,8 +15,9 @@ import paddle
 import torch
 from workloads import SWEEP, WORKLOADS
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
 
+TORCH_ADAM, TORCH_SGD = "torch fused Adam", "torch fused SGD"
 TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
 
 
@@ -63,8 +65,33 @@ def stock_steps(data):
         "stock AdamW": stock.AdamW(parameters=params).step,
         "stock AdamW, clip": stock.AdamW(parameters=params, grad_clip=clip()).step,
         "stock Lamb": stock.Lamb(parameters=params).step,
-        "stock Adam, multi-tensor": stock.Adam(parameters=params, use_multi_tensor=True).step,
     }
+
+
+def coupled_steps(data):
+    """With an L2 term, as the suites use them."""
+    named, params, decay = paddle_parameters(data), torch_parameters(data), {"weight_decay": 1e-4}
+    multi = {"parameters": [param for _, param in named], "use_multi_tensor": True, **decay}
+    return {
+        TORCH_ADAM: torch.optim.Adam(params, fused=True, **decay).step,
+        "Adam": Adam(parameters=named, **decay).step,
+        "stock Adam, multi-tensor": paddle.optimizer.Adam(**multi).step,
+        TORCH_SGD: torch.optim.SGD(params, momentum=0.9, fused=True, **decay).step,
+        "Momentum": Momentum(parameters=named, **decay).step,
+        "stock Momentum, multi-tensor": paddle.optimizer.Momentum(**multi).step,
+    }
+
+
+def yardstick_of(name):
+    if name in (TORCH_ADAM, "Adam", "stock Adam, multi-tensor"):
+        return TORCH_ADAM
+    return (
+        TORCH_SGD
+        if name == TORCH_SGD or "Momentum" in name
+        else TORCH_CLIP
+        if "clip" in name
+        else TORCH
+    )
 
 
 def half_steps(data):
@@ -88,10 +115,11 @@ def measure(shapes, heats, seconds):
     data = random_data(shapes)
     yardsticks, rows = torch_steps(data), {}
     for heat in heats:
+        gc.collect()  # an optimizer refers to itself
         times = take_turns({**yardsticks, **heat(data)}, seconds)
         for name, each in times.items():
             low, median, high = statistics.quantiles(each, n=4)
-            yardstick = statistics.median(times[TORCH_CLIP if "clip" in name else TORCH])
+            yardstick = statistics.median(times[yardstick_of(name)])
             rows.setdefault(
                 name, {"ms": median, "spread": (high - low) / 2, "ratio": median / yardstick}
             )
@@ -110,7 +138,7 @@ def table(results):
 def chart(results, path):
     import matplotlib.pyplot as plt
 
-    _, axes = plt.subplots(1, 2, figsize=(10, 4.6), sharey=True, layout="constrained")
+    _, axes = plt.subplots(1, 2, figsize=(10, 6), sharey=True, layout="constrained")
     for axis, (workload, rows) in zip(axes, results.items()):
         others = ("torch", "stock", FLOOR)
         colors = ["#aaaaaa" if name.startswith(others) else "#2166ac" for name in rows]
@@ -124,7 +152,7 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two workloads, no stock Paddle")
+    parser.add_argument("--quick", action="store_true", help="two workloads, no stock AdamW")
     parser.add_argument("--seconds", type=float, default=6, help="for each heat, at least")
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     parser.add_argument("--json", type=Path, help="a file for the figures")
@@ -133,7 +161,7 @@ def main():
     def ours(data):
         return {FLOOR: floor(data), **float32_steps(data)}
 
-    heats = [ours, half_steps] + ([] if arguments.quick else [stock_steps])
+    heats = [ours, half_steps, coupled_steps] + ([] if arguments.quick else [stock_steps])
     workloads = list(WORKLOADS.items())[: 2 if arguments.quick else None]
     print(f"{THREADS} threads. Median ms ± half the interquartile range (ratio to torch).\n")
     results = {name: measure(shapes, heats, arguments.seconds) for name, shapes in workloads}

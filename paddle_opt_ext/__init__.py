@@ -1,4 +1,4 @@
-"""Fused AdamW, Adam-mini and Lamb optimizers for PaddlePaddle."""
+"""Fused optimizers for PaddlePaddle."""
 
 import importlib.util as _importlib_util
 
@@ -9,27 +9,31 @@ if _importlib_util.find_spec("paddle") is None:
     )
 
 from . import functional
+from .adam import Adam
 from .adamw import AdamWCustom
 from .adamw_mini import AdamWMini
 from .align import _patch_grads_for_step, patch_grads_for_step
 from .amp import GradScaler
 from .callbacks import OptimizerLogger
 from .checkpoint.load import LoadReport
+from .engine.report import StepReport
 from .groups import decay_groups, layerwise_groups
+from .integrations.trainer import use_in_trainer
 from .lamb import Lamb
+from .momentum import Momentum
 from .quantization import PerChannelInt8, QuantizedWeight, WeightCodec
-from .report import StepReport
 from .threads import get_num_threads, set_num_threads
-from .trainer import use_in_trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adam",
     "AdamWCustom",
     "AdamWMini",
     "GradScaler",
     "Lamb",
     "LoadReport",
+    "Momentum",
     "OptimizerLogger",
     "PerChannelInt8",
     "QuantizedWeight",

@@ -8,8 +8,9 @@ import warnings
 
 import paddle
 
-from . import __version__, backends, compat, get_num_threads, self_check
+from . import __version__, backends, get_num_threads, self_check
 from .backends import native, op_library
+from .paddle_api import compat
 
 
 def info() -> str:

@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import fields
+from typing import Any, Literal, cast
 
-from . import options
-from .adamw import AdamWFamily
-from .batch import Rule
-from .blocks import Blocks
-from .distributed.shards import Shard
-from .parameters import Slot
-from .partition import KINDS, KINDS_WITH_HEADS, Clues, blocks_of, choose_kind, read_model
+import paddle
+from paddle import Tensor
+
+from . import checks
+from .arguments import GradClip, Number, Parameters, Rate, documented
+from .backends import BackendName
+from .engine.options import MasterFormat, MomentFormat
+from .engine.parameters import Slot
+from .optimizer import FusedOptimizer
+from .rules.adam_mini import AdamMini
+from .rules.partition import KINDS_WITH_HEADS, read_model
 
 
-class AdamWMini(AdamWFamily):
+@documented
+class AdamWMini(FusedOptimizer):
     """Adam-mini (Zhang et al., arXiv 2406.16793): AdamW with one second moment for each block.
 
         m ← β₁m + (1−β₁)g        v ← β₂v + (1−β₂)·mean(g² over the block)
@@ -26,7 +32,8 @@ class AdamWMini(AdamWFamily):
     neuron of any other layer: see docs/adam-mini.md. `from_model` finds them itself.
 
     Args:
-        n_heads, n_kv_heads: The head counts. Queries and keys are found by structured name.
+        n_heads: The number of query heads. Queries and keys are found by structured name.
+        n_kv_heads: The number of key heads, if it differs.
         partition: "auto"; "tensor" for one block in each tensor, as in PaddleNLP; or a function
             of (name, parameter) that returns a kind of partition, or None for the automatic one.
 
@@ -38,55 +45,80 @@ class AdamWMini(AdamWFamily):
         >>> table = optimizer.partition_summary()
     """
 
-    _rule = Rule.ADAM_MINI
-    _model_clues: Mapping[str, Clues] = {}
-    _model_names: Mapping[str, str] = {}
-
     def __init__(
         self,
-        *arguments: Any,
+        learning_rate: Rate = 0.001,
+        beta1: Number = 0.9,
+        beta2: Number = 0.999,
+        epsilon: Number = 1e-8,
+        parameters: Parameters = None,
+        weight_decay: Number | None = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: GradClip = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        maximize: bool = False,
+        caution: bool = False,
+        corrected_weight_decay: bool = False,
+        max_learning_rate: float | None = None,
+        skip_nonfinite: bool = False,
+        backend: BackendName = "auto",
+        capturable: bool = False,
+        moment_format: MomentFormat = "float32",
+        master_format: MasterFormat = "float32",
+        rounding_seed: int = 0,
         n_heads: int | None = None,
         n_kv_heads: int | None = None,
-        partition: str | Callable[[str, Any], str | None] = "auto",
-        **keywords: Any,
+        partition: Literal["auto", "tensor"] | Callable[[str, Tensor], str | None] = "auto",
     ) -> None:
-        super().__init__(*arguments, **keywords)
-        self._heads = {
-            key: options.whole_number(key, count, low=1)
-            for key, count in (("n_heads", n_heads), ("n_kv_heads", n_kv_heads))
-            if count is not None
-        }
+        arguments = dict(locals())
+        for key in ("n_heads", "n_kv_heads"):
+            if arguments[key] is not None:
+                arguments[key] = checks.whole_number(key, arguments[key], low=1)
         if n_kv_heads and (not n_heads or n_heads % n_kv_heads):
             raise ValueError(f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})")
         if not callable(partition):
-            options.choice("partition", partition, ("auto", "tensor"))
-        self._partition = partition
-        self._kinds: dict[str, str] = {}
-        for slot in self._registry.slots:
-            slot.structured_name = slot.structured_name or self._model_names.get(slot.name)
-        # Fleet may be set up later, and only then is a split weight's whole shape known.
-        for slot in self._registry.slots:
+            checks.choice("partition", partition, ("auto", "tensor"))
+        model = self.__dict__.pop("model", paddle.nn.Layer())
+        layers = {name: tuple(layer) for name, layer in read_model(model).items()}
+        super().__init__({**arguments, "layers": layers, "kinds": {}})
+
+        engine, names = self._engine, {p.name: name for name, p in model.named_parameters()}
+        kinds = set()
+        for slot in engine.registry.slots:
+            slot.structured_name = slot.structured_name or names.get(slot.name)
+            # Fleet may be set up later, and only then is a split weight's whole shape known.
+            kinds.add(self._rule.kind_of(slot))
             if not getattr(slot.param, "is_distributed", False):
                 self._describe(slot)
-            self._kind(slot)
-        if n_heads and self._kinds and set(self._kinds.values()).isdisjoint(KINDS_WITH_HEADS):
+        if n_heads and kinds and kinds.isdisjoint(KINDS_WITH_HEADS):
             warnings.warn(
                 "n_heads has no effect, since no query or key weight was found by name. Pass "
                 "model.named_parameters() or a partition function; see partition_summary().",
                 stacklevel=2,
             )
 
-    __init__.__signature__ = options.forwarding_signature(__init__, AdamWFamily.__init__)  # type: ignore[attr-defined]
+    @staticmethod
+    def _make_rule(arguments: Mapping[str, Any]) -> AdamMini:
+        return AdamMini(**{field.name: arguments[field.name] for field in fields(AdamMini)})
+
+    @property
+    def _rule(self) -> AdamMini:
+        return cast(AdamMini, self._engine.config.rule)
 
     @classmethod
-    def from_model(cls, model: Any, *arguments: Any, **keywords: Any) -> AdamWMini:
+    def from_model(cls, model: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> AdamWMini:
         """Reads names, layer types and head counts from `model`; the rest is as in the constructor.
 
         `parameters` defaults to all of the model's, and may be some of them, or groups.
         """
         optimizer = cls.__new__(cls)
-        optimizer._model_clues = read_model(model)
-        optimizer._model_names = {param.name: name for name, param in model.named_parameters()}
+        optimizer.model = model  # until the constructor has read it
         if len(arguments) < 5:
             keywords.setdefault("parameters", model.parameters())
         cls.__init__(optimizer, *arguments, **keywords)
@@ -94,41 +126,17 @@ class AdamWMini(AdamWFamily):
 
     def partition_summary(self) -> str:
         """A table of each parameter's partition and number of blocks."""
-        rows = [
-            ("parameter", "shape", "partition", "blocks"),
-            *map(self._describe, self._registry.slots),
-        ]
+        header = ("parameter", "shape", "partition", "blocks")
+        rows = [header, *map(self._describe, self._engine.registry.slots)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def _describe(self, slot: Slot) -> tuple[str, str, str, str]:
-        shard = self._planner.inspect(slot)
+        self._engine.inspect(slot)
+        rule, shape = self._rule, slot.piece.shape
         try:
-            blocks = self._blocks(slot, shard)
+            _, blocks = rule.for_parameter(slot, shape)
         except ValueError as error:
             raise ValueError(f"parameter {slot.label}: {error}") from None
-        number = blocks.number if blocks else math.prod(shard.shape)
-        return slot.structured_name or slot.name, str(shard.shape), self._kind(slot), str(number)
-
-    def _clues(self, slot: Slot) -> Clues:
-        clues = self._model_clues.get(slot.name, Clues())
-        n_heads = self._heads.get("n_heads", clues.n_heads)
-        of_model = clues.n_kv_heads if n_heads == clues.n_heads else None
-        return clues._replace(n_heads=n_heads, n_kv_heads=self._heads.get("n_kv_heads", of_model))
-
-    def _kind(self, slot: Slot) -> str:
-        if slot.name not in self._kinds:
-            kind: str | None = "tensor" if self._partition == "tensor" else None
-            if callable(self._partition):
-                kind = self._partition(slot.structured_name or slot.name, slot.param)
-            if kind in (None, "auto"):
-                shape = list(slot.param.shape)
-                kind = choose_kind(slot.name, slot.structured_name, shape, self._clues(slot))
-            self._kinds[slot.name] = options.choice(f"the partition of {slot.label}", kind, KINDS)
-        return self._kinds[slot.name]
-
-    def _blocks(self, slot: Slot, shard: Shard) -> Blocks | None:
-        blocks = blocks_of(self._kind(slot), shard.shape, self._clues(slot))
-        if blocks and blocks.lines > 1 and not shard.axis_known:
-            raise ValueError("it is_distributed, and needs the attribute split_axis for its blocks")
-        return blocks
+        number = blocks.number if blocks else math.prod(shape)
+        return slot.structured_name or slot.name, str(shape), rule.kind_of(slot), str(number)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 
-from . import compat
-from .distributed import shards, wrappers
+from .distributed import dist_tensors
+from .paddle_api import compat
+from .paddle_api.optimizers import AnyOptimizer, parameters_of
 
 
 def patch_grads_for_step(amp_master_grad: bool = False) -> Callable[[Any], Any]:
@@ -53,7 +55,7 @@ def patch_grads_for_step(amp_master_grad: bool = False) -> Callable[[Any], Any]:
                 _fill(self, amp_master_grad)
             return step(self, *arguments, **keywords)
 
-        vars(patched_step)["amp_master_grad"] = amp_master_grad
+        vars(patched_step)["fill_gradients"] = lambda optimizer: _fill(optimizer, amp_master_grad)
         return patched_step
 
     return decorator
@@ -62,14 +64,9 @@ def patch_grads_for_step(amp_master_grad: bool = False) -> Callable[[Any], Any]:
 _patch_grads_for_step = patch_grads_for_step
 
 
-def fill_as_step_would(step: Any, optimizer: Any) -> list[Any]:
-    """If `step` is a patched one, fills in the gradients and returns the parameters it filled."""
-    amp_master_grad = getattr(step, "amp_master_grad", None)
-    return [] if amp_master_grad is None else _fill(optimizer, amp_master_grad)
-
-
-def _fill(optimizer: Any, amp_master_grad: bool) -> list[Any]:
-    params = [param for param in wrappers.parameters_of(optimizer) if not param.stop_gradient]
+def _fill(optimizer: AnyOptimizer, amp_master_grad: bool) -> list[Tensor]:
+    """Returns the parameters that it filled."""
+    params = [param for param in parameters_of(optimizer) if not param.stop_gradient]
     grads = compat.gradients_of(params)
     summed_axes, filled = _axes_to_sum(params, grads), []
     for param, grad in zip(params, grads):
@@ -84,14 +81,14 @@ def _fill(optimizer: Any, amp_master_grad: bool) -> list[Any]:
         if param.is_dist():
             pairs = zip(param.placements, summed_axes[id(param)])
             placements = [dist.Partial() if summed else own for own, summed in pairs]
-            zeros = shards.placed(zeros, param.process_mesh, placements)
+            zeros = dist_tensors.placed(zeros, param.process_mesh, placements)
         with paddle.no_grad():
             setattr(param, "main_grad" if is_main else "grad", zeros)
         filled.append(param)
     return filled
 
 
-def _axes_to_sum(params: list[Any], grads: list[Any]) -> dict[int, Any]:
+def _axes_to_sum(params: list[Tensor], grads: list[Tensor | None]) -> dict[int, np.ndarray]:
     """For each DistTensor, the mesh axes on which some rank holds a partial gradient.
 
     Those ranks will wait for a sum, so there the zeros must be partial too.

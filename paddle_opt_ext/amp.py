@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import paddle
 
-from . import compat
-from .distributed import shards, wrappers
-from .optimizer import FusedOptimizer
+from .distributed import dist_tensors
+from .optimizer import engine_of, sees_raw_gradients
+from .paddle_api import compat
+from .paddle_api.optimizers import AnyOptimizer, parameters_of
 
 
 class GradScaler(paddle.amp.GradScaler):
@@ -19,28 +18,28 @@ class GradScaler(paddle.amp.GradScaler):
     their true values. Any other optimizer is handled as Paddle does, plus its `main_grad`.
     """
 
-    _scale: Any
-    _found_inf: Any
+    _scale: paddle.Tensor
+    _found_inf: paddle.Tensor | bool
 
-    def unscale_(self, optimizer: Any) -> None:
+    def unscale_(self, optimizer: AnyOptimizer) -> None:
         if not self._enable:
             return
         paddle.amp.GradScaler._unscale(self, optimizer)
-        found = (getattr(param, "main_grad", None) for param in wrappers.parameters_of(optimizer))
-        grads = [shards.local(grad) for grad in found if grad is not None]
+        found = (getattr(param, "main_grad", None) for param in parameters_of(optimizer))
+        grads = [dist_tensors.local(grad) for grad in found if grad is not None]
         if grads := [grad for grad in grads if grad._is_initialized()]:
             self._found_inf = self._found_inf | compat.unscale_in_place(grads, self._scale)
-        if isinstance(inner := wrappers.innermost(optimizer), FusedOptimizer):
+        if engine := engine_of(optimizer):
             # Ranks may disagree about an overflow until the step has compared notes.
-            inner._check_for_scaler(paddle.ones_like(self._scale))
+            engine.loss_scale = paddle.ones_like(self._scale)
 
-    def _unscale(self, optimizer: Any) -> None:
-        inner = wrappers.innermost(optimizer)
-        if not (isinstance(inner, FusedOptimizer) and inner._sees_raw_gradients()):
+    def _unscale(self, optimizer: AnyOptimizer) -> None:
+        engine = engine_of(optimizer)
+        if not (engine and sees_raw_gradients(optimizer)):
             self.unscale_(optimizer)
         elif self._enable:
             self._found_inf = False
-            inner._check_for_scaler(self._scale)
+            engine.loss_scale = self._scale  # the step answers in the variable `found_inf`
 
     def _update(self) -> None:
         # Paddle prints float(scale), which NumPy 2.4 allows only without an axis.

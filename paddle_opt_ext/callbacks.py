@@ -8,9 +8,8 @@ from typing import Any
 
 import paddle
 
-from . import options
-from .distributed import wrappers
-from .optimizer import FusedOptimizer
+from . import checks
+from .optimizer import engine_of
 
 
 class OptimizerLogger(paddle.callbacks.Callback):
@@ -24,23 +23,21 @@ class OptimizerLogger(paddle.callbacks.Callback):
         self, log_freq: int = 10, write: Callable[[dict[str, Any]], None] | None = None
     ) -> None:
         super().__init__()
-        self.log_freq = options.whole_number("log_freq", log_freq, low=1)
-        self.write = options.function("write", write) or _print
+        self.log_freq = checks.whole_number("log_freq", log_freq, low=1)
+        self.write = checks.function("write", write) or _print
         self.history: list[dict[str, Any]] = []
         self.steps = self.skipped_steps = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._optimizer = wrappers.innermost(self.model._optimizer)
-        if not isinstance(self._optimizer, FusedOptimizer):
-            raise TypeError("OptimizerLogger needs AdamWCustom, AdamWMini or Lamb")
-        self._seen = self._optimizer._stepper.steps
+        if (engine := engine_of(self.model._optimizer)) is None:
+            raise TypeError("OptimizerLogger needs an optimizer of paddle_opt_ext")
+        self._watched, self._seen = engine, engine.steps
 
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
         # With gradient accumulation, most batches take no step.
-        seen, self._seen = self._seen, self._optimizer._stepper.steps
-        if seen == self._seen:
+        seen, self._seen = self._seen, self._watched.steps
+        if seen == self._seen or (report := self._watched.report()) is None:
             return
-        report = self._optimizer.last_step
         self.steps += 1
         self.skipped_steps += report.skipped
         if self.steps % self.log_freq == 0:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import options
+from paddle.nn import Layer
+
+from . import checks
 
 
-def decay_groups(model: Any, exempt: Sequence[str] = ()) -> list[dict[str, Any]]:
+def decay_groups(model: Layer, exempt: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Two groups: the matrices, with the optimizer's decay, and biases and norms, with none.
 
     A parameter is exempt if it has fewer than two axes, belongs to a norm layer, or has one of the
@@ -36,7 +38,7 @@ def decay_groups(model: Any, exempt: Sequence[str] = ()) -> list[dict[str, Any]]
 
 
 def layerwise_groups(
-    model: Any, layers: Sequence[Any], rate_decay: float, exempt: Sequence[str] = ()
+    model: Layer, layers: Sequence[Layer], rate_decay: float, exempt: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
     """`decay_groups`, with a rate that shrinks by `rate_decay` for each layer below the top.
 
@@ -44,7 +46,7 @@ def layerwise_groups(
     get the full rate, the last layer gets `rate_decay` times that, and so on down. A parameter
     that two layers share counts as the lower one's.
     """
-    rate_decay, layers = options.number("rate_decay", rate_decay), list(layers)
+    rate_decay, layers = checks.number("rate_decay", rate_decay), list(layers)
     own = {id(param) for param in model.parameters()}
     depth: dict[int, int] = {}
     for index, layer in enumerate(layers):

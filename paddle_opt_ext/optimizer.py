@@ -1,139 +1,137 @@
-"""The base of the three optimizers: its options, its public methods and its ways in."""
+"""The base of the optimizers: it owns the engine, and takes the calls of users and of Paddle."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import paddle
+from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from . import backends, compat, options, static
-from .batch import FLOAT_DTYPES, Rule
-from .blocks import Blocks
+from . import backends, checks, old_pickles
 from .checkpoint import load, save, sharded
-from .distributed import wrappers
-from .distributed.hooks import PassHooks
-from .distributed.shards import Shard
-from .gradients import ParamsGrads, unzip
-from .parameters import Registry, Slot, as_groups, read_group
-from .planner import Options, Planner
-from .quantization import QuantizedWeight
-from .report import StepReport
-from .state import StateStore
-from .stepper import Stepper
+from .engine import options, static
+from .engine.gradients import ParamsGrads, unzip, with_gradients
+from .engine.parameters import Registry, as_groups, read_group
+from .engine.report import StepReport
+from .engine.state import Filing, StateStore
+from .engine.step import Engine
+from .hooks import PassHooks
+from .paddle_api import compat, optimizers
+from .rules.base import Group, Rule
+
+_NOT_PICKLED = ("_engine", "_resolver", "_pending_loads", "helper", "_learning_rate_map")
 
 
 class FusedOptimizer(PassHooks):
-    """A subclass names its `_rule` and says in `_treatment` how a parameter decays and adapts."""
+    """A subclass spells out its arguments, passes them on, and makes its rule from them."""
 
-    _rule: ClassVar[Rule]
-    _decay_key: ClassVar[str] = "weight_decay"
-    _quantized: Mapping[str, QuantizedWeight] = {}
-    _offload = False
+    _learning_rate: float | LRScheduler
 
-    def __init__(
-        self,
-        learning_rate: Any,
-        parameters: Any,
-        hyperparameters: dict[str, Any],
-        *,
-        multi_precision: bool,
-        name: str | None,
-        skip_nonfinite: bool,
-        backend: str,
-        capturable: bool,
-        rounding_seed: int,
-    ) -> None:
-        """`hyperparameters` are those that a group may override."""
-        if not isinstance(learning_rate, LRScheduler):
-            learning_rate = options.number("learning_rate", learning_rate)
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are the `locals()` of the subclass's constructor."""
+        arguments = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+        rate, name, parameters = map(arguments.pop, ("learning_rate", "name", "parameters"))
+        if not isinstance(rate, LRScheduler):
+            rate = checks.number("learning_rate", rate)
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string or None, not {type(name).__name__}")
-        super().__init__(learning_rate=learning_rate, parameters=[], name=name)
-        self._accumulators: dict[str, dict[str, Any]] = defaultdict(dict)  # Paddle's won't pickle
-        self._first_rate = learning_rate
-        self._multi_precision = options.flag("multi_precision", multi_precision)
-        self._skip_nonfinite = options.flag("skip_nonfinite", skip_nonfinite)
-        self._backend = options.choice("backend", backend, backends.NAMES)
-        self._capturable = options.flag("capturable", capturable)
-        self._rounding_seed = options.whole_number("rounding_seed", rounding_seed, 0, 2**31 - 1)
-        # Under Paddle's attribute names, which callbacks and wrappers assign to.
-        self._attributes = {key: f"_{key}" for key in hyperparameters} | {"grad_clip": "_clip"}
-        for key, value in hyperparameters.items():
-            checked = options.CHECKERS[key](key, value)
-            setattr(self, self._attributes[key], value if hasattr(value, "place") else checked)
-
-        self._registry = Registry()
-        self._planner = Planner(self)
-        self._store = StateStore(self)
-        self._stepper = Stepper(self)
+        super().__init__(learning_rate=rate, parameters=[], name=name)
+        self._accumulators: dict[str, Filing] = defaultdict(dict)  # Paddle's won't pickle
+        self._first_rate = rate
+        self._multi_precision = checks.flag("multi_precision", arguments.pop("multi_precision"))
+        if checks.flag("use_lowprecision_moment", arguments.get("use_lowprecision_moment", False)):
+            if arguments["moment_format"] == "int8":
+                raise ValueError("use_lowprecision_moment=True means moment_format='bfloat16'")
+            if arguments["moment_format"] == "float32":
+                arguments["moment_format"] = "bfloat16"
+        rule = self._make_rule(arguments)
+        for key, check in options.options_of(rule).items():
+            value = arguments.pop(key)
+            plain = check(key, value)
+            setattr(self, _attribute(key), value if isinstance(value, Tensor) else plain)
+        self._arguments = arguments  # the rest, which never change
         self._queue = []
-        self._lent: list[sharded.Loan] = []
-        self._read_parameters(parameters)
-        self._check_combinations(self._planner.group_options())
-        if backend in ("native", "op"):
-            backends.choose(backend, [])
 
-    def _read_parameters(self, parameters: Any) -> None:
+        registry = Registry()
+        self._read_parameters(parameters, registry, rule)
+        self._start_engine(registry, rule)
+        options.check_combinations(self._resolve_groups())
+        if arguments["backend"] in ("native", "op"):
+            backends.choose(arguments["backend"], [])
+
+    @staticmethod
+    def _make_rule(arguments: Mapping[str, Any]) -> Rule:
+        raise NotImplementedError
+
+    @staticmethod
+    def _own_config(arguments: Mapping[str, Any], params: dict[str, Tensor]) -> dict[str, Any]:
+        """The fields of Config that only this class sets. `params` are by generated name."""
+        return {}
+
+    def _start_engine(self, registry: Registry, rule: Rule) -> None:
+        shared = ("backend", "skip_nonfinite", "capturable", "rounding_seed")
+        own = self._own_config(self._arguments, {slot.name: slot.param for slot in registry.slots})
+        config = options.Config(rule, **{key: self._arguments[key] for key in shared}, **own)
+        self._engine = Engine(config, registry, StateStore(config, self._filings, self._name))
+        self._resolver = options.GroupResolver(rule)
+        self._pending_loads: list[sharded.PendingLoad] = []
+
+    def _filings(self) -> tuple[dict[str, Filing], Filing]:
+        return self._accumulators, self._master_weights
+
+    def _read_parameters(self, parameters: Any, registry: Registry, rule: Rule) -> None:
         # Paddle keeps the groups in both lists. With this one flat, minimize() and the wrappers
         # that know no groups work, and each parameter still finds its group's options.
-        self._own_parameter_list: list[Any] = []
-        self._parameter_list: list[Any] | None = self._own_parameter_list
+        self._own_parameter_list: list[Tensor] = []
+        self._parameter_list: list[Tensor] | None = self._own_parameter_list
         self._groups: list[dict[str, Any]] = []
         self._group_sizes: list[int] = []
         if parameters is None and not paddle.in_dynamic_mode():
             self._parameter_list = self._param_groups = None
-            self._register({"params": []}, fill_in=False)
-            return
+            return self._register({"params": []}, registry, rule, fill_in=False)
         groups, grouped = as_groups([] if parameters is None else parameters)
         self._param_groups = self._groups if grouped else self._parameter_list
         for group in groups:
-            self._register(group, fill_in=grouped)
+            self._register(group, registry, rule, fill_in=grouped)
         if not self._own_parameter_list:
             raise ValueError("parameters is empty: there is nothing to optimize")
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._register(read_group(param_group), fill_in=True)
+        engine = self._engine
+        self._register(read_group(param_group), engine.registry, engine.config.rule, fill_in=True)
 
-    def _register(self, group: dict[str, Any], fill_in: bool) -> None:
-        if "weight_decay" in group and self._decay_key not in group:
-            group[self._decay_key] = group.pop("weight_decay")
-        options.check_group_keys(group, self._attributes)
-        for key in group.keys() & options.CHECKERS.keys():
-            options.CHECKERS[key](f"a group's {key}", group[key])
-        options.number("a group's learning_rate (a multiplier)", group.get("learning_rate", 1))
+    def _register(
+        self, group: dict[str, Any], registry: Registry, rule: Rule, fill_in: bool
+    ) -> None:
+        if "weight_decay" in group and rule.decay_option not in group:
+            group[rule.decay_option] = group.pop("weight_decay")
+        options.check_group(group, rule)
         if group.get("grad_clip", self._clip) is self._clip:
             group.pop("grad_clip", None)  # so that it follows when fleet replaces the optimizer's
-        for key in ("beta1", "beta2", "epsilon", self._decay_key) if fill_in else ():
-            group.setdefault(key, getattr(self, self._attributes[key]))  # as Paddle does
-        group["params"] = self._registry.add(group["params"], len(self._groups))
+        for key in ("beta1", "beta2", "epsilon", rule.decay_option) if fill_in else ():
+            if key in rule.options:
+                group.setdefault(key, getattr(self, _attribute(key)))  # as Paddle does
+        group["params"] = registry.add(group["params"], len(self._groups))
         self._groups.append(group)
         self._group_sizes.append(len(group["params"]))
         self._own_parameter_list += group["params"]
 
-    def _check_combinations(self, groups: list[Options]) -> None:
-        if not self._multi_precision and any(g.master_format != "float32" for g in groups):
-            raise ValueError("a master_format other than 'float32' needs multi_precision=True")
-        if self._capturable and self._backend == "composite":
-            raise ValueError("capturable=True needs the fused kernels, not backend='composite'")
-        corrects = any(group.corrected_weight_decay for group in groups)
-        if not corrects and any(group.max_learning_rate for group in groups):
-            raise ValueError("max_learning_rate has no effect without corrected_weight_decay=True")
-
-    # What a subclass defines.
-
-    def _treatment(self, slot: Slot, group: Options) -> tuple[float, Any, bool]:
-        """A parameter's weight decay, its factor on the rate, and whether it has a trust ratio."""
-        raise NotImplementedError
-
-    def _rule_settings(self, group: Options) -> dict[str, Any]:
-        """The rule's own fields of Settings."""
-        raise NotImplementedError
-
-    def _blocks(self, slot: Slot, shard: Shard) -> Blocks | None:
-        return None
+    def _resolve_groups(self) -> list[Group]:
+        if [len(group["params"]) for group in self._groups] != self._group_sizes:
+            raise ValueError(
+                "a group's parameters were changed after construction. Add parameters with "
+                "_add_param_group(), and leave one out with stop_gradient=True."
+            )
+        keys = options.options_of(self._engine.config.rule)
+        defaults = {key: getattr(self, _attribute(key)) for key in keys}
+        defaults |= {"learning_rate": 1.0, "multi_precision": self._multi_precision}
+        defaults["regularization"] = self.regularization
+        scheduled = isinstance(self._learning_rate, LRScheduler)
+        rate = self._learning_rate if scheduled else self._first_rate
+        return [self._resolver.resolve(i, g, defaults, rate) for i, g in enumerate(self._groups)]
 
     # The public interface.
 
@@ -143,20 +141,31 @@ class FusedOptimizer(PassHooks):
         if closure is not None:
             with paddle.set_grad_enabled(True):
                 loss = closure()
+        params = optimizers.parameters_of(self)
         if compat.in_to_static_mode():
             self._declarative_step()
         elif not paddle.in_dynamic_mode():
             raise RuntimeError("step() is for dygraph; in a static graph call minimize(loss)")
-        elif wrappers.needs_paddles_own_pass():
-            self._apply_optimize(None, None, self._gradients(wrappers.parameters_of(self)))
+        elif optimizers.needs_paddles_own_pass():
+            self._apply_optimize(None, None, with_gradients(params))
         else:
-            params = wrappers.parameters_of(self)
-            self._stepper.step(params, compat.gradients_of(params))
+            self._step(params, compat.gradients_of(params), self._resolve_groups())
         return loss
+
+    def _step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
+        self._finish_pending_loads()
+        scaled, found_inf = (
+            self._engine.loss_scale is not None,
+            self._get_auxiliary_var("found_inf"),
+        )
+        partitioned = self._parameter_list is not self._own_parameter_list
+        self._engine.step(params, grads, groups, self._checked_rate(), found_inf, partitioned)
+        if scaled:
+            self._set_auxiliary_var("found_inf", self._engine.skipped())
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `grad` and also `main_grad`."""
-        for param in wrappers.parameters_of(self):
+        for param in optimizers.parameters_of(self):
             if param.stop_gradient:
                 continue
             param.clear_gradient(set_to_zero)
@@ -170,20 +179,24 @@ class FusedOptimizer(PassHooks):
     @property
     def last_step(self) -> StepReport | None:
         """What the latest step found, or None before the first. It may wait for the device."""
-        return self._stepper.report()
+        return self._engine.report()
 
     def get_lr(self) -> float:
         rate = self._learning_rate
         return rate() if isinstance(rate, LRScheduler) else rate
 
+    def _checked_rate(self) -> float:
+        return checks.number("the learning rate", self.get_lr())
+
     def set_lr(self, value: float) -> None:
-        self._settle_lent_state()
-        super().set_lr(options.number("the learning rate", value))
+        self._finish_pending_loads()
+        super().set_lr(checks.number("the learning rate", value))
         self.refresh_lr()
 
     def refresh_lr(self) -> None:
         """With capturable=True, copies the scheduler's rate to the device for the next replay."""
-        self._stepper.refresh_rate()
+        if self._engine.config.capturable:
+            self._engine.refresh_rate(self._checked_rate())
 
     def state_dict(self) -> dict[str, Any]:
         """The state of every trainable parameter, in the format of docs/checkpoints.md.
@@ -191,7 +204,7 @@ class FusedOptimizer(PassHooks):
         As in Paddle, the tensors are views that later steps change; save or copy them first.
         """
         with paddle.no_grad():
-            return save.state_dict(self)
+            return save.state_dict(self._snapshot())
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> load.LoadReport:
         """Copies a checkpoint in, or raises and changes nothing.
@@ -200,7 +213,12 @@ class FusedOptimizer(PassHooks):
         constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
         """
         with paddle.no_grad():
-            return load.load(self, state_dict, strict)
+            report, rate = load.load(self._run(), state_dict, strict)
+        self._pending_loads = []
+        if rate is not None:
+            self.set_lr(rate)
+        self.refresh_lr()
+        return report
 
     load_state_dict = set_state_dict
 
@@ -212,36 +230,39 @@ class FusedOptimizer(PassHooks):
         `stock_keys` leaves out our own entries, to load a checkpoint that stock Paddle wrote.
         """
         with paddle.no_grad():
-            return sharded.sharded_state_dict(self, model_sharded_state_dict, stock_keys)
+            entries, self._pending_loads = sharded.sharded_state_dict(
+                self._snapshot(), model_sharded_state_dict, stock_keys
+            )
+        return entries
 
     def export_float32_state(self) -> dict[str, Any]:
-        """A plain float32 copy of the state, as stock AdamW or Lamb would have saved it."""
+        """A plain float32 copy of the state, as the stock optimizer would have saved it."""
         with paddle.no_grad():
-            return save.stock_state_dict(self)
+            return save.stock_state_dict(self._snapshot())
 
     def memory_summary(self) -> dict[str, int]:
         """The bytes that this rank holds, by kind of state, and their total."""
-        slots = [*self._registry.slots, *self._registry.stand_ins.values()]
-        kinds = self._store.bytes_by_kind(slots)
-        backend = self._stepper.backend
-        kinds["workspace"] = backend.buffer_bytes() if backend else 0
+        engine = self._engine
+        slots = [*engine.registry.slots, *engine.registry.stand_ins.values()]
+        kinds = engine.store.bytes_by_kind(slots)
+        kinds["workspace"] = engine.backend.buffer_bytes() if engine.backend else 0
         return {**kinds, "total": sum(kinds.values())}
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}({len(self._registry.slots)} parameters)"
+        return f"{type(self).__name__}({len(self._engine.registry.slots)} parameters)"
 
     # The ways in for paddle.Model, minimize(), fleet and MixPrecisionOptimizer.
 
     def backward(
         self,
-        loss: Any,
-        startup_program: Any = None,
-        parameters: Any = None,
-        no_grad_set: Any = None,
-        callbacks: Any = None,
+        loss: Tensor,
+        startup_program: paddle.static.Program | None = None,
+        parameters: list[Tensor] | None = None,
+        no_grad_set: set[Tensor] | None = None,
+        callbacks: list[Callable[..., None]] | None = None,
     ) -> ParamsGrads:
         if paddle.in_dynamic_mode():
-            return self._gradients(parameters or wrappers.parameters_of(self))
+            return with_gradients(parameters or optimizers.parameters_of(self))
         return super().backward(loss, startup_program, parameters, no_grad_set, callbacks)
 
     def apply_gradients(self, params_grads: ParamsGrads) -> list[Any]:
@@ -252,66 +273,70 @@ class FusedOptimizer(PassHooks):
     ) -> list[Any]:
         params_grads = params_grads["params"] if isinstance(params_grads, dict) else params_grads
         if not paddle.in_dynamic_mode():
-            return static.append_step(self, params_grads, startup_program)
-        if wrappers.needs_paddles_own_pass():
+            inputs = (
+                self._resolve_groups(),
+                self._rate_in_graph,
+                self._get_auxiliary_var("found_inf"),
+            )
+            return static.append_step(self._engine, params_grads, startup_program, *inputs)
+        if optimizers.needs_paddles_own_pass():
             with paddle.no_grad():
                 return super()._apply_optimize(loss, startup_program, params_grads)
-        self._stepper.step(*unzip(params_grads))
+        self._step(*unzip(params_grads), self._resolve_groups())
         return []
 
-    @staticmethod
-    def _gradients(parameters: list[Any]) -> ParamsGrads:
-        pairs = zip(parameters, compat.gradients_of(parameters))
-        return [pair for pair in pairs if pair[1] is not None]
+    def _rate_in_graph(self) -> Tensor:
+        self._create_global_learning_rate()
+        return self._global_learning_rate()
 
-    # The way in for our GradScaler.
+    # Checkpoints and pickles.
 
-    def _sees_raw_gradients(self) -> bool:
-        """False if Paddle clips or regularizes first, which it must do on unscaled gradients."""
-        in_paddles_pass = self._sharding_stage is not None or wrappers.needs_paddles_own_pass()
-        return not in_paddles_pass or self._hides_clip()
+    def _run(self) -> save.Run:
+        slots = self._engine.local_slots(optimizers.parameters_of(self))
+        return save.Run(self._engine, slots, self._resolve_groups(), self._learning_rate)
 
-    def _check_for_scaler(self, loss_scale: Any) -> None:
-        """Has the next step divide by `loss_scale`, and answer in the variable `found_inf`."""
-        self._set_auxiliary_var("loss_scale", loss_scale)
+    def _snapshot(self) -> save.Run:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError(
+                "in a static graph the state is in the program: use paddle.static.save"
+            )
+        self._finish_pending_loads()
+        return self._run()
 
-    # Shared by the step and the checkpoint.
-
-    def _conform(self, slot: Slot, group: Options) -> dict[str, Any]:
-        self._planner.inspect(slot)
-        return self._store.conform(slot, self._planner.settings(slot, group))
-
-    def _local_slots(self) -> list[Slot]:
-        """The slots whose state belongs on this rank."""
-        if wrappers.fuses_tensors(self):
-            return list(self._registry.stand_ins.values())
-        registry = self._registry
-        slots = dict.fromkeys(map(registry.find, wrappers.parameters_of(self)))
-        slots |= {s: None for s in (*registry.slots, *registry.stand_ins.values()) if s.state}
-        for slot in registry.stand_ins.values():
-            slots.pop(slot.origin, None)  # type: ignore[arg-type]
-        elsewhere = (s for s in slots if s.flat or s.param.is_dist())
-        off_rank = {slot for slot in elsewhere if not compat.has_storage(slot.param)}
-        return [slot for slot in slots if slot not in off_rank]
-
-    def _can_train(self, slot: Slot) -> bool:
-        return compat.dtype_name(slot.param) in FLOAT_DTYPES or slot.name in self._quantized
-
-    def _settle_lent_state(self) -> None:
-        if self._lent:
-            sharded.settle(self)
-
-    def _default_peak_rate(self) -> float:
-        scheduled = isinstance(self._learning_rate, LRScheduler)
-        peak = options.peak_of(self._learning_rate if scheduled else self._first_rate)
-        if peak <= 0:
-            raise ValueError("corrected_weight_decay needs max_learning_rate when the rate is 0")
-        return peak
+    def _finish_pending_loads(self) -> None:
+        if self._pending_loads:
+            rate = sharded.finish_loads(self._engine, self._pending_loads)
+            self._pending_loads = []
+            if rate is not None and not isinstance(self._learning_rate, LRScheduler):
+                self._learning_rate = rate
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle_lent_state()
-        return {**vars(self), "_stepper": None, "helper": None, "_learning_rate_map": {}}
+        """Plain data, so that a pickle depends on no inner class."""
+        self._finish_pending_loads()
+        state = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
+        return {**state, "_slots": self._engine.registry.as_data()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._stepper = Stepper(self)
+        state = old_pickles.upgraded(state)
+        registry = Registry(state.pop("_slots"))
+        self.__dict__.update(state, helper=None, _learning_rate_map={})
+        self._start_engine(registry, self._make_rule(self._arguments))
+
+
+def _attribute(option: str) -> str:
+    """Options are kept under Paddle's attribute names, which callbacks and wrappers assign to."""
+    return "_clip" if option == "grad_clip" else f"_{option}"
+
+
+def engine_of(optimizer: optimizers.AnyOptimizer) -> Engine | None:
+    """The engine of one of our optimizers, under any wrappers."""
+    inner = optimizers.innermost(optimizer)
+    return inner._engine if isinstance(inner, FusedOptimizer) else None
+
+
+def sees_raw_gradients(optimizer: optimizers.AnyOptimizer) -> bool:
+    """False if the optimizer is not ours, or if Paddle clips first, on unscaled gradients."""
+    if (engine := engine_of(optimizer)) is None:
+        return False
+    in_paddles_pass = engine.adapter.runs_paddles_pass or optimizers.needs_paddles_own_pass()
+    return not in_paddles_pass or optimizers.innermost(optimizer)._hides_clip()

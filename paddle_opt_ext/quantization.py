@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import paddle
+from paddle import Tensor
 
-from . import compat
-from .distributed import wrappers
+from .distributed.topology import hybrid_group
+from .paddle_api import compat
 
 
 class WeightCodec(Protocol):
     """How a float32 weight becomes a stored weight and its scale, and back."""
 
-    def quantize(self, master: Any) -> tuple[Any, Any]: ...
+    def quantize(self, master: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    def dequantize(self, weight: Any, scale: Any) -> Any: ...
+    def dequantize(self, weight: Tensor, scale: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,13 @@ class PerChannelInt8:
 
     axis: int = -1
 
-    def quantize(self, master: Any) -> tuple[Any, Any]:
+    def quantize(self, master: Tensor) -> tuple[Tensor, Tensor]:
         others = [axis for axis in range(master.ndim) if axis != self.axis % master.ndim]
         peak = master.abs().max(axis=others, keepdim=True) if others else master.abs()
         scale = paddle.where(peak > 0, peak / 127, paddle.ones_like(peak))
         return (master / scale).round().clip(-127, 127).astype("int8"), scale.reshape([-1])
 
-    def dequantize(self, weight: Any, scale: Any) -> Any:
+    def dequantize(self, weight: Tensor, scale: Tensor) -> Tensor:
         shape = [-1 if axis == self.axis % weight.ndim else 1 for axis in range(weight.ndim)]
         return weight.astype("float32") * scale.astype("float32").reshape(shape)
 
@@ -45,14 +46,14 @@ class QuantizedWeight:
     `grad`, is that of the dequantized weight.
     """
 
-    weight: Any
-    scale: Any
+    weight: Tensor
+    scale: Tensor
     codec: WeightCodec = field(default_factory=PerChannelInt8)
 
-    def dequantized(self) -> Any:
+    def dequantized(self) -> Tensor:
         return self.codec.dequantize(self.weight.detach(), self.scale.detach()).astype("float32")
 
-    def _encoded(self, master: Any) -> list[tuple[Any, Any]]:
+    def _encoded(self, master: Tensor) -> list[tuple[Tensor, Tensor]]:
         values = self.codec.quantize(compat.moved(master, self.weight.place))
         pairs = list(zip((self.weight, self.scale), values))
         for target, value in pairs:
@@ -61,14 +62,14 @@ class QuantizedWeight:
                 raise ValueError(f"the codec returned shape {shapes}")
         return [(target, value.astype(target.dtype)) for target, value in pairs]
 
-    def refresh(self, master: Any) -> None:
+    def refresh(self, master: Tensor) -> None:
         """The stored weight is the truth: if it was changed from outside, the master follows."""
         for target, value in self._encoded(master):
             if (value.reshape(target.shape).astype("float32") != target.astype("float32")).any():
                 compat.overwrite(master, self.dequantized())
                 return
 
-    def store(self, master: Any) -> None:
+    def store(self, master: Tensor) -> None:
         for target, value in self._encoded(master):
             compat.overwrite(target, value)
 
@@ -79,7 +80,7 @@ class _PaddleFormersCodec:
     weight_name: str
     scale_dtype: str
 
-    def quantize(self, master: Any) -> tuple[Any, Any]:
+    def quantize(self, master: Tensor) -> tuple[Tensor, Tensor]:
         from paddleformers.quantization.qat_utils import quantize
 
         # Which ranks share a scale is PaddleFormers' rule, told by the layer's name.
@@ -93,19 +94,19 @@ class _PaddleFormersCodec:
             self.config,
             side="left",
             apply_hadamard=self.config.apply_hadamard,
-            group=wrappers.hybrid_group("model") if shared else None,
+            group=hybrid_group("model") if shared else None,
         )
 
-    def dequantize(self, weight: Any, scale: Any) -> Any:
+    def dequantize(self, weight: Tensor, scale: Tensor) -> Tensor:
         from paddleformers.quantization.qat_utils import dequantize
 
         algorithm, hadamard = self.config.weight_quantize_algo, self.config.apply_hadamard
         return dequantize(weight, scale, "weight", algorithm, self.config, hadamard, side="left")
 
 
-def from_paddleformers(config: Any, parameters: Sequence[Any]) -> list[QuantizedWeight]:
+def from_paddleformers(config: Any, by_name: Mapping[str, Tensor]) -> list[QuantizedWeight]:
     """PaddleFormers names a quantized weight `…quantization_linear…w_0`, and its scale `…w_1`."""
-    by_name, found = {param.name: param for param in parameters}, []
+    found = []
     for name, weight in by_name.items():
         if "quantization_linear" not in name or not name.endswith("w_0") or weight.stop_gradient:
             continue
@@ -123,10 +124,10 @@ def from_paddleformers(config: Any, parameters: Sequence[Any]) -> list[Quantized
     return found
 
 
-def read_config(config: Any, parameters: Sequence[Any]) -> dict[str, QuantizedWeight]:
-    """The quantized weights among `parameters`, by generated name."""
+def read_config(config: Any, by_name: Mapping[str, Tensor]) -> dict[str, QuantizedWeight]:
+    """The quantized weights, by the names given: a parameter loses its own in a pickle."""
     if hasattr(config, "weight_quantize_algo"):
-        config = from_paddleformers(config, parameters)
+        config = from_paddleformers(config, by_name)
     if config is None:
         return {}
     if not isinstance(config, (list, tuple)) or not all(
@@ -135,12 +136,12 @@ def read_config(config: Any, parameters: Sequence[Any]) -> dict[str, QuantizedWe
         raise TypeError(
             "quantization_config must be a list of QuantizedWeight or a QuantizationConfig"
         )
-    listed = set(map(id, parameters))
+    names = {id(param): name for name, param in by_name.items()}
     for entry in config:
-        if id(entry.weight) not in listed:
+        if id(entry.weight) not in names:
             raise ValueError(
                 f"quantization_config names {entry.weight.name}, which is not a parameter"
             )
         if entry.weight.is_dist():
             raise ValueError(f"quantization_config does not work on DistTensor {entry.weight.name}")
-    return {entry.weight.name: entry for entry in config}
+    return {names[id(entry.weight)]: entry for entry in config}

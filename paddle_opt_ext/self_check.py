@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from . import backends, compat
+from . import backends
+from .adam import Adam
 from .adamw import AdamWCustom
 from .adamw_mini import AdamWMini
 from .lamb import Lamb
+from .momentum import Momentum
+from .paddle_api import compat
 
 _RATE, _DECAY, _CLIP, _BETA1, _BETA2, _EPSILON = 0.1, 0.1, 10.0, 0.9, 0.95, 1e-6
 # Several chunks of whole packs, a width that is no multiple of a pack, and less than one pack.
@@ -39,19 +42,27 @@ _FORMATS = (
     _Format("bfloat16", "stochastic", 2**-7),
 )
 _MOMENT_ERRORS = {"float32": 0.0, "bfloat16": 2**-7, "int8": 2**-5}  # of the largest value
-_DECAY_KEYWORDS: dict[type, str] = {
-    AdamWCustom: "weight_decay",
-    AdamWMini: "weight_decay",
-    Lamb: "lamb_weight_decay",
+_MOMENTS = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
+_KEYWORDS: dict[type, dict[str, float]] = {
+    AdamWCustom: {"weight_decay": _DECAY, **_MOMENTS},
+    AdamWMini: {"weight_decay": _DECAY, **_MOMENTS},
+    Lamb: {"lamb_weight_decay": _DECAY, **_MOMENTS},
+    Adam: {"weight_decay": _DECAY, **_MOMENTS},
+    Momentum: {"weight_decay": _DECAY, "momentum": _BETA1},
 }
 
 
 def _expected_step(cls: type, state: dict[str, Any], g: Any, t: int) -> dict[str, Any]:
     """The equations of the manual, in float64."""
-    w, g_squared = state["weight"], (g * g).mean(axis=0) if cls is AdamWMini else g * g
+    w = state["weight"]
+    g, decay = (g + _DECAY * w, 0.0) if cls in (Adam, Momentum) else (g, _DECAY)
+    if cls is Momentum:
+        velocity = _BETA1 * state["velocity"] + g
+        return {"weight": w - _RATE * velocity, "velocity": velocity}
+    g_squared = (g * g).mean(axis=0) if cls is AdamWMini else g * g
     m = _BETA1 * state["moment1"] + (1 - _BETA1) * g
     v = _BETA2 * state["moment2"] + (1 - _BETA2) * g_squared
-    u = m / (1 - _BETA1**t) / (np.sqrt(v / (1 - _BETA2**t)) + _EPSILON) + _DECAY * w
+    u = m / (1 - _BETA1**t) / (np.sqrt(v / (1 - _BETA2**t)) + _EPSILON) + decay * w
     trust = np.linalg.norm(w) / np.linalg.norm(u) if cls is Lamb else 1
     return {"weight": w - _RATE * trust * u, "moment1": m, "moment2": v}
 
@@ -68,13 +79,12 @@ def _values(tensor: Any) -> Any:
 class _Run:
     def __init__(self, cls: type, weights: list[Any], dtype: str, **formats: str) -> None:
         self.params = _parameters(weights, dtype)
-        keywords = {_DECAY_KEYWORDS[cls]: _DECAY, "beta1": _BETA1, "beta2": _BETA2, **formats}
         self.optimizer = cls(
             _RATE,
             parameters=[(f"{index}.weight", param) for index, param in enumerate(self.params)],
-            epsilon=_EPSILON,
             grad_clip=paddle.nn.ClipGradByGlobalNorm(_CLIP),
-            **keywords,
+            **_KEYWORDS[cls],
+            **formats,
         )
 
     def step(self, seed: int) -> list[Any]:
@@ -89,10 +99,11 @@ class _Run:
 
     def read(self) -> list[dict[str, Any]]:
         exported, states = self.optimizer.export_float32_state(), []
+        buffers = ["velocity"] if isinstance(self.optimizer, Momentum) else ["moment1", "moment2"]
         for param in self.params:
             master = exported.get("master_weights", {}).get(param.name)
             owner = param if master is None else master
-            state = {name: exported[f"{owner.name}_{name}_0"] for name in ("moment1", "moment2")}
+            state = {name: exported[f"{owner.name}_{name}_0"] for name in buffers}
             states.append({name: _values(t) for name, t in {**state, "weight": owner}.items()})
         return states
 
@@ -152,7 +163,7 @@ def _time_steps() -> str:
 
 def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
     yield "the fused kernels run here", _check_backend
-    for cls in _DECAY_KEYWORDS:
+    for cls in _KEYWORDS:
         for weights in _FORMATS:
             for moments in _MOMENT_ERRORS:
                 name = f"{weights.dtype} weights, {weights.master_format} master, {moments} moments"

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from .backends.native import kernels
-from .options import whole_number
+from .checks import whole_number
 
 
 def set_num_threads(count: int) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 import reference
 from reference import Options
 
-RULES = ("adamw", "mini", "lamb")
+ADAM_FAMILY = ("adamw", "mini", "lamb")
+RULES = (*ADAM_FAMILY, "momentum")  # Adam has AdamW's kernels, so only some cases name it
 CHUNK = 16384
 STEPS = 3
 
@@ -117,12 +118,24 @@ CASES = [
         "many-tensors", tuple(Tensor((3, 5), "row") for _ in range(90)), Options(clip=("global", 1))
     ),
     Case("misaligned", model(offset=1) + model(dtype="float16", offset=3)),
-    Case("betas", model(), Options(beta1=0.5, beta2=0.8, epsilon=0.1)),
-    Case("zero-betas", model(), Options(beta1=0.0, beta2=0.0, weight_decay=0.0)),
+    Case("betas", model(), Options(beta1=0.5, beta2=0.8, epsilon=0.1), ADAM_FAMILY),
+    Case("zero-betas", model(), Options(beta1=0.0, beta2=0.0, momentum=0.0, weight_decay=0.0)),
     Case("amsgrad", model(), Options(amsgrad=True, beta2=0.5), NOT_LAMB),
+    Case("coupled-decay", model() + BFLOAT16, Options(amsgrad=True, beta2=0.5), ("adam",)),
+    Case("coupled-compact", BFLOAT16, Options(moment_format="int8", **EVERYTHING), ("adam",)),
+    Case("nesterov", model() + BFLOAT16, Options(use_nesterov=True, momentum=0.8), ("momentum",)),
+    Case("rescale", model(), Options(rescale_grad=0.3, clip=("norm", 4.0)), ("momentum",)),
+    Case(
+        "rescale-options",
+        model(),
+        Options(rescale_grad=0.3, l1=0.2, clip=("value", -0.3, 0.8), maximize=True),
+        ("momentum",),
+    ),
     Case("caution", model(), Options(caution=True)),
     Case("maximize", model(), Options(maximize=True)),
-    Case("corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0)),
+    Case(
+        "corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0), ADAM_FAMILY
+    ),
     Case("global-clip", model(), Options(clip=("global", 0.5))),
     Case("global-clip-idle", model(), Options(clip=("global", 1e6))),
     Case("norm-clip", model(), Options(clip=("norm", 4.0))),
@@ -200,10 +213,11 @@ def check_step(case, rule, runner, expected, grads):
     # Arithmetic may cost 2e-6 of the largest term, about 30 roundings of float32. A norm shared
     # with float32 tensors brings their precision to the float64 ones.
     errors = [1e-13 if tensor.dtype == "float64" else 2e-6 for tensor in case.tensors]
+    options = reference.in_effect(rule, case.options)
     for index, (p, stored) in enumerate(zip(expected, runner.read())):
         error = max(errors) if "global" in case.options.clip else errors[index]
         if p.w.size and p.t:
-            compare(case.options, p, *before[index], stored, error, f"tensor {index}, step {p.t}")
+            compare(options, p, *before[index], stored, error, f"tensor {index}, step {p.t}")
 
 
 def compare(options, p, old_weight, old_moment, stored, error, where):
@@ -217,9 +231,8 @@ def compare(options, p, old_weight, old_moment, stored, error, where):
         np.testing.assert_array_equal(stored["param"], reference.to_stored(weight, dtype), where)
     p.w = weight
 
-    moments = {"moment1": "m", "moment2": "v"} | (
-        {"moment2_max": "v_max"} if options.amsgrad else {}
-    )
+    moments = {"velocity": "m"} if "velocity" in stored else {"moment1": "m", "moment2": "v"}
+    moments |= {"moment2_max": "v_max"} if options.amsgrad else {}
     for role, name in moments.items():
         wanted, scale = getattr(p, name), stored.get(f"{role}_scale")
         found = reference.decode_moment(stored[role], scale).reshape(wanted.shape)

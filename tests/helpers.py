@@ -13,13 +13,15 @@ import paddle
 import pytest
 import reference
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
 
 CLASSES = {"adamw": AdamWCustom, "mini": AdamWMini, "lamb": Lamb}
+ALL_CLASSES = {**CLASSES, "adam": Adam, "momentum": Momentum}
 PADDLE_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
 BACKENDS = ["native", "composite"]
 
 every_optimizer = pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
+all_five = pytest.mark.parametrize("cls", ALL_CLASSES.values(), ids=ALL_CLASSES)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -65,6 +67,18 @@ def step_with(optimizer, params, grads):
     optimizer.step()
 
 
+GRADS = np.random.default_rng(0).standard_normal((4, 3, 5)).astype("float32")
+WEIGHT = np.random.default_rng(1).standard_normal((3, 5))
+
+
+def after(cls, grads, dtype="float32", **options):
+    param = parameter(WEIGHT, dtype)
+    optimizer = cls(0.01, parameters=[param], **options)
+    for grad in grads:
+        step_with(optimizer, [param], [grad])
+    return values(param)
+
+
 def stored_state(optimizer, params):
     """Each parameter's tensors by role, found through the documented checkpoint format."""
     state, found = optimizer.state_dict(), []
@@ -97,8 +111,11 @@ class Runner:
             )
         weights = zip(cases.initial_weights(case), case.tensors)
         self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
-        shared = "learning_rate beta1 beta2 epsilon caution maximize multi_precision"
-        own = "trust_clip weight_norm_bounds" if rule == "lamb" else "amsgrad"
+        shared = "learning_rate caution maximize multi_precision"
+        own = {
+            "lamb": "beta1 beta2 epsilon trust_clip weight_norm_bounds",
+            "momentum": "momentum use_nesterov rescale_grad",
+        }.get(rule, "beta1 beta2 epsilon amsgrad")
         names = f"{shared} moment_format master_format {own}".split()
         keywords |= {name: getattr(o, name) for name in names}
         if o.max_learning_rate:
@@ -108,10 +125,10 @@ class Runner:
             keywords["partition"] = lambda name, _: kinds[name]
             if any(kind[0] in "qk" for kind in kinds.values()):
                 keywords |= {"n_heads": reference.N_HEADS, "n_kv_heads": reference.N_KV_HEADS}
-        self.optimizer = CLASSES[rule](
+        self.optimizer = ALL_CLASSES[rule](
             parameters=self.params,
             grad_clip=make_clip(*o.clip) if o.clip else None,
-            **decay(CLASSES[rule], o.weight_decay),
+            **decay(ALL_CLASSES[rule], o.weight_decay),
             **keywords,
         )
 

@@ -1,7 +1,7 @@
-"""The three rules and the storage formats in float64 NumPy, written from docs/api.md."""
+"""The rules and the storage formats in float64 NumPy, written from the manual."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,9 @@ class Options:
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
+    momentum: float = 0.9
+    use_nesterov: bool = False
+    rescale_grad: float = 1.0
     weight_decay: float = 0.1
     max_learning_rate: float = 0.0  # turns on corrected weight decay
     amsgrad: bool = False
@@ -27,6 +30,13 @@ class Options:
     multi_precision: bool = True
     moment_format: str = "float32"
     master_format: str = "float32"
+
+
+def in_effect(rule, o):
+    """Adam's and Momentum's weight_decay is an L2 term, unless the parameter has its own."""
+    if rule not in ("adam", "momentum"):
+        return o
+    return replace(o, weight_decay=0.0, l2=o.l2 if o.l1 or o.l2 else o.weight_decay)
 
 
 def block_labels(partition, shape):
@@ -62,8 +72,23 @@ def norm(x):
     return math.sqrt(np.sum(np.square(x)))
 
 
+def adam_direction(p, g, o):
+    p.m = o.beta1 * p.m + (1 - o.beta1) * g
+    mean_squares = np.bincount(p.labels, (g * g).reshape(-1)) / np.bincount(p.labels)
+    p.v = o.beta2 * p.v + (1 - o.beta2) * mean_squares
+    p.v_max = np.maximum(p.v_max, p.v)
+    v = (p.v_max if o.amsgrad else p.v)[p.labels].reshape(p.w.shape)
+    return (p.m / (1 - o.beta1**p.t)) / (np.sqrt(v / (1 - o.beta2**p.t)) + o.epsilon)
+
+
+def momentum_direction(p, g, o):
+    p.m = o.momentum * p.m + g
+    return g + o.momentum * p.m if o.use_nesterov else p.m
+
+
 def step(rule, parameters, grads, o):
     """A gradient of None leaves its parameter alone."""
+    o = in_effect(rule, o)
     total = math.sqrt(sum(norm(g) ** 2 for g in grads if g is not None))
     decay = o.weight_decay * (o.learning_rate / o.max_learning_rate if o.max_learning_rate else 1)
     for p, g in zip(parameters, grads):
@@ -73,15 +98,10 @@ def step(rule, parameters, grads, o):
             g = np.clip(g, *o.clip[1:])
         elif o.clip:
             g = g * o.clip[1] / max(total if o.clip[0] == "global" else norm(g), o.clip[1])
-        g = (-g if o.maximize else g) + o.l2 * p.w + o.l1 * np.sign(p.w)
+        g = o.rescale_grad * ((-g if o.maximize else g) + o.l1 * np.sign(p.w)) + o.l2 * p.w
 
         p.t += 1
-        p.m = o.beta1 * p.m + (1 - o.beta1) * g
-        mean_squares = np.bincount(p.labels, (g * g).reshape(-1)) / np.bincount(p.labels)
-        p.v = o.beta2 * p.v + (1 - o.beta2) * mean_squares
-        p.v_max = np.maximum(p.v_max, p.v)
-        v = (p.v_max if o.amsgrad else p.v)[p.labels].reshape(p.w.shape)
-        r = (p.m / (1 - o.beta1**p.t)) / (np.sqrt(v / (1 - o.beta2**p.t)) + o.epsilon)
+        r = (momentum_direction if rule == "momentum" else adam_direction)(p, g, o)
         if o.caution and g.size:
             agreeing = p.m * g > 0
             r = r * agreeing / max(agreeing.mean(), 1e-3)

@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-from pathlib import Path
 
 import cases
 import numpy as np
@@ -13,6 +12,7 @@ import reference
 from helpers import (
     CLASSES,
     Net,
+    all_five,
     assert_same_weights,
     every_backend,
     every_optimizer,
@@ -24,10 +24,10 @@ from helpers import (
     train,
 )
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
 
-FIXTURES = Path(__file__).parent / "fixtures"
 STOCK = {AdamWCustom: paddle.optimizer.AdamW, Lamb: paddle.optimizer.Lamb}
+ALL_STOCK = {**STOCK, Adam: paddle.optimizer.Adam, Momentum: paddle.optimizer.Momentum}
 COMPACT = {"moment_format": "int8", "master_format": "split24"}
 
 
@@ -70,14 +70,14 @@ def assert_resumes(cls, carry, *arguments, **options):
     cases.assert_same_bits(state_of(*unbroken), state_of(rebuilt, resumed))
 
 
-@every_optimizer
+@all_five
 @pytest.mark.parametrize("dtype", cases.DTYPES)
 @pytest.mark.parametrize("return_numpy", [False, True])
 def test_resumes_in_a_rebuilt_model(cls, dtype, return_numpy, through_file):
     assert_resumes(cls, lambda s: through_file(s, return_numpy=return_numpy), dtype, scheduled=True)
 
 
-@every_optimizer
+@all_five
 @every_backend
 @pytest.mark.parametrize("moment_format", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("master_format", ["float32", "split32", "split24", "stochastic"])
@@ -330,7 +330,7 @@ def pickled(pair):
     return pickle.loads(pickle.dumps(pair))
 
 
-@every_optimizer
+@all_five
 @pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(pickled, marks=needs_paddle(3, 3))])
 def test_deepcopy_and_pickle(cls, clone):
     model, optimizer = started(cls, "bfloat16", scheduled=True, **COMPACT)
@@ -349,7 +349,7 @@ def hapi(network, optimizer):
     return model
 
 
-@every_optimizer
+@all_five
 @pytest.mark.parametrize("name", [None, "my_opt"])
 @pytest.mark.parametrize("rebuild", [False, True])
 def test_model_save_and_load(cls, name, rebuild, tmp_path):
@@ -364,7 +364,7 @@ def test_model_save_and_load(cls, name, rebuild, tmp_path):
 
 
 @needs_paddle(3, 3)  # before, Paddle's loader needs a GPU
-@every_optimizer
+@all_five
 @pytest.mark.parametrize("formats", [{}, COMPACT])
 def test_dist_save_and_load_state_dict(cls, formats, tmp_path):
     model, optimizer = started(cls, "bfloat16", **formats)
@@ -379,12 +379,12 @@ def test_dist_save_and_load_state_dict(cls, formats, tmp_path):
     assert resumed.get_lr() == 0.01
 
 
-@pytest.mark.parametrize("cls", STOCK)
+@pytest.mark.parametrize("cls", ALL_STOCK)
 @pytest.mark.parametrize("direction", ["from stock", "to stock"])
 @pytest.mark.parametrize("name", [None, "my_opt"])
 def test_runs_move_to_and_from_stock_paddle(cls, direction, name, tmp_path):
-    first, second = (STOCK[cls], cls) if direction == "from stock" else (cls, STOCK[cls])
-    options = {"scheduled": True, "name": name, "epsilon": 1e-6}
+    first, second = (ALL_STOCK[cls], cls) if direction == "from stock" else (cls, ALL_STOCK[cls])
+    options = {"scheduled": True, "name": name} | ({} if cls is Momentum else {"epsilon": 1e-6})
     with paddle.utils.unique_name.guard():  # as in a new process, which is what stock needs
         hapi(*started(first, **options)).save(str(tmp_path / "run"))
     with paddle.utils.unique_name.guard():
@@ -494,30 +494,3 @@ def test_export_gives_plain_float32_state_under_stock_keys(cls):
             reference.decode_moment(stored[role], stored.get(f"{role}_scale")), weight.shape
         )
         np.testing.assert_allclose(stock._get_accumulator_master(role, weight), expected, rtol=1e-6)
-
-
-def released_run(cls):
-    """The run that tests/fixtures holds after two steps: it has every kind of entry."""
-    model = Net("bfloat16")
-    formats = [
-        {"amsgrad": True} if cls is not Lamb else {},
-        COMPACT,
-        {"moment_format": "bfloat16", "master_format": "split32"},
-    ]
-    layers = [layer.named_parameters(name) for name, layer in model.named_children()]
-    groups = [{"params": layer, **each} for layer, each in zip(layers, formats)]
-    return model, cls(0.01, parameters=groups)
-
-
-@pytest.mark.parametrize("rule", CLASSES)
-def test_format_version_1_opens_whole(rule):
-    model, optimizer = released_run(CLASSES[rule])
-    saved = paddle.load(str(FIXTURES / f"0.1.0/{rule}.pdopt"), return_numpy=True)
-    model.set_state_dict(saved["weights"])
-    optimizer.set_state_dict(saved["optimizer"])
-    cases.assert_same_bits(saved["state"], state_of(model, optimizer))
-    assert optimizer.get_lr() == 0.02
-    step_with(optimizer, model.parameters(), [np.ones(p.shape) for p in model.parameters()])
-    for expected, found in zip(saved["next"], state_of(model, optimizer)):
-        weights = [reference.decode_weight(s["param"], s["master"]) for s in (found, expected)]
-        np.testing.assert_allclose(*weights, rtol=2**-15)

@@ -20,8 +20,9 @@ from helpers import (
     wrap,
 )
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels, formats
-from paddle_opt_ext.batch import Weights
+from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels
+from paddle_opt_ext.backends import formats
+from paddle_opt_ext.request import Weights
 
 SIZES = [
     ("AdamWCustom", "bfloat16", "split32", 6.0),

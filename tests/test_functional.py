@@ -10,7 +10,13 @@ from helpers import every_backend, make_clip, tensor
 from paddle_opt_ext import functional
 
 pytestmark = every_backend
-FUNCTIONS = {"adamw": functional.adamw_, "mini": functional.adamw_mini_, "lamb": functional.lamb_}
+FUNCTIONS = {
+    "adamw": functional.adamw_,
+    "adam": functional.adam_,
+    "mini": functional.adamw_mini_,
+    "lamb": functional.lamb_,
+    "momentum": functional.momentum_,
+}
 BLOCK_SHAPES = {"query": [1, 4], "row": [70, 1], "element": [45], "tensor": [1]}
 
 
@@ -26,7 +32,11 @@ class Runner:
             "step": [paddle.zeros([1], "int64") for _ in params],
             "master": [param.astype("float32") for param in params],
         }
-        names = ("learning_rate", "weight_decay", "epsilon", "caution", "maximize")
+        names = ["learning_rate", "weight_decay", "caution", "maximize", "epsilon"]
+        if rule == "momentum":
+            names[-1:] = "use_nesterov", "rescale_grad"
+            del self.state["moment2"]
+            self.state = {k.replace("moment1", "velocity"): v for k, v in self.state.items()}
         self.options = {name: getattr(o, name) for name in names}
         self.options |= {"backend": backend, "grad_clip": make_clip(*o.clip)}
         if o.amsgrad:
@@ -34,7 +44,7 @@ class Runner:
             self.options["moments2_max"] = self.state["moment2_max"]
 
     def step(self, grads):
-        params, *state, masters = list(self.state.values())[:5]
+        params, *state, masters = (v for k, v in self.state.items() if k != "moment2_max")
         self.function(params, [tensor(g) for g in grads], *state, masters=masters, **self.options)
 
     def read(self):
@@ -42,16 +52,21 @@ class Runner:
         return [{role: t.numpy() for role, t in zip(self.state, row)} for row in rows]
 
 
-@pytest.mark.parametrize("rule", cases.RULES)
+@pytest.mark.parametrize("rule", FUNCTIONS)
 def test_matches_the_reference(rule, backend):
     options = reference.Options(
-        clip=("global", 1.0), caution=True, maximize=True, amsgrad=rule != "lamb"
+        clip=("global", 1.0),
+        caution=True,
+        maximize=True,
+        amsgrad=rule not in ("lamb", "momentum"),
+        use_nesterov=True,
+        rescale_grad=0.5 if rule == "momentum" else 1.0,
     )
     case = cases.Case("functional", cases.model(dtype="float16", grad_dtype="float32"), options)
     runner = Runner(case, rule, backend)
-    shapes = [moment.shape for moment in runner.state["moment2"]]
+    shapes = [moment.shape for moment in runner.state.get("moment2", [])]
     cases.check(case, rule, runner)
-    assert [moment.shape for moment in runner.state["moment2"]] == shapes
+    assert [moment.shape for moment in runner.state.get("moment2", [])] == shapes
 
 
 FAULTS = {
@@ -68,7 +83,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("rule", cases.RULES)
+@pytest.mark.parametrize("rule", cases.ADAM_FAMILY)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_last_tensor_changes_nothing(rule, fault, backend):
     lists = [[paddle.ones([2, 3]) for _ in range(2)] for _ in range(4)]

@@ -10,6 +10,7 @@ import paddle
 import pytest
 from helpers import (
     Net,
+    all_five,
     assert_same_weights,
     decay,
     every_backend,
@@ -23,7 +24,7 @@ from helpers import (
     values,
 )
 
-from paddle_opt_ext import AdamWCustom, GradScaler, _kernels
+from paddle_opt_ext import AdamWCustom, GradScaler, Momentum, _kernels
 
 
 @every_optimizer
@@ -112,13 +113,14 @@ class CalledClip(paddle.nn.ClipGradByGlobalNorm):
     """A subclass, and so not fused."""
 
 
-@every_optimizer
+@all_five
 @every_backend
 @pytest.mark.parametrize("scaler_class", [paddle.amp.GradScaler, GradScaler])
 @pytest.mark.parametrize("clip", [paddle.nn.ClipGradByGlobalNorm, CalledClip])
 def test_an_overflowed_step_leaves_no_trace(cls, backend, scaler_class, clip, make_scaler):
     scaled, plain, scaler = Net(), Net(), make_scaler(scaler_class)
-    options = {"grad_clip": clip(0.1), "backend": backend, "epsilon": 1e-3}
+    options = {"grad_clip": clip(0.1), "backend": backend}
+    options |= {"weight_decay": 0.1} if cls is Momentum else {"epsilon": 1e-3}
     optimizer, twin = (cls(0.01, parameters=m.parameters(), **options) for m in (scaled, plain))
     scaled_step(scaled, optimizer, scaler, 0)
     before = stored_state(optimizer, scaled.parameters())

@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from helpers import Net, every_optimizer, make_clip, needs_paddle, run_python, train
+from helpers import Net, all_five, make_clip, needs_paddle, run_python, train
 
+from paddle_opt_ext import Momentum
 from paddle_opt_ext.backends import op_library
 
 STATIC = """
@@ -50,13 +51,14 @@ def test_ranks_that_build_at_once_compile_once(tmp_path, monkeypatch):
 
 @pytest.mark.op
 @needs_paddle(3, 0)
-@every_optimizer
+@all_five
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_static_graph_trains_to_the_dygraph_result(cls, dtype):
     def optimizer_for(named):
         rate = paddle.optimizer.lr.StepDecay(2**-6, 2, 0.5)
         groups = [{"params": named[:2], "learning_rate": 0.5}, {"params": named[2:]}]
-        return cls(rate, parameters=groups, grad_clip=make_clip("global", 0.1), epsilon=1e-4), rate
+        options = {"weight_decay": 0.1} if cls is Momentum else {"epsilon": 1e-4}
+        return cls(rate, parameters=groups, grad_clip=make_clip("global", 0.1), **options), rate
 
     eager = Net(dtype)
     start = [(name, param.numpy()) for name, param in eager.named_parameters()]

@@ -9,7 +9,8 @@ import pytest
 from helpers import parameter, run_python, step_with
 
 import paddle_opt_ext
-from paddle_opt_ext import AdamWCustom, _kernels, backends, compat, threads
+from paddle_opt_ext import AdamWCustom, _kernels, backends, threads
+from paddle_opt_ext.paddle_api import compat
 
 
 def test_a_forked_worker_can_step():
@@ -97,7 +98,7 @@ def test_kernels_built_from_other_sources_are_not_used():
     code = """
         import importlib
         from paddle_opt_ext import _kernels, backends
-        _kernels.interface -= 1
+        _kernels.interface = "of another request.h"
         importlib.reload(backends.native)
         backends.choose("native", [])
     """

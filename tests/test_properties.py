@@ -1,5 +1,6 @@
 """Random shapes, dtypes, options and sequences of events, against the reference."""
 
+import copy
 import dataclasses
 import io
 
@@ -8,7 +9,7 @@ import numpy as np
 import paddle
 import reference
 from helpers import BACKENDS, Runner
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from paddle_opt_ext import set_num_threads
@@ -32,13 +33,14 @@ def tensors(draw, dtypes):
 
 @st.composite
 def scenarios(draw):
-    rule, compact = draw(st.sampled_from(cases.RULES)), draw(st.booleans())
+    rule, compact = draw(st.sampled_from((*cases.RULES, "adam"))), draw(st.booleans())
     options = reference.Options(
         beta1=draw(st.sampled_from([0.0, 0.9])),
         beta2=draw(st.sampled_from([0.5, 0.999])),
         epsilon=draw(st.sampled_from([1e-8, 1e-3])),
         weight_decay=draw(st.sampled_from([0.0, 0.1])),
-        amsgrad=rule != "lamb" and draw(st.booleans()),
+        use_nesterov=draw(st.booleans()),
+        amsgrad=rule not in ("lamb", "momentum") and draw(st.booleans()),
         caution=draw(st.booleans()),
         maximize=draw(st.booleans()),
         clip=draw(st.sampled_from([(), ("global", 1.0), ("norm", 1.0), ("value", -0.5, 1.0)])),
@@ -72,6 +74,14 @@ def resumed_from(runner, build):
     return fresh
 
 
+def any_momentum_cancels(case, rule, expected, grads):
+    """Caution asks for the sign of m, which then depends on the precision."""
+    after = copy.deepcopy(expected)
+    true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
+    reference.step(rule, after, true_grads, case.options)
+    return any((np.abs(new.m) < 1e-6 * np.abs(old.m)).any() for new, old in zip(after, expected))
+
+
 @settings(max_examples=120)
 @given(scenarios(), st.sampled_from(BACKENDS), st.lists(events, min_size=2, max_size=8))
 def test_any_history_matches_the_reference_and_an_unbroken_run(scenario, backend, history):
@@ -99,5 +109,6 @@ def test_any_history_matches_the_reference_and_an_unbroken_run(scenario, backend
             continue
         unbroken.step(grads)
         grads = [None if p.stop_gradient else g for p, g in zip(runner.params, grads)]
+        assume(not case.options.caution or not any_momentum_cancels(case, rule, expected, grads))
         cases.check_step(case, rule, runner, expected, grads)
     cases.assert_same_bits(unbroken.read(), runner.read())

@@ -14,7 +14,7 @@ from helpers import (
     train,
 )
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
 
 PAIRS = [(AdamWCustom, paddle.optimizer.AdamW), (Lamb, paddle.optimizer.Lamb)]
 
@@ -86,7 +86,15 @@ def test_lamb_exclusions(backend, always_adapt):
 
 
 @needs_paddle(3, 3)
-@pytest.mark.parametrize(("ours", "stock"), [*PAIRS, (AdamWMini, paddle.optimizer.AdamW)])
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [
+        *PAIRS,
+        (AdamWMini, paddle.optimizer.AdamW),
+        (Adam, paddle.optimizer.Adam),
+        (Momentum, paddle.optimizer.Momentum),
+    ],
+)
 def test_takes_the_stock_arguments_in_order(ours, stock):
     def positional(cls):
         parameters = inspect.signature(cls.__init__).parameters.values()

@@ -1,4 +1,4 @@
-// The door to the kernels, for the Python extension and for the registered op alike.
+// The entry to the kernels, for the Python extension and for the registered op alike.
 #pragma once
 
 #include "core/request.h"

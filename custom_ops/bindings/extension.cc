@@ -12,9 +12,6 @@
 namespace optext {
 namespace {
 
-constexpr int kInterface =
-    3;  // as in backends/native.py; raise both when a call or a struct changes
-
 PyObject* refused_error;
 
 void fail(PyObject* type, const char* message) {
@@ -183,7 +180,7 @@ PyMODINIT_FUNC PyInit__kernels() {
   refused_error = PyErr_NewException("_kernels.Refused", PyExc_ValueError, nullptr);
   if (!module || !refused_error) return nullptr;
   if (PyObject_SetAttrString(module.get(), "Refused", refused_error) ||
-      PyModule_AddIntConstant(module.get(), "interface", kInterface) ||
+      PyModule_AddStringConstant(module.get(), "interface", OPTEXT_INTERFACE) ||
       PyModule_AddIntConstant(module.get(), "has_cuda", kHasCuda)) {
     return nullptr;
   }

@@ -1,4 +1,4 @@
-// The registered Paddle op: a second door to the kernels of the Python extension. It is compiled
+// The registered Paddle op: a second way to the kernels of the Python extension. It is compiled
 // against the user's Paddle, and is told the kernels' address when it is loaded.
 #include <cstring>
 #include <vector>

@@ -153,7 +153,7 @@ struct AdvanceBlocks {
     OPTEXT_UNROLL
     for (int i = 0; i < kMostBuffers; ++i) {
       const bool used = kDeclared.buffers[i] == kForBlocks;
-      buffers[i] = used ? static_cast<Real*>(job.data[kMoment1 + 2 * i]) : nullptr;
+      buffers[i] = used ? static_cast<Real*>(job.data[kFirstBuffer + 2 * i]) : nullptr;
     }
     Real* factors = in_workspace<Real>(item.context, job.lines.factors);
     for_each_block(item, [&](const Block& block, double sum) OPTEXT_LAMBDA {

@@ -9,9 +9,13 @@
 namespace optext {
 namespace {
 
-constexpr const char* kRoleNames[kRoles] = {
-    "parameter", "gradient",      "master weight", "moment1",           "moment1 scale",
-    "moment2",   "moment2 scale", "moment2_max",   "moment2_max scale", "step count"};
+// Called only to refuse.
+std::string name_of(int role, const Settings& s) {
+  static constexpr const char* kNames[] = {"parameter", "gradient", "master weight", "step count"};
+  if (role < kFirstBuffer) return kNames[role];
+  const char* name = declaration_of(s.rule)->names[(role - kFirstBuffer) / 2];
+  return std::string(name ? name : "unused buffer") + ((role - kFirstBuffer) % 2 ? " scale" : "");
+}
 
 struct DtypeFacts {
   const char* name;
@@ -51,34 +55,37 @@ struct Checker {
   const View& home;  // every tensor must be where this one is
   int64_t index;
 
-  [[noreturn]] void refuse(const char* what, const std::string& fault) const {
-    throw Refusal(index, std::string("the ") + what + " " + fault);
+  [[noreturn]] void refuse(const std::string& what, const std::string& fault) const {
+    throw Refusal(index, "the " + what + " " + fault);
   }
 
-  void expect(const View& view, const char* what, Dtype dtype, int64_t size) const {
+  // `what()` is the tensor's name.
+  template <class Name>
+  void expect(const View& view, Name what, Dtype dtype, int64_t size) const {
     if (view.dtype != dtype) {
-      refuse(what, std::string("is ") + facts(view.dtype).name + ", expected " + facts(dtype).name);
+      refuse(what(),
+             std::string("is ") + facts(view.dtype).name + ", expected " + facts(dtype).name);
     }
     if (dtype == Dtype::kAbsent) return;
     if (view.size != size) {
-      refuse(what,
+      refuse(what(),
              "has " + std::to_string(view.size) + " elements, expected " + std::to_string(size));
     }
     if (size == 0) return;
-    if (!view.data) refuse(what, "has no dense storage");
-    if (!view.contiguous) refuse(what, "is not contiguous");
+    if (!view.data) refuse(what(), "has no dense storage");
+    if (!view.contiguous) refuse(what(), "is not contiguous");
     if (reinterpret_cast<uintptr_t>(view.data) & (facts(dtype).bytes - 1)) {
-      refuse(what, "is not aligned to its dtype");
+      refuse(what(), "is not aligned to its dtype");
     }
     // A GPU reads and writes pinned host memory in place, which is how offloading works.
     const bool offloaded = home.memory == Memory::kCuda && view.memory == Memory::kCudaPinned;
     if (!offloaded && (view.memory != home.memory || view.device != home.device)) {
-      refuse(what, "is on another device than the rest of the step");
+      refuse(what(), "is on another device than the rest of the step");
     }
   }
 
-  void expect_scalar(const View& view, const char* what, Dtype dtype) const {
-    if (view.dtype != Dtype::kAbsent) expect(view, what, dtype, 1);
+  void expect_if_there(const View& view, const char* what, Dtype dtype, int64_t size = 1) const {
+    if (view.dtype != Dtype::kAbsent) expect(view, [&] { return what; }, dtype, size);
   }
 
   void expect_blocks(const Settings& s, int64_t size) const {
@@ -95,23 +102,25 @@ struct Checker {
     const Settings& s = update.settings;
     const View* views = update.views;
     const int64_t size = views[kParam].size;
+    const Declaration* rule = declaration_of(s.rule);
+    if (!rule) refuse("rule", "is unknown to these kernels");
     auto expect_role = [&](int role, Dtype dtype, int64_t count) {
-      expect(views[role], kRoleNames[role], dtype, count);
+      expect(views[role], [&] { return name_of(role, s); }, dtype, count);
     };
-    auto expect_elementwise = [&](Role role, Dtype dtype) {
+    auto expect_elementwise = [&](int role, Dtype dtype) {
       expect_role(role, dtype, size);
       if (dtype != Dtype::kAbsent && views[role].shape_hash != views[kParam].shape_hash) {
-        refuse(kRoleNames[role], "has another shape than the parameter");
+        refuse(name_of(role, s), "has another shape than the parameter");
       }
     };
     const Dtype real = s.weights == Weights::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-    auto expect_moment = [&](Role role, bool wanted) {
-      const bool blockwise = s.rule == Rule::kAdamMini && role != kMoment1;
-      const bool scaled = wanted && !blockwise && s.moments == Moments::kInt8;
+    auto expect_buffer = [&](int role, Buffer buffer) {
+      const bool scaled =
+          s.moments == Moments::kInt8 && (buffer == kSigned || buffer == kNonnegative);
       expect_role(role + 1, scaled ? Dtype::kBfloat16 : Dtype::kAbsent, ceil_div(size, kGroup));
-      if (!wanted) return expect_role(role, Dtype::kAbsent, 0);
-      if (blockwise) return expect_role(role, real, block_count(s));
-      if (scaled) return expect_elementwise(role, role == kMoment1 ? Dtype::kInt8 : Dtype::kUint8);
+      if (buffer == kNoBuffer) return expect_role(role, Dtype::kAbsent, 0);
+      if (buffer == kForBlocks) return expect_role(role, real, block_count(s));
+      if (scaled) return expect_elementwise(role, buffer == kSigned ? Dtype::kInt8 : Dtype::kUint8);
       expect_elementwise(role, s.moments == Moments::kBfloat16 ? Dtype::kBfloat16 : real);
     };
 
@@ -123,12 +132,16 @@ struct Checker {
     }
     expect_elementwise(kGrad, grad);
     expect_elementwise(kMaster, master);
-    if (s.rule == Rule::kAdamMini) expect_blocks(s, size);
-    if (s.adapt && s.rule != Rule::kLamb) refuse("rule", "has no trust ratio");
+    if (rule->needs == kBlockMeans) expect_blocks(s, size);
+    if (s.adapt && rule->needs != kLayerNorms) refuse("rule", "has no trust ratio");
     if (real == Dtype::kFloat64 && s.moments != Moments::kFull) refuse("moments", "need float64");
-    expect_moment(kMoment1, true);
-    expect_moment(kMoment2, true);
-    expect_moment(kMoment2Max, s.amsgrad);
+    if (s.buffers < rule->required || s.buffers > kMostBuffers ||
+        rule->buffers[s.buffers - 1] == kNoBuffer) {
+      refuse("rule", "has another number of buffers");
+    }
+    for (int i = 0; i < kMostBuffers; ++i) {
+      expect_buffer(kFirstBuffer + 2 * i, i < s.buffers ? rule->buffers[i] : kNoBuffer);
+    }
     expect_role(kStep, Dtype::kInt64, 1);
     if (s.clip_group < 0 || s.clip_group >= clip_groups) refuse("clip group", "is out of range");
   }
@@ -157,8 +170,9 @@ void check_overlap(const Request& request) {
   for (size_t i = 1; i < sorted.size(); ++i) {
     const auto [begin, end, owner] = sorted[i];
     if (begin < std::get<1>(sorted[i - 1])) {
-      throw Refusal(owner / kRoles, std::string("the ") + kRoleNames[owner % kRoles] +
-                                        " shares memory with another tensor that the step writes");
+      const std::string name = name_of(owner % kRoles, request.updates[owner / kRoles].settings);
+      throw Refusal(owner / kRoles,
+                    "the " + name + " shares memory with another tensor that the step writes");
     }
   }
   std::rotate(known_disjoint.begin(), known_disjoint.begin() + 1, known_disjoint.end());
@@ -170,16 +184,15 @@ void check_overlap(const Request& request) {
 void check_request(const Request& request) {
   Checker checker{request.sums, -1};
   if (request.clip_groups < 1) checker.refuse("number of clip groups", "is below 1");
-  checker.expect(request.sums, "buffer for sums", Dtype::kFloat64, request.sums.size);
-  if (request.workspace.dtype != Dtype::kAbsent) {
-    checker.expect(request.workspace, "workspace", Dtype::kUint8, request.workspace.size);
-    if (reinterpret_cast<uintptr_t>(request.workspace.data) % 16 != 0) {
-      checker.refuse("workspace", "is not aligned");
-    }
+  checker.expect(
+      request.sums, [] { return "buffer for sums"; }, Dtype::kFloat64, request.sums.size);
+  checker.expect_if_there(request.workspace, "workspace", Dtype::kUint8, request.workspace.size);
+  if (reinterpret_cast<uintptr_t>(request.workspace.data) % 16 != 0) {
+    checker.refuse("workspace", "is not aligned");
   }
-  checker.expect_scalar(request.device_rate, "learning rate", Dtype::kFloat64);
-  checker.expect_scalar(request.found_inf, "found_inf flag", Dtype::kBool);
-  checker.expect_scalar(request.loss_scale, "loss scale", Dtype::kFloat32);
+  checker.expect_if_there(request.device_rate, "learning rate", Dtype::kFloat64);
+  checker.expect_if_there(request.found_inf, "found_inf flag", Dtype::kBool);
+  checker.expect_if_there(request.loss_scale, "loss scale", Dtype::kFloat32);
   for (checker.index = 0; checker.index < request.count; ++checker.index) {
     checker.expect_update(request.updates[checker.index], request.clip_groups);
   }

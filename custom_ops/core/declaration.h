@@ -1,11 +1,9 @@
 // What a rule declares about itself. See rules.h for the rest of a rule.
 #pragma once
 
-#include <cstdint>
+#include "core/request.h"
 
 namespace optext {
-
-constexpr int kMostBuffers = 3;
 
 // A buffer has a value for each element, in any moment format, or one for each block.
 enum Buffer { kNoBuffer, kSigned, kNonnegative, kForBlocks };

@@ -12,9 +12,9 @@ constexpr int64_t kWideEnough = 256, kFewRows = 128;
 // CUDA loads up to 16 bytes at once, from addresses that are multiples of that.
 bool aligned(const Job& job) {
   uintptr_t bits = 0;
-  for (Role role : {kParam, kGrad, kMaster, kMoment1, kMoment2, kMoment2Max}) {
-    bits |= reinterpret_cast<uintptr_t>(job.data[role]);
-  }
+  auto include = [&](int role) { bits |= reinterpret_cast<uintptr_t>(job.data[role]); };
+  for (int role : {kParam, kGrad, kMaster}) include(role);
+  for (int role = kFirstBuffer; role < kRoles; role += 2) include(role);
   return bits % 16 == 0;
 }
 
@@ -28,7 +28,7 @@ Kind kind_of(const Update& update, const Request& request) {
             s.l1 != 0,
             s.clip == Clip::kValue,
             s.caution != 0,
-            s.amsgrad != 0,
+            s.buffers > declaration_of(s.rule)->required,
             s.adapt != 0,
             false};
   // The same u must come from the stored state alone: so no rounding of it, and no caution, which
@@ -83,7 +83,7 @@ void Plan::add(const Update& update) {
   job.aligned = aligned(job);
   job.first_chunk_sum = chunks_;
   chunks_ += ceil_div(job.size, kChunk);
-  if (declaration_of(static_cast<int64_t>(s.rule))->needs == kBlockMeans) plan_lines(job);
+  if (declaration_of(s.rule)->needs == kBlockMeans) plan_lines(job);
 }
 
 // The caps on segments keep the partial sums small.

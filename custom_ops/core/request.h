@@ -1,5 +1,6 @@
 // What a caller hands to the kernels. Plain data, so that separately built libraries can share it.
-// paddle_opt_ext/batch.py mirrors the enums, Settings and the layout of the sums.
+// paddle_opt_ext/request.py mirrors the enums, Settings and the layout of the sums, and the package
+// refuses kernels that were built from another version of this file.
 #pragma once
 
 #include <cstdint>
@@ -43,8 +44,6 @@ struct View {
   }
 };
 
-enum class Rule : int64_t { kAdamW, kAdamMini, kLamb };
-
 // The parameter's dtype together with what adds precision to it.
 enum class Weights : int64_t {
   kFloat32,
@@ -62,45 +61,37 @@ enum class Moments : int64_t { kFull, kBfloat16, kInt8 };
 
 enum class Clip : int64_t { kNone, kGlobalNorm, kNorm, kValue };
 
+constexpr int kMostBuffers = 3, kMostConstants = 6;
+
 // One parameter's options. Every field takes eight bytes, so there is no padding to agree on.
 struct Settings {
-  Rule rule;
+  int64_t rule;     // its number in rules.h
+  int64_t buffers;  // how many of the rule's are in use
+  double constants[kMostConstants];
+
   Weights weights;
   Moments moments;
   int64_t total_size;  // over all shards
   int64_t noise_key;
-  double rate_scale, beta1, beta2, epsilon, weight_decay;
-  double peak_rate;  // for corrected weight decay; 0 turns it off
+  double rate_scale, weight_decay;
+  double peak_rate;    // for corrected weight decay; 0 turns it off
+  double grad_factor;  // on the clipped gradient; -1 maximizes
   double l1, l2;
-  int64_t amsgrad, caution, maximize;
+  int64_t caution;
+  int64_t adapt;  // whether a rule with layer norms applies them to this tensor
 
   Clip clip;
   int64_t clip_group;          // tensors with one number share one global norm; 0 is the rest
   double clip_low, clip_high;  // the two norm clips use clip_high alone
 
-  // Lamb
-  int64_t adapt;
-  double norm_low, norm_high, trust_limit;
-
-  // Adam-mini. The tensor is a matrix whose rows or columns are `lines`, of which this shard
-  // holds `local_lines` from `first_line` on. Blocks repeat in a pattern: `heads` blocks of
-  // `head_width` lines, then `singles` blocks of one line.
-  int64_t by_column, lines, first_line, local_lines, head_width, heads, singles;
+  // For a rule with blocks, the tensor is a matrix whose rows or columns are `lines`. Blocks repeat
+  // in a pattern: `heads` blocks of `head_width` lines, then `singles` blocks of one line. This
+  // shard holds `local_lines` from `first_line` on.
+  int64_t by_column, lines, head_width, heads, singles, first_line, local_lines;
 };
 
-enum Role {
-  kParam,
-  kGrad,
-  kMaster,
-  kMoment1,
-  kMoment1Scale,
-  kMoment2,
-  kMoment2Scale,
-  kMoment2Max,
-  kMoment2MaxScale,
-  kStep,
-  kRoles
-};
+// Each buffer is followed by its scales, which only int8 has.
+enum Role { kParam, kGrad, kMaster, kStep, kFirstBuffer, kRoles = kFirstBuffer + 2 * kMostBuffers };
 
 struct Update {
   View views[kRoles];
@@ -112,7 +103,7 @@ struct Update {
 enum Stage { kMeasure, kCount, kNorm, kApply };
 
 // The float64 buffer `sums` holds a header, one total of squared gradients for each clip group,
-// one row for each TensorSum with an entry for each tensor, and then Adam-mini's block sums.
+// one row for each TensorSum with an entry for each tensor, and then the sums of blocks.
 enum Header { kSkipped, kGradNorm, kHeaderSize };
 enum TensorSum {
   kGradSquares,

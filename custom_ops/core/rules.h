@@ -5,7 +5,7 @@
 //
 // A rule has
 //   kDeclaration              its buffers, and the sums that it needs
-//   Scalars<Real>             its constants for step t, worked out in double and rounded once
+//   Scalars<Real>             what it makes of its constants at step t, in double, rounded once
 //   advance(g, state, s)      which updates the buffers
 //   direction(g, state, s)    which gives r from the new ones
 // These take lanes L: one number on CUDA, and a vector of them on the CPU.
@@ -15,7 +15,6 @@
 #pragma once
 
 #include "core/declaration.h"
-#include "core/request.h"
 
 namespace optext {
 namespace {
@@ -52,16 +51,18 @@ struct State {
 #include "core/rules/adam.h"
 #include "core/rules/adam_mini.h"
 #include "core/rules/lamb.h"
+#include "core/rules/momentum.h"
 
 namespace optext {
 namespace {
 
-// Calls action(Rule{}). The numbers are those of paddle_opt_ext/batch.py.
+// Calls action(Rule{}). The numbers are those of paddle_opt_ext/rules/__init__.py.
 template <class Action>
 void with_rule(int64_t number, Action action) {
   if (number == 0) action(Adam{});
   if (number == 1) action(AdamMini{});
   if (number == 2) action(Lamb{});
+  if (number == 3) action(Momentum{});
 }
 
 }  // namespace

@@ -78,8 +78,8 @@ struct Prepare {
 
     double scale = c.unscale(), low = -HUGE_VAL, high = HUGE_VAL;
     if (o.clip == Clip::kValue) {
-      low = o.maximize ? -o.clip_high : o.clip_low;
-      high = o.maximize ? -o.clip_low : o.clip_high;
+      low = o.grad_factor * (o.grad_factor < 0 ? o.clip_high : o.clip_low);
+      high = o.grad_factor * (o.grad_factor < 0 ? o.clip_low : o.clip_high);
     } else if (o.clip != Clip::kNone) {
       const double squares =
           o.clip == Clip::kNorm ? c.sum(kGradSquares, item.tensor) : c.clip_total(o.clip_group);
@@ -91,13 +91,13 @@ struct Prepare {
     if constexpr (kStage == kApply && Rule::kDeclaration.needs == kLayerNorms) {
       if (o.adapt) {
         trust = Rule::trust(root(c.sum(kWeightSquares, item.tensor)),
-                            root(c.sum(kUpdateSquares, item.tensor)), o);
+                            root(c.sum(kUpdateSquares, item.tensor)), o.constants);
       }
     }
 
     auto& s = item.scalars<Rule, Real>();
-    s.rule = {o, double(step)};
-    s.grad_scale = Real(o.maximize ? -scale : scale);
+    s.rule = {o.constants, double(step)};
+    s.grad_scale = Real(scale * o.grad_factor);
     s.grad_low = Real(low);
     s.grad_high = Real(high);
     s.l1 = Real(o.l1);

@@ -8,7 +8,7 @@ namespace {
 template <class Rule, class Real>
 struct Scalars {
   typename Rule::template Scalars<Real> rule;
-  Real grad_scale;  // loss scale, clipping by norm and sign in one
+  Real grad_scale;  // loss scale, clipping by norm and grad_factor in one
   Real grad_low, grad_high, l1, l2;
   Real decay, caution_scale, step_size;
   uint64_t noise_key;
@@ -117,7 +117,7 @@ struct Operands {
 
   template <Buffer kBuffer, int kIndex, class At>
   OPTEXT_INLINE Pack<Real, At> buffer(At at) const {
-    constexpr int kRole = kMoment1 + 2 * kIndex;
+    constexpr int kRole = kFirstBuffer + 2 * kIndex;
     if constexpr (kDouble) {
       return load<double>(data[kRole], at);
     } else {
@@ -127,7 +127,7 @@ struct Operands {
 
   template <Buffer kBuffer, int kIndex, class At>
   OPTEXT_INLINE void set_buffer(At at, const Pack<Real, At>& x, Noise noise) const {
-    constexpr int kRole = kMoment1 + 2 * kIndex;
+    constexpr int kRole = kFirstBuffer + 2 * kIndex;
     if constexpr (kDouble) {
       store<double>(data[kRole], at, x);
     } else {
@@ -164,7 +164,7 @@ struct Operands {
 
 template <class Rule, int kNumber>
 struct BufferOf {
-  static constexpr int kIndex = kNumber, kRole = kMoment1 + 2 * kIndex;
+  static constexpr int kIndex = kNumber, kRole = kFirstBuffer + 2 * kIndex;
   static constexpr Buffer kBuffer = Rule::kDeclaration.buffers[kIndex];
   static constexpr bool kRequired = kIndex < Rule::kDeclaration.required;
 };

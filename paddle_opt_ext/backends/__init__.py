@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Collection
+from typing import Literal
 
 import paddle
 
-from .. import compat
+from ..paddle_api import compat
 from . import native
 from .base import Backend
 from .composite import Composite
 from .op import Op
 
-NAMES = ("auto", "native", "op", "composite")
+BackendName = Literal["auto", "native", "op", "composite"]
 
 
-def choose(name: str, devices: Collection[tuple[int, int]]) -> Backend:
+def choose(name: BackendName, devices: Collection[tuple[int, int]]) -> Backend:
     """The backend for tensors on `devices`. A named one that cannot serve them is an error."""
     if name == "composite":
         return Composite()
-    # The op is a second door to the extension's kernels, so what one lacks the other lacks too.
+    # The op is a second way to the extension's kernels, so what one lacks the other lacks too.
     obstacle = _obstacle(devices)
     if obstacle is None:
         return Op() if name == "op" else native.Native()

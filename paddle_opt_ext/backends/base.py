@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import paddle
+from paddle import Tensor
 
-from .. import compat
-from ..batch import FLOAT_DTYPES, STATE_ROLES, WEIGHT_DTYPES, Batch, Refused, Stage, state_specs
+from ..paddle_api import compat
+from ..request import FLOAT_DTYPES, WEIGHT_DTYPES, Batch, Refused, Spec, Stage
 
 
 class Backend:
@@ -17,10 +17,10 @@ class Backend:
     checks_cheaply = False
 
     def __init__(self) -> None:
-        self._buffers: dict[str, Any] = {}
-        self._retired: list[Any] = []
+        self._buffers: dict[str, Tensor] = {}
+        self._retired: list[Tensor] = []
 
-    def run(self, batch: Batch, place: Any) -> Any:
+    def run(self, batch: Batch, place: compat.Place) -> Tensor:
         """Takes the step and returns its sums, or raises Refused and changes nothing."""
         if not self.checks_cheaply:
             check_batch(batch)
@@ -33,14 +33,14 @@ class Backend:
             batch.exchange(batch, stage, sums)
         return sums
 
-    def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
+    def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         raise NotImplementedError
 
-    def is_capturing(self, place: Any) -> bool:
+    def is_capturing(self, place: compat.Place) -> bool:
         """Whether work for `place` is being recorded into a CUDA graph."""
         return False
 
-    def buffer(self, name: str, size: int, batch: Batch, place: Any) -> Any:
+    def buffer(self, name: str, size: int, batch: Batch, place: compat.Place) -> Tensor:
         """A buffer that is kept from step to step and only ever grows."""
         old = self._buffers.get(name)
         if old is None or old.shape[0] < size or not old.place._equals(place):
@@ -59,14 +59,15 @@ def check_batch(batch: Batch) -> None:
     written = []
     for index, update in enumerate(batch.updates):
         param, shape = update.param, list(update.param.shape)
-        specs = state_specs(update.settings, shape)
+        specs = update.settings.specs(shape)
         specs["param"] = (WEIGHT_DTYPES[update.settings.weights][0], shape)
-        for role in ("param", "grad", *STATE_ROLES):
-            if fault := _fault(getattr(update, role), role, specs.get(role), param):
+        tensors = {"param": param, "grad": update.grad, **update.state}
+        for role in {**tensors, **specs}:
+            if fault := _fault(tensors.get(role), role, specs.get(role), param):
                 name = {"param": "parameter", "grad": "gradient"}.get(role, role)
                 raise Refused(index, f"the {name} {fault}")
         for role in specs if 0 not in shape else ():
-            tensor = getattr(update, role)
+            tensor = tensors[role]
             size = math.prod(tensor.shape) * tensor.element_size()
             written.append((str(tensor.place), tensor.data_ptr(), size, index))
     written.sort()
@@ -75,7 +76,7 @@ def check_batch(batch: Batch) -> None:
             raise Refused(index, "it shares memory with another tensor that the step writes")
 
 
-def _fault(tensor: Any, role: str, spec: tuple[str, list[int]] | None, param: Any) -> str | None:
+def _fault(tensor: object, role: str, spec: Spec | None, param: Tensor) -> str | None:
     if role == "grad":
         if not isinstance(tensor, paddle.Tensor) or compat.dtype_name(tensor) not in FLOAT_DTYPES:
             return "is not a dense floating-point tensor"

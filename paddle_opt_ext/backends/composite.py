@@ -1,4 +1,4 @@
-"""The rules in Paddle ops, for devices that have no kernel of ours.
+"""A step in Paddle ops, for devices that have no kernel of ours.
 
 Scalars are worked out on the host, so a step waits for the device several times.
 """
@@ -7,23 +7,26 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from .. import compat, formats
-from ..batch import Batch, Clip, Rule, Stage, TensorSum, Update
-from ..blocks import block_sizes, spread_blocks, sum_blocks
+from .. import rules
+from ..paddle_api import compat
+from ..paddle_api.compat import scaled
+from ..request import Batch, ClipKind, Stage, State, TensorSum
+from ..rules.blocks import block_sizes, spread_blocks, sum_blocks
+from . import formats
 from .base import Backend
 
 
 class Composite(Backend):
-    def buffer(self, name: str, size: int, batch: Batch, place: Any) -> Any:
+    def buffer(self, name: str, size: int, batch: Batch, place: compat.Place) -> Tensor:
         # Not every device has float64; only a collective needs the sums there.
         return compat.from_numpy(np.zeros(size), "float64", place if batch.exchange else "cpu")
 
-    def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
+    def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         host = sums.numpy().copy()
         stages = range(first, last + 1)
         with paddle.amp.auto_cast(enable=False):
@@ -40,11 +43,11 @@ class Composite(Backend):
                     tensor.measure_layer()
                 if Stage.APPLY in stages:
                     tensor.apply()
-                block_sums += update.settings.blocks
+                block_sums += update.settings.block_count
         compat.overwrite(sums, compat.from_numpy(host, "float64", sums.place))
 
 
-def _sum_of_squares(x: Any) -> float:
+def _sum_of_squares(x: Tensor) -> float:
     """Scaled by the peak, so that it neither overflows nor vanishes in float32."""
     peak = x.abs().max().item()
     if not 1e-37 < peak < math.inf:
@@ -52,24 +55,19 @@ def _sum_of_squares(x: Any) -> float:
     return compat.long_sum((x / paddle.full_like(x, peak)).square()).item() * peak * peak
 
 
-def _scaled(x: Any, factor: float) -> Any:
-    """Paddle's own x * factor rounds the factor to float32, also for float64."""
-    return x * compat.from_numpy(factor, compat.dtype_name(x), x.place)
-
-
 def _unscale(batch: Batch) -> float:
     return 1.0 if batch.loss_scale is None else 1 / batch.loss_scale.item()
 
 
-def _measure(batch: Batch, sums: Any) -> None:
+def _measure(batch: Batch, sums: np.ndarray) -> None:
     for index, update in enumerate(batch.updates):
         grad = update.grad
         squares = 0 if 0 in grad.shape else _sum_of_squares(compat.cast(grad, update.settings.real))
         sums[batch.index_of(TensorSum.GRAD_SQUARES, index)] = squares
-        sums[Batch.CLIP_TOTALS + update.settings.clip_group] += squares
+        sums[Batch.CLIP_TOTALS + update.settings.clip.group] += squares
 
 
-def _decide(batch: Batch, sums: Any) -> None:
+def _decide(batch: Batch, sums: np.ndarray) -> None:
     total = sums[Batch.CLIP_TOTALS : Batch.CLIP_TOTALS + batch.clip_groups].sum()
     overflow = batch.found_inf is not None and batch.found_inf.item()
     sums[Batch.GRAD_NORM] = math.sqrt(total) * _unscale(batch)
@@ -79,101 +77,83 @@ def _decide(batch: Batch, sums: Any) -> None:
 class _TensorStep:
     """One tensor's part of a step. The symbols are those of custom_ops/core/rules.h."""
 
-    def __init__(self, batch: Batch, sums: Any, index: int, block_sums: int) -> None:
+    def __init__(self, batch: Batch, sums: np.ndarray, index: int, block_sums: int) -> None:
         self.batch, self.sums, self.index = batch, sums, index
-        self.update: Update = batch.updates[index]
-        self.settings = self.update.settings
-        self.block_sums = sums[block_sums : block_sums + self.settings.blocks]
-        self.empty = 0 in self.update.param.shape
-        self.place = compat.place_of(self.update.param)
-        self.t = self.update.step.item() + 1
+        self.param, self.grad, self.stored, self.settings = batch.updates[index]
+        self.rule = rules.BY_NUMBER[self.settings.rule]
+        self.block_sums = sums[block_sums : block_sums + self.settings.block_count]
+        self.empty = 0 in self.param.shape
+        self.place = compat.place_of(self.param)
+        self.t = self.stored["step"].item() + 1
         self.rate = batch.rate if batch.device_rate is None else batch.device_rate.item()
 
     def at(self, kind: TensorSum) -> int:
         return self.batch.index_of(kind, self.index)
 
-    def stored(self, role: str) -> Any:
-        tensor = getattr(self.update, role)
-        return None if tensor is None else compat.moved(tensor, self.place)
+    def fetch(self, role: str) -> Tensor | None:
+        return compat.moved(self.stored[role], self.place) if role in self.stored else None
 
-    def moment(self, role: str) -> Any:
-        scale = self.stored(f"{role}_scale")
-        return formats.decode_moment(self.stored(role), scale, self.settings.real)
-
-    @cached_property
-    def w(self) -> Any:
-        return formats.decode_weight(self.update.param.detach(), self.stored("master"))
+    def old_state(self, for_blocks: bool) -> State:
+        names = [buffer.name for buffer in self.settings.buffers if buffer.for_blocks == for_blocks]
+        real = self.settings.real
+        return {
+            n: formats.decode_moment(self.fetch(n), self.fetch(f"{n}_scale"), real) for n in names
+        }
 
     @cached_property
-    def g(self) -> Any:
-        s, scale = self.settings, _unscale(self.batch)
-        if s.clip in (Clip.GLOBAL_NORM, Clip.NORM):
-            own, shared = self.at(TensorSum.GRAD_SQUARES), Batch.CLIP_TOTALS + s.clip_group
-            norm = math.sqrt(self.sums[own if s.clip is Clip.NORM else shared]) * scale
-            scale *= 1 if norm <= s.clip_high else s.clip_high / norm
-        g = _scaled(compat.cast(self.update.grad, s.real), scale)
-        if s.clip is Clip.VALUE:
-            low, high = (_scaled(paddle.ones_like(g), end) for end in (s.clip_low, s.clip_high))
+    def w(self) -> Tensor:
+        return formats.decode_weight(self.param.detach(), self.fetch("master"))
+
+    @cached_property
+    def g(self) -> Tensor:
+        s, clip, scale = self.settings, self.settings.clip, _unscale(self.batch)
+        if clip.kind in (ClipKind.GLOBAL_NORM, ClipKind.NORM):
+            own, shared = self.at(TensorSum.GRAD_SQUARES), Batch.CLIP_TOTALS + clip.group
+            norm = math.sqrt(self.sums[own if clip.kind is ClipKind.NORM else shared]) * scale
+            scale *= 1 if norm <= clip.high else clip.high / norm
+        g = scaled(compat.cast(self.grad, s.real), scale)
+        if clip.kind is ClipKind.VALUE:
+            low, high = (scaled(paddle.ones_like(g), end) for end in (clip.low, clip.high))
             g = paddle.where(g < low, low, paddle.where(g > high, high, g))
-        g = -g if s.maximize else g
+        g = g if s.grad_factor == 1 else scaled(g, s.grad_factor)
         if s.l1 or s.l2:
-            g = g + _scaled(self.w, s.l2) + _scaled(paddle.sign(self.w), s.l1)
+            g = g + scaled(self.w, s.l2) + scaled(paddle.sign(self.w), s.l1)
         return g
 
     @cached_property
-    def m(self) -> Any:
-        beta1 = self.settings.beta1
-        return _scaled(self.moment("moment1"), beta1) + _scaled(self.g, 1 - beta1)
+    def state(self) -> State:
+        return self.rule.advance(self.g, self.old_state(False), self.settings.constants)
 
     @cached_property
-    def v(self) -> Any:
+    def block_state_and_factors(self) -> tuple[State, Tensor]:
         s = self.settings
-        if s.rule is Rule.ADAM_MINI:
-            g_squared = compat.from_numpy(self.block_sums / block_sizes(s), s.real, self.place)
-        else:
-            g_squared = self.g * self.g
-        return _scaled(self.moment("moment2"), s.beta2) + _scaled(g_squared, 1 - s.beta2)
+        assert s.blocks is not None
+        means = self.block_sums / block_sizes(s.blocks, s.total_size)
+        means = compat.from_numpy(means, s.real, self.place)
+        return self.rule.advance_blocks(means, self.old_state(True), s.constants, self.t)
 
     @cached_property
-    def v_max(self) -> Any:
-        if not self.settings.amsgrad:
-            return self.v
-        old = self.moment("moment2_max")
-        return paddle.where(old > self.v, old, self.v)
+    def agreeing(self) -> Tensor:
+        return paddle.sign(self.state[self.settings.buffers[0].name]) * paddle.sign(self.g) > 0
 
     @cached_property
-    def agreeing(self) -> Any:
-        return paddle.sign(self.m) * paddle.sign(self.g) > 0
-
-    @cached_property
-    def u(self) -> Any:
+    def u(self) -> Tensor:
         s = self.settings
-        one = paddle.ones_like(self.v_max)
-        denominator = _scaled(self.v_max.sqrt(), 1 / math.sqrt(1 - s.beta2**self.t))
-        denominator = denominator + _scaled(one, max(s.epsilon, 1e-30))
-        preconditioner = _scaled(one, 1 / (1 - s.beta1**self.t)) / denominator
-        if s.rule is Rule.ADAM_MINI:
-            preconditioner = spread_blocks(preconditioner, s, list(self.m.shape))
-        r = self.m * preconditioner
+        r = self.rule.direction(self.g, self.state, s.constants, self.t)
+        if s.blocks:
+            r = r * spread_blocks(self.block_state_and_factors[1], s.blocks, s.lines, list(r.shape))
         if s.caution:
             mean = self.sums[self.at(TensorSum.AGREEING)] / s.total_size
-            r = paddle.where(self.agreeing, _scaled(r, 1 / max(mean, 1e-3)), paddle.zeros_like(r))
+            r = paddle.where(self.agreeing, scaled(r, 1 / max(mean, 1e-3)), paddle.zeros_like(r))
         decay = s.weight_decay * self.rate / s.peak_rate if s.peak_rate else s.weight_decay
-        return r + _scaled(self.w, decay)
-
-    def trust_ratio(self) -> float:
-        s = self.settings
-        weight_norm = math.sqrt(self.sums[self.at(TensorSum.WEIGHT_SQUARES)])
-        update_norm = math.sqrt(self.sums[self.at(TensorSum.UPDATE_SQUARES)])
-        if not s.adapt or weight_norm == 0 or update_norm == 0:
-            return 1.0
-        return min(min(max(weight_norm, s.norm_low), s.norm_high) / update_norm, s.trust_limit)
+        return r + scaled(self.w, decay)
 
     def count(self) -> None:
-        if self.settings.caution and not self.empty:
+        s = self.settings
+        if s.caution and not self.empty:
             self.sums[self.at(TensorSum.AGREEING)] = self.agreeing.astype("int64").sum().item()
-        if self.settings.rule is Rule.ADAM_MINI and not self.empty:
-            self.block_sums[:] = sum_blocks(self.g * self.g, self.settings)
+        if s.blocks and not self.empty:
+            self.block_sums[:] = sum_blocks(self.g * self.g, s.blocks, s.lines)
 
     def measure_layer(self) -> None:
         if self.settings.adapt and not self.empty:
@@ -181,20 +161,26 @@ class _TensorStep:
             self.sums[self.at(TensorSum.UPDATE_SQUARES)] = _sum_of_squares(self.u)
 
     def apply(self) -> None:
-        s, update = self.settings, self.update
-        trust = self.sums[self.at(TensorSum.TRUST_RATIO)] = self.trust_ratio()
-        new = {"step": update.step + 1}
-        moments = {} if self.empty else {"moment1": self.m}
-        if not self.empty or s.rule is Rule.ADAM_MINI:
-            moments |= {"moment2": self.v} | ({"moment2_max": self.v_max} if s.amsgrad else {})
-        for role, values in moments.items():
-            dtype = compat.dtype_name(getattr(update, role))
-            noise = formats.Noise(s.noise_key, self.t, role)
-            new[role], new[f"{role}_scale"] = formats.encode_moment(values, dtype, noise)
+        s, trust = self.settings, 1.0
+        if s.adapt:
+            squares = (TensorSum.WEIGHT_SQUARES, TensorSum.UPDATE_SQUARES)
+            weight_norm, update_norm = (math.sqrt(self.sums[self.at(kind)]) for kind in squares)
+            trust = self.rule.trust_ratio(weight_norm, update_norm, s.constants)
+        self.sums[self.at(TensorSum.TRUST_RATIO)] = trust
+        values = {} if self.empty else self.state
+        values = values | (self.block_state_and_factors[0] if s.blocks else {})
+        new = {"step": self.stored["step"] + 1}
+        for stream, (name, *_) in enumerate(s.buffers, 1):
+            if name in values:
+                dtype, noise = (
+                    compat.dtype_name(self.stored[name]),
+                    formats.Noise(s.noise_key, self.t, stream),
+                )
+                new[name], new[f"{name}_scale"] = formats.encode_moment(values[name], dtype, noise)
         if not self.empty:
-            w = self.w - _scaled(self.u, self.rate * s.rate_scale * trust)
-            noise = formats.Noise(s.noise_key, self.t, "master")
+            w = self.w - scaled(self.u, self.rate * s.rate_scale * trust)
+            noise = formats.Noise(s.noise_key, self.t, 0)
             new["param"], new["master"] = formats.encode_weight(w, s.weights, noise)
-        for role, tensor in new.items():
-            if tensor is not None:
-                compat.overwrite(getattr(update, role), tensor)
+        for role, target in {**self.stored, "param": self.param}.items():
+            if role in new:
+                compat.overwrite(target, new[role])

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
+from pathlib import Path
 from typing import Any
 
-from .. import compat
-from ..batch import Batch, Refused, Stage
+from paddle import Tensor
+
+from ..paddle_api import compat
+from ..request import Batch, Refused, Stage
 from .base import Backend
 
-_INTERFACE = 3  # as in bindings/extension.cc
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the sources that are needed at run time; in a checkout they lie beside it.
+SOURCES = (_PACKAGE if (_PACKAGE / "custom_ops").is_dir() else _PACKAGE.parent) / "custom_ops"
+_INTERFACE = hashlib.sha256((SOURCES / "core/request.h").read_bytes()).hexdigest()
 
 kernels: Any
 try:
@@ -20,7 +27,7 @@ except ImportError as error:
     kernels, import_error = None, error
 
 
-def stream_of(place: Any) -> int | None:
+def stream_of(place: compat.Place) -> int | None:
     memory, device = compat.device_of(place)
     return compat.current_stream(device) if memory == compat.CUDA else None
 
@@ -28,7 +35,7 @@ def stream_of(place: Any) -> int | None:
 class Fused(Backend):
     """A backend that ends in the compiled kernels."""
 
-    def is_capturing(self, place: Any) -> bool:
+    def is_capturing(self, place: compat.Place) -> bool:
         stream = stream_of(place)
         return stream is not None and kernels.is_capturing(stream)
 
@@ -40,15 +47,15 @@ class Native(Fused):
         super().__init__()
         self._memo = bytearray()  # see bindings/views.h
 
-    def run_stages(self, batch: Batch, sums: Any, first: Stage, last: Stage) -> None:
+    def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         place = sums.place
         workspace, has_table = self._buffers.get("workspace"), first is not Stage.MEASURE
         try:
             while needed := kernels.run(
                 compat.VIEWER,
                 self._memo,
-                batch.updates.tensors,
-                batch.updates.settings.packed,
+                batch.table.columns,
+                batch.table.settings.packed,
                 batch.clip_groups,
                 sums,
                 workspace,

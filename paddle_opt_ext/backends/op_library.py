@@ -20,20 +20,14 @@ from . import native
 OP_NAME = "paddle_opt_ext_step"
 BUILD_COMMAND = "python -m paddle_opt_ext build-op"
 
-_PACKAGE = Path(__file__).resolve().parents[1]
 _SOURCES = ("bindings/op.cc", "core/request.h")
-
-
-def _source_root() -> Path:
-    shipped = _PACKAGE / "custom_ops"
-    return shipped if shipped.is_dir() else _PACKAGE.parent / "custom_ops"
 
 
 def library_path() -> Path:
     """Where the op for this Paddle and these sources is, once built."""
     digest = hashlib.sha256(f"{paddle.version.commit} {Path(paddle.__file__).resolve()}".encode())
     for name in _SOURCES:
-        digest.update((_source_root() / name).read_bytes())
+        digest.update((native.SOURCES / name).read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache = Path(os.environ.get("PADDLE_OPT_EXT_CACHE") or Path(home, "paddle_opt_ext"))
     device = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
@@ -68,8 +62,8 @@ def _compile_command(target: Path) -> list[str]:
         *(["-Werror"] if os.environ.get("PADDLE_OPT_EXT_WERROR") == "1" else []),
         *[f"-isystem{folder}" for folder in folders],
         *_cuda_flags(),
-        f"-I{_source_root()}",
-        str(_source_root() / _SOURCES[0]),
+        f"-I{native.SOURCES}",
+        str(native.SOURCES / _SOURCES[0]),
         *map(str, libraries),
         *["-o", str(target)],
     ]

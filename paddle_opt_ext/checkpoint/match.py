@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
-from ..parameters import Slot
+from ..engine.parameters import Slot
 from .read import Saved
 
 

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from .. import compat
-from ..distributed import shards
+from ..distributed import dist_tensors
+from ..paddle_api import compat
+from ..rules.base import Rule
 from . import record
 
-_STOCK_KEY = re.compile(
-    r"(?P<owner>.+)_(?P<role>moment1|moment2_max|moment2|beta1_pow_acc|beta2_pow_acc)_\d+"
-)
 _NOT_STATE = ("LR_Scheduler", "master_weights", "format_version", "StructuredToParameterName@@")
 
 
@@ -39,7 +37,7 @@ class Entry(NamedTuple):
         if isinstance(self.value, paddle.Tensor) and not compat.has_storage(self.value):
             raise self.mismatch("a tensor with data", "one without")
 
-    def mismatch(self, expected: Any, found: Any) -> ValueError:
+    def mismatch(self, expected: object, found: object) -> ValueError:
         return ValueError(f"checkpoint entry {self.key!r}: expected {expected}, found {found}")
 
     @property
@@ -52,18 +50,18 @@ class Entry(NamedTuple):
             return compat.dtype_name(self.value)
         return "bfloat16" if self.value.dtype == np.uint16 else self.value.dtype.name
 
-    def numpy(self) -> Any:
+    def numpy(self) -> np.ndarray:
         self.check_present()
         value = self.value
         if self.dtype == "bfloat16":
             value = paddle.to_tensor(value).astype("float32")
         return value if isinstance(value, np.ndarray) else value.numpy()
 
-    def copy_to(self, place: Any) -> Any:
+    def copy_to(self, place: compat.Place) -> paddle.Tensor:
         if isinstance(self.value, np.ndarray):
             return paddle.to_tensor(self.value.copy(order="C"), place=place)
         if self.value.is_dist():
-            return shards.copy_as(self.value, self.dtype)
+            return dist_tensors.copy_as(self.value, self.dtype)
         return compat.copied(self.value, place)
 
 
@@ -76,15 +74,20 @@ class Saved:
     entries: dict[str, Entry] = field(default_factory=dict)
 
     @property
+    def first(self) -> Entry:
+        """The momentum."""
+        return next(iter(self.entries.values()))
+
+    @property
     def shape(self) -> list[int]:
-        return self.record["shape"] if self.record else self.entries["moment1"].shape
+        return self.record["shape"] if self.record else self.first.shape
 
     @property
     def label(self) -> str:
-        return self.entries["moment1"].key if "moment1" in self.entries else self.name
+        return self.first.key if self.entries else self.name
 
 
-def read(state: Mapping[str, Any], prefix: str) -> tuple[list[Saved], list[str]]:
+def read(state: Mapping[str, Any], prefix: str, rule: Rule) -> tuple[list[Saved], list[str]]:
     """The saved parameters in their order, and the keys that belong to none of them."""
     if "format_version" in state:
         record.check_version(Entry.of("format_version", state["format_version"]).numpy().item())
@@ -92,7 +95,7 @@ def read(state: Mapping[str, Any], prefix: str) -> tuple[list[Saved], list[str]]
     if not isinstance(masters, Mapping):
         raise Entry("master_weights", masters).mismatch("a dict", type(masters).__name__)
     ours = "format_version" in state or any(str(key).endswith(record.SUFFIX) for key in state)
-    saved = _read_ours(state, masters) if ours else _read_stock(state, masters, prefix)
+    saved = _read_ours(state, masters) if ours else _read_stock(state, masters, prefix, rule)
 
     used = {entry.key for each in saved for entry in each.entries.values()}
     used |= {each.name + record.SUFFIX for each in saved}
@@ -114,8 +117,10 @@ def _read_ours(state: Mapping[str, Any], masters: Mapping[str, Any]) -> list[Sav
         name = key.removesuffix(record.SUFFIX)
         data = Entry.of(key, state[key]).numpy()
         each = Saved(name, record.decode(key, data, ("rule", "name", "position", "shape")))
-        keys = dict(each.record.get("entries", {}))
-        if keys:
+        # The buffers come first, and in the order of their names the momentum leads.
+        listed = each.record.get("entries", {})
+        keys = {role: listed[role] for role in sorted(listed, key=("master", "step").count)}
+        if keys and each.record["beta2"] is not None:
             stem = keys["step"].removesuffix("step_0")
             keys |= {role: f"{stem}{role}_0" for role in ("beta1_pow_acc", "beta2_pow_acc")}
         each.entries = {role: Entry.of(at, state.get(at)) for role, at in keys.items()}
@@ -125,19 +130,23 @@ def _read_ours(state: Mapping[str, Any], masters: Mapping[str, Any]) -> list[Sav
     return sorted(saved, key=lambda each: each.record["position"])
 
 
-def _read_stock(state: Mapping[str, Any], masters: Mapping[str, Any], prefix: str) -> list[Saved]:
+def _read_stock(
+    state: Mapping[str, Any], masters: Mapping[str, Any], prefix: str, rule: Rule
+) -> list[Saved]:
     saved: dict[str, Saved] = {}
-    seen = set()
+    seen, powers = set(), rule.powers.keys()
+    required = [*(buffer.name for buffer in rule.declared if buffer.filed), *powers]
+    roles = "|".join([*(buffer.name for buffer in rule.declared), *powers])
+    pattern = re.compile(rf"(?P<owner>.+)_(?P<role>{roles})_\d+")
     for key, value in state.items():
-        match = _STOCK_KEY.fullmatch(str(key))
+        match = pattern.fullmatch(str(key))
         if not match or (id(value) in seen and not isinstance(value, paddle.Tensor)):
             continue
         seen.add(id(value))
         owner = match["owner"].removesuffix(f"_{prefix[:-1]}") if prefix else match["owner"]
         name = re.sub(r"_fp32_master_\d+.*", "", owner)
         if name not in saved:
-            roles = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
-            entries = {role: Entry(f"{match['owner']}_{role}_0", None) for role in roles}
+            entries = {role: Entry(f"{match['owner']}_{role}_0", None) for role in required}
             if name != owner or name in masters:
                 entries["master"] = Entry.of(_master_key(name), masters.get(name))
             saved[name] = Saved(name, entries=entries)

@@ -12,24 +12,24 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from paddle import Tensor
 
-from .. import compat
-from ..batch import Rule
+from ..paddle_api import compat
 
 VERSION = 1
-RULE_NAMES = {Rule.ADAMW: "AdamWCustom", Rule.ADAM_MINI: "AdamWMini", Rule.LAMB: "Lamb"}
 SUFFIX = "_record_0"
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 
-def encode(record: dict[str, Any], name: str) -> Any:
+def encode(record: dict[str, Any], name: str) -> Tensor:
     # Padded, so that a small difference does not change the shape of an in-place load's target.
     text = json.dumps({"version": VERSION, **record}, separators=(",", ":")).encode()
     text = text.ljust(-(-len(text) // 256) * 256)
     return host_tensor(np.frombuffer(text, "uint8").copy(), "uint8", name)
 
 
-def decode(key: str, data: Any, required: Collection[str]) -> dict[str, Any]:
+def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, Any]:
     try:
         record = json.loads(data.tobytes())
         version = record["version"]
@@ -41,7 +41,7 @@ def decode(key: str, data: Any, required: Collection[str]) -> dict[str, Any]:
     return record
 
 
-def check_version(version: Any) -> None:
+def check_version(version: object) -> None:
     if version not in range(1, VERSION + 1):
         raise ValueError(
             f"the checkpoint has format version {version}, and this paddle_opt_ext reads up to "
@@ -49,13 +49,13 @@ def check_version(version: Any) -> None:
         )
 
 
-def host_tensor(values: Any, dtype: str, name: str) -> Any:
+def host_tensor(values: ArrayLike, dtype: str, name: str) -> Tensor:
     tensor = compat.from_numpy(values, dtype, "cpu")
     tensor.name = name
     return tensor
 
 
-def steps_from_power(power: Any, beta: float) -> int | None:
+def steps_from_power(power: np.ndarray, beta: float) -> int | None:
     """Paddle keeps βᵗ⁺¹ in place of t. None if the power has underflowed."""
     value, limits = float(power.reshape(-1)[0]), np.finfo(power.dtype)
     if not 0 <= value <= 1:

@@ -3,62 +3,78 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import paddle
+from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import compat, formats
-from ..batch import MOMENT_ROLES, Settings, Weights
-from ..blocks import Blocks, spread_blocks
-from ..distributed import shards
-from ..parameters import Slot
-from ..state import decoded
+from ..backends import formats
+from ..distributed import dist_tensors
+from ..engine.parameters import Slot
+from ..engine.state import decoded
+from ..engine.step import Engine
+from ..paddle_api import compat
+from ..request import FLOAT_DTYPES, Lines, Settings, State, Weights
+from ..rules.base import Group, Rule
+from ..rules.blocks import spread_blocks
 from . import record
 
-if TYPE_CHECKING:
-    from ..optimizer import FusedOptimizer
+
+class Run(NamedTuple):
+    """What a checkpoint is of."""
+
+    engine: Engine
+    slots: list[Slot]  # whose state belongs on this rank
+    groups: list[Group]
+    rate: float | LRScheduler
+
+    @property
+    def constant_rate(self) -> str | None:
+        """Always of one length, so that a record keeps its shape."""
+        return None if isinstance(self.rate, LRScheduler) else f"{self.rate:.17e}"
 
 
-def current_state(optimizer: FusedOptimizer) -> Iterator[tuple[Slot, dict[str, Any]]]:
+def current_state(run: Run) -> Iterator[tuple[Slot, State]]:
     """Each local parameter with its state, which is empty for one that was always frozen.
 
     State that no step has created yet is created here, since `dist.load_state_dict` fills only
     the entries that exist.
     """
-    if not paddle.in_dynamic_mode():
-        raise RuntimeError("in a static graph the state is in the program: use paddle.static.save")
-    optimizer._settle_lent_state()
-    if optimizer._offload and paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
-        paddle.device.synchronize()  # the GPU may still be writing to host memory
-    groups = optimizer._planner.group_options()
-    for slot in optimizer._local_slots():
+    engine = run.engine
+    if engine.config.offload:
+        compat.synchronize()  # the GPU may still be writing to host memory
+    for slot in run.slots:
         if not compat.has_storage(slot.param):  # lazy, or released for now
-            yield slot, optimizer._store.get(slot)
+            yield slot, engine.store.get(slot)
             continue
-        wanted = slot.state or (not slot.param.stop_gradient and optimizer._can_train(slot))
-        yield slot, optimizer._conform(slot, groups[slot.group]) if wanted else {}
+        can_train = (
+            compat.dtype_name(slot.param) in FLOAT_DTYPES or slot.name in engine.config.quantized
+        )
+        wanted = slot.state or (can_train and not slot.param.stop_gradient)
+        yield slot, engine.ensure_state(slot, run.groups) if wanted else {}
 
 
-def powers(settings: Settings, step: Any, prefix: str) -> dict[str, Any]:
+def powers(rule: Rule, settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
     """Stock Paddle's stand-in for the step count."""
     steps, entries = step.item(), {}
-    for name, beta in (("beta1", settings.beta1), ("beta2", settings.beta2)):
-        key = f"{prefix}{name}_pow_acc_0"
-        power = record.power_after(steps, beta, settings.real)
+    for name, constant in rule.powers.items():
+        key = f"{prefix}{name}_0"
+        power = record.power_after(steps, settings.constants[constant], settings.real)
         entries[key] = record.host_tensor([power], settings.real, key)
     return entries
 
 
-def constant_rate(optimizer: FusedOptimizer) -> str | None:
-    """Always of one length, so that a record keeps its shape."""
-    rate = optimizer._learning_rate
-    return None if isinstance(rate, LRScheduler) else f"{rate:.17e}"
+def carried_facts(rule: Rule, settings: Settings) -> dict[str, Any]:
+    at = rule.powers.get("beta2_pow_acc")
+    return {
+        "beta2": None if at is None else settings.constants[at],
+        "noise_key": settings.noise_key,
+    }
 
 
-def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
-    store, entries, masters = optimizer._store, {}, {}
-    for slot, state in current_state(optimizer):
+def state_dict(run: Run) -> dict[str, Any]:
+    store, rule, entries, masters = run.engine.store, run.engine.config.rule, {}, {}
+    for slot, state in current_state(run):
         keys = {role: store.key(slot, role, tensor) for role, tensor in state.items()}
         for role, tensor in state.items():
             if keys[role] == slot.owner:
@@ -66,68 +82,58 @@ def state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
             else:
                 entries[keys[role]] = tensor
         facts: dict[str, Any] = {
-            "rule": record.RULE_NAMES[optimizer._rule],
+            "rule": rule.name,
             "name": slot.structured_name,
             "position": slot.position,
             "shape": list(slot.param.shape),
-            "rate": constant_rate(optimizer),
+            "rate": run.constant_rate,
         }
-        if state and (settings := slot.settings):
-            entries |= powers(settings, state["step"], f"{slot.owner}_{store.prefix}")
-            facts |= {"blocks": Blocks.of(settings), "beta2": settings.beta2}
-            facts |= {"noise_key": settings.noise_key, "entries": dict(sorted(keys.items()))}
+        if state:
+            settings = run.engine.settings(slot, run.groups)
+            entries |= powers(rule, settings, state["step"], f"{slot.owner}_{store.prefix}")
+            facts |= {"blocks": settings.blocks, **carried_facts(rule, settings)}
+            facts["entries"] = dict(sorted(keys.items()))
         key = slot.name + record.SUFFIX
         entries[key] = record.encode(facts, key)
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
-    return _with_paddles_extras(optimizer, entries, masters)
+    return _with_paddles_extras(run, entries, masters)
 
 
-def stock_state_dict(optimizer: FusedOptimizer) -> dict[str, Any]:
-    entries, masters = {}, {}
-    for slot, state in current_state(optimizer):
+def stock_state_dict(run: Run) -> dict[str, Any]:
+    engine, entries, masters = run.engine, {}, {}
+    for slot, state in current_state(run):
         if not state or not (settings := slot.settings):
             continue
-        assert slot.shard is not None
-        place, owner = compat.place_of(slot.param), slot.name
+        place, owner, shape = compat.place_of(slot.param), slot.name, list(slot.param.shape)
         if settings.weights >= Weights.FLOAT16_MASTER or "master" in state:
-            owner = f"{slot.name}_fp32_master_0"
-            master = (
-                compat.moved(shards.whole(state["master"]), place) if "master" in state else None
-            )
-            if slot.name not in optimizer._quantized and 0 not in slot.param.shape:
-                master = formats.convert_master(
-                    shards.whole(slot.param.detach()), master, "float32"
-                )
-            masters[slot.name] = _named_copy(
-                compat.zeros(slot.param.shape, "float32", place) if master is None else master,
-                owner,
-            )
-        prefix = f"{owner}_{optimizer._store.prefix}"
-        for role in filter(state.__contains__, MOMENT_ROLES):
-            moment = decoded(state, role, place)
-            if role != "moment1" and settings.blocks:
-                moment = spread_blocks(moment, _as_stored(slot, settings), list(slot.param.shape))
-            entries[f"{prefix}{role}_0"] = _named_copy(moment, f"{prefix}{role}_0")
-        entries |= powers(settings, state["step"], prefix)
-    return _with_paddles_extras(optimizer, entries, masters)
+            owner, master = f"{slot.name}_fp32_master_0", state.get("master")
+            master = None if master is None else compat.moved(dist_tensors.whole(master), place)
+            if slot.name not in engine.config.quantized and 0 not in shape:
+                weight = dist_tensors.whole(slot.param.detach())
+                master = formats.convert_master(weight, master, "float32")
+            master = compat.zeros(shape, "float32", place) if 0 in shape else master
+            masters[slot.name] = _named_copy(master, owner)
+        prefix = f"{owner}_{engine.store.prefix}"
+        for buffer in settings.buffers:
+            values, key = decoded(state, buffer.name, place), f"{prefix}{buffer.name}_0"
+            if buffer.for_blocks and (blocks := settings.blocks):
+                # A DistTensor shows its whole shape.
+                lines = Lines(0, blocks.lines) if slot.param.is_dist() else settings.lines
+                values = spread_blocks(values, blocks, lines, shape)
+            entries[key] = _named_copy(values, key)
+        entries |= powers(engine.config.rule, settings, state["step"], prefix)
+    return _with_paddles_extras(run, entries, masters)
 
 
-def _as_stored(slot: Slot, settings: Settings) -> Settings:
-    """The settings for the tensor as Paddle shows it: a DistTensor shows its whole shape."""
-    return settings.for_all_lines() if slot.param.is_dist() else settings
-
-
-def _named_copy(tensor: Any, name: str) -> Any:
+def _named_copy(tensor: Tensor, name: str) -> Tensor:
     tensor = compat.copied(tensor, compat.place_of(tensor))
     tensor.name = name
     return tensor
 
 
-def _with_paddles_extras(
-    optimizer: FusedOptimizer, entries: dict[str, Any], masters: dict[str, Any]
-) -> dict[str, Any]:
+def _with_paddles_extras(run: Run, entries: dict[str, Any], masters: State) -> dict[str, Any]:
     if masters:
         entries["master_weights"] = masters
-    if isinstance(optimizer._learning_rate, LRScheduler):
-        entries["LR_Scheduler"] = optimizer._learning_rate.state_dict()
+    if isinstance(run.rate, LRScheduler):
+        entries["LR_Scheduler"] = run.rate.state_dict()
     return entries

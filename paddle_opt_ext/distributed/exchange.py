@@ -7,17 +7,16 @@ hold the same parameters. Of the replicas of a shard only one contributes.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from .. import compat
-from ..batch import Batch, Settings, Stage, TensorSum
-from ..parameters import Slot
-from . import wrappers
-from .shards import Shard
+from ..paddle_api import compat
+from ..request import Batch, Settings, Stage, TensorSum
+from .pieces import Piece
+from .topology import hybrid_group
 
 _SUMS_OF_STAGE = {
     Stage.MEASURE: [TensorSum.GRAD_SQUARES],
@@ -29,8 +28,13 @@ _SUMS_OF_STAGE = {
 class Member(NamedTuple):
     """A parameter as every rank knows it, whether or not it has a part of it."""
 
-    shard: Shard
-    settings: Settings
+    piece: Piece
+    settings: Settings | None  # None while it is frozen
+
+
+class Slot(Protocol):
+    param: Any
+    position: int
 
 
 class Exchange:
@@ -46,23 +50,23 @@ class Exchange:
         `members` are all the optimizer's parameters, or none if none is distributed.
         `partitioned` says that a wrapper has dealt the parameters out among the ranks.
         """
-        meshes = {frozenset(m.shard.mesh.process_ids) for m in members if m.shard.mesh}
-        spread = len(meshes) > 1 or any(member.shard.split for member in members)
-        sharding = wrappers.hybrid_group("sharding") if partitioned else None
-        disjoint = [group for group in (sharding, wrappers.hybrid_group("pipe")) if group]
+        meshes = {frozenset(m.piece.mesh.process_ids) for m in members if m.piece.mesh}
+        spread = len(meshes) > 1 or any(member.piece.split for member in members)
+        sharding = hybrid_group("sharding") if partitioned else None
+        disjoint = [group for group in (sharding, hybrid_group("pipe")) if group]
         if not (spread or disjoint or partitioned):
             return None
         group = None
         if spread:
             ranks = sorted(frozenset().union(*meshes))
-            group = self._group_of(ranks) if meshes else wrappers.hybrid_group("model")
+            group = self._group_of(ranks) if meshes else hybrid_group("model")
             members = members if not meshes or dist.get_rank() in ranks else []
 
         def exchange(batch: Batch, stage: Stage, sums: Any) -> None:
             step = _Step(self, batch, sums, slots, members if spread else [], group)
             if stage is Stage.MEASURE and batch.measure:
                 step.total_clip_groups(disjoint, share_overflow=partitioned and not sharding)
-            elif any(m.shard.split and _needs(m.settings, stage) for m in step.members):
+            elif any(m.piece.split and _needs(m.settings, stage) for m in step.members):
                 step.reduce(stage)
 
         return exchange
@@ -84,9 +88,11 @@ class Exchange:
         return self._indices[key]
 
 
-def _needs(settings: Settings, stage: Stage) -> bool:
+def _needs(settings: Settings | None, stage: Stage) -> bool:
+    if settings is None:
+        return False
     if stage is Stage.COUNT:
-        return settings.caution or settings.blocks > 0
+        return settings.caution or settings.block_count > 0
     return stage is Stage.NORM and settings.adapt
 
 
@@ -107,20 +113,21 @@ class _Step(NamedTuple):
     def shares(self, slot: Slot, stage: Stage) -> bool:
         if slot.position >= len(self.members):
             return False
-        shard = self.members[slot.position].shard
-        return shard.split or (stage is Stage.MEASURE and shard.mesh is not None)
+        piece = self.members[slot.position].piece
+        return piece.split or (stage is Stage.MEASURE and piece.mesh is not None)
 
     def reduce(self, stage: Stage) -> Any:
         """Replaces the shared tensors' sums by their totals, and returns all members' totals."""
         kinds, count = _SUMS_OF_STAGE[stage], len(self.members)
         blocks = [
-            m.settings.blocks * (m.shard.split and stage is Stage.COUNT) for m in self.members
+            m.settings.block_count if m.settings and m.piece.split and stage is Stage.COUNT else 0
+            for m in self.members
         ]
         starts = np.cumsum([len(kinds) * count, *blocks])
         here: list[Any] = []
         there, counted = [], []
         block_sums = self.batch.block_sums
-        for index, (slot, update) in enumerate(zip(self.slots, self.batch.updates)):
+        for index, (slot, settings) in enumerate(zip(self.slots, self.batch.table.settings)):
             if self.shares(slot, stage):
                 own = np.arange(blocks[slot.position])
                 here += [[self.batch.index_of(kind, index) for kind in kinds], block_sums + own]
@@ -128,9 +135,9 @@ class _Step(NamedTuple):
                     slot.position + count * np.arange(len(kinds)),
                     starts[slot.position] + own,
                 ]
-                speaks = self.members[slot.position].shard.counted
+                speaks = self.members[slot.position].piece.counted
                 counted.append(np.full(len(kinds) + len(own), speaks))
-            block_sums += update.settings.blocks
+            block_sums += settings.block_count
 
         totals = compat.zeros([int(starts[-1])], "float64", self.sums.place)
         if not here:
@@ -147,7 +154,7 @@ class _Step(NamedTuple):
         batch = self.batch
         # A leading zero gives every clip group something to add up.
         parts = [compat.zeros([1], "float64", self.sums.place)]
-        owners = [-1] + [member.settings.clip_group for member in self.members]
+        owners = [-1] + [m.settings.clip.group if m.settings else 0 for m in self.members]
         if self.members:
             parts.append(self.reduce(Stage.MEASURE))
         # Pipeline stages each hold a copy of a tied weight, and only the first counts.
@@ -161,7 +168,7 @@ class _Step(NamedTuple):
             parts.append(
                 self.take(self.sums, batch.index_of(TensorSum.GRAD_SQUARES) + np.array(own))
             )
-            owners += [batch.updates.settings[index].clip_group for index in own]
+            owners += [batch.table.settings[index].clip.group for index in own]
         squares = paddle.concat(parts)
         groups = [np.flatnonzero(np.isin(owners, (-1, n))) for n in range(batch.clip_groups)]
         totals = paddle.stack([self.take(squares, numbers).sum() for numbers in groups])

@@ -1,87 +1,60 @@
-"""What Paddle's distributed wrappers do to an optimizer, read from their private attributes."""
+"""One adapter for each of Paddle's wrappers: it says which piece of a parameter this rank holds."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import sys
-import types
-from collections.abc import Iterator
-from typing import Any
-
+import paddle
 import paddle.distributed as dist
+from paddle import Tensor
+
+from ..paddle_api.optimizers import AnyOptimizer
+from .pieces import Piece, on_mesh
+from .topology import hybrid_group
 
 
-def hybrid_group(kind: str) -> Any:
-    """Fleet's "model", "sharding" or "pipe" group, or None if it has fewer than two ranks."""
-    topology = getattr(dist.fleet.fleet, "_hcg", None)
-    if topology is None or getattr(topology, f"get_{kind}_parallel_world_size")() < 2:
-        return None
-    return getattr(topology, f"get_{kind}_parallel_group")()
+class Adapter:
+    """For no wrapper, and for those that hand over the parameters themselves."""
 
+    runs_paddles_pass = False
+    fuses_tensors = False
 
-@contextlib.contextmanager
-def single_rank_topology() -> Iterator[None]:
-    """In a lone process without fleet, stands in for a topology in which every degree is 1."""
-    fleet = dist.fleet.fleet
-    if dist.get_world_size() > 1 or getattr(fleet, "_hcg", None) is not None:
-        yield
-        return
-    kinds = ("data", "model", "sharding", "pipe")
-    sizes = {f"get_{kind}_parallel_world_size": lambda: 1 for kind in kinds}
-    fleet._hcg = types.SimpleNamespace(**sizes)
-    try:
-        yield
-    finally:
-        del fleet._hcg
+    def piece_of(self, param: Tensor) -> Piece:
+        shape = list(param.shape)
+        if not paddle.in_dynamic_mode():
+            return Piece.whole(shape)
+        if param.is_dist():
+            return on_mesh(shape, param.process_mesh, self.placements_of(param), dist.get_rank())
+        group = getattr(param, "is_distributed", False) and hybrid_group("model")
+        if not group or not shape:
+            return Piece.whole(shape)
+        # Fleet's tensor-parallel layers cut a weight evenly along `split_axis`.
+        axis, whole, offsets = getattr(param, "split_axis", 0), list(shape), [0] * len(shape)
+        offsets[axis] = shape[axis] * group.rank
+        whole[axis] *= group.nranks
+        axis_known = len(shape) == 1 or hasattr(param, "split_axis")
+        return Piece(whole, offsets, shape, split=True, axis_known=axis_known)
 
-
-def innermost(optimizer: Any) -> Any:
-    while inner := vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim"):
-        optimizer = inner
-    return optimizer
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    """Any optimizer's parameters, with its groups flattened."""
-    listed = optimizer._parameter_list or []
-    if listed and isinstance(listed[0], dict):
-        return [param for group in optimizer._param_groups for param in group["params"]]
-    return list(listed)
-
-
-# `dist.shard_optimizer` stores its own attributes on the optimizer that it wraps.
-
-
-def forward_methods(optimizer: Any, names: list[str]) -> None:
-    """Makes the `dist.shard_optimizer` that is now wrapping `optimizer` call these methods of it.
-
-    The wrapper inherits Paddle's versions, which would drop our state without a word. It never
-    tells the optimizer who it is, so it is looked for among the callers.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
-        if attributes.get("_inner_opt") is optimizer:
-            attributes.update((name, getattr(optimizer, name)) for name in names)
-            return
-
-
-def fuses_tensors(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "enable_tensor_fusion", False))
-
-
-def state_placements(optimizer: Any, param: Any) -> list[Any]:
-    """Where a DistTensor's state lives: stages 1 and 2 shard it further than the parameter."""
-    stage = type(optimizer._shard_fn).__mro__
-    shards_state = any(cls.__name__ in ("ShardingStage1", "ShardingStage2") for cls in stage)
-    if not shards_state or fuses_tensors(optimizer) or list(param.shape[:1]) in ([], [1]):
+    def placements_of(self, param: Tensor) -> list[dist.Placement]:
+        """Where a DistTensor's state lives."""
         return list(param.placements)
-    return dist.auto_parallel.api.get_placement_with_sharding(param, optimizer._sharding_axis)
 
 
-def needs_paddles_own_pass() -> bool:
-    """Auto-DP and FSDP rewrite the gradients inside `Optimizer._apply_optimize`."""
-    auto_dp = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
-    fsdp = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
-    return bool((auto_dp and auto_dp.in_auto_dp_mode()) or (fsdp and fsdp.get_fsdp_context()))
+class ShardOptimizer(Adapter):
+    """`dist.shard_optimizer`."""
+
+    runs_paddles_pass = True
+
+    def __init__(self, wrapper: AnyOptimizer) -> None:
+        self.wrapper = wrapper
+
+    @property
+    def fuses_tensors(self) -> bool:  # type: ignore[override]
+        return bool(getattr(self.wrapper, "enable_tensor_fusion", False))
+
+    def placements_of(self, param: Tensor) -> list[dist.Placement]:
+        """Stages 1 and 2 shard the state further than the parameter."""
+        stages = isinstance(self.wrapper._shard_fn, (dist.ShardingStage1, dist.ShardingStage2))
+        if not stages or self.fuses_tensors or list(param.shape[:1]) in ([], [1]):
+            return list(param.placements)
+        return dist.auto_parallel.api.get_placement_with_sharding(
+            param, self.wrapper._sharding_axis
+        )

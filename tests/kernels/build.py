@@ -21,7 +21,7 @@ def library(sanitizer):
     sources += [OPS / "bindings/entry.cc", OPS / "bindings/extension.cc"]
     flags = ["-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-Wall"]
     flags += ["-Wextra", "-Werror", "-Wno-psabi", "-fno-strict-aliasing", *SANITIZERS[sanitizer]]
-    flags += [f"-I{OPS}", f"-isystem{sysconfig.get_paths()['include']}"]
+    flags += ['-DOPTEXT_INTERFACE=""', f"-I{OPS}", f"-isystem{sysconfig.get_paths()['include']}"]
     if sanitizer == "address":
         sources = [OPS / "cuda/kernels.cu", *sources, *SIMULATOR.glob("*.cc")]
         flags += ["-DOPTEXT_WITH_CUDA", f"-I{SIMULATOR}"]

@@ -24,8 +24,8 @@ def load(name, path):
 
 
 # By path, because importing the package would import Paddle.
-batch = load("batch", Path(__file__).parents[2] / "paddle_opt_ext/batch.py")
-CODES = {**batch.DTYPE_CODES, "uint16": batch.DTYPE_CODES["bfloat16"]}
+request = load("request", Path(__file__).parents[2] / "paddle_opt_ext/request.py")
+CODES = {**request.DTYPE_CODES, "uint16": request.DTYPE_CODES["bfloat16"]}
 
 
 class Host:
@@ -75,79 +75,77 @@ class Simulator(Host):
         return self.controls.simulator_replay
 
 
-def block_fields(tensor):
+def blocks_of(tensor):
     shape, kind = tensor.shape, tensor.partition
+    if kind == "element" or 0 in shape:
+        return None
     if kind in ("tensor", "row"):
-        lines = shape[0] if kind == "row" else 1
-        return {"lines": lines, "local_lines": lines}
+        return request.Blocks(False, shape[0] if kind == "row" else 1)
     columns, queries, keys = math.prod(shape[1:]), reference.N_HEADS, reference.N_KV_HEADS
     heads = {"column": shape[1], "query": queries, "key": keys}.get(kind, queries + 2 * keys)
     width = columns // heads
     pattern = {
-        "qkv_interleaved": {"heads": queries // keys + 1, "singles": width},
-        "qkv_concatenated": {"heads": queries + keys, "singles": keys * width},
-    }.get(kind, {})
-    return {
-        "by_column": True,
-        "lines": columns,
-        "local_lines": columns,
-        "head_width": width,
-        **pattern,
-    }
+        "qkv_interleaved": (queries // keys + 1, width),
+        "qkv_concatenated": (queries + keys, keys * width),
+    }.get(kind, ())
+    return request.Blocks(True, columns, width, *pattern)
 
 
-def settings_of(tensor, rule, o, position):
-    weights = tensor.dtype
+def rule_of(rule, o, has_blocks):
+    """Its number, buffers and constants, as custom_ops/core/rules has them."""
+    if rule == "momentum":
+        return 3, (request.Buffer("velocity", True),), (o.momentum, o.use_nesterov)
+    second = [request.Buffer(name, False, has_blocks) for name in ("moment2", "moment2_max")]
+    buffers = (request.Buffer("moment1", True), *second[: 1 + o.amsgrad])
+    trust = (*(o.weight_norm_bounds or (0, math.inf)), 1 if o.trust_clip else math.inf)
+    return 2 if rule == "lamb" else int(has_blocks), buffers, (o.beta1, o.beta2, o.epsilon, *trust)
+
+
+def clip_of(o):
+    if not o.clip:
+        return request.Clip()
+    kind = {"global": "GLOBAL_NORM"}.get(o.clip[0], o.clip[0].upper())
+    return request.Clip(request.ClipKind[kind], 1, o.clip[1], o.clip[-1])
+
+
+def settings_of(tensor, rule, options, position):
+    o, weights = reference.in_effect(rule, options), tensor.dtype
     if tensor.dtype in ("float16", "bfloat16") and o.multi_precision:
         weights = f"{tensor.dtype}_master" if o.master_format == "float32" else o.master_format
-    names = [
-        "beta1",
-        "beta2",
-        "epsilon",
-        "weight_decay",
-        "l1",
-        "l2",
-        "amsgrad",
-        "caution",
-        "maximize",
-    ]
-    fields = {name: getattr(o, name) for name in names}
-    if o.clip:
-        kind = {"global": "GLOBAL_NORM"}.get(o.clip[0], o.clip[0].upper())
-        fields |= {"clip": batch.Clip[kind], "clip_group": 1}
-        fields |= {"clip_low": o.clip[1], "clip_high": o.clip[-1]}
-    if rule == "lamb":
-        low, high = o.weight_norm_bounds or (0, math.inf)
-        fields |= {"adapt": True, "norm_low": low, "norm_high": high}
-        fields["trust_limit"] = 1 if o.trust_clip else math.inf
-    elif rule == "mini" and tensor.partition != "element" and 0 not in tensor.shape:
-        fields |= block_fields(tensor)
-    return batch.Settings(
-        batch.Rule(2 if rule == "lamb" else int("lines" in fields)),
-        batch.Weights[weights.upper()],
-        batch.Moments[o.moment_format.upper()],
+    blocks = blocks_of(tensor) if rule == "mini" else None
+    return request.Settings(
+        *rule_of(rule, o, bool(blocks)),
+        request.Weights[weights.upper()],
+        request.Moments[o.moment_format.upper()],
         math.prod(tensor.shape),
         noise_key=position,
+        weight_decay=o.weight_decay,
         peak_rate=o.max_learning_rate,
-        **fields,
+        grad_factor=-o.rescale_grad if o.maximize else o.rescale_grad,
+        l1=o.l1 * o.rescale_grad,
+        l2=o.l2,
+        caution=o.caution,
+        adapt=rule == "lamb",
+        clip=clip_of(o),
+        blocks=blocks,
+        lines=request.Lines(0, blocks.lines if blocks else 0),
     )
 
 
 class Runner:
     def __init__(self, case, rule, device):
-        self.device = device
-        settings = [settings_of(t, rule, case.options, i) for i, t in enumerate(case.tensors)]
+        self.device, o = device, case.options
+        settings = [settings_of(t, rule, o, i) for i, t in enumerate(case.tensors)]
         specs = [
-            batch.state_specs(each, list(t.shape))
+            each.specs(list(t.shape))
             | {"param": (t.dtype, t.shape), "grad": (t.grad_dtype or t.dtype, t.shape)}
             for t, each in zip(case.tensors, settings)
         ]
         updates = [
-            batch.Update(*map(buffers.get, batch.Update._fields[:-1]), each)
+            request.Update(buffers.pop("param"), buffers.pop("grad"), buffers, each)
             for buffers, each in zip(self.make_buffers(case, specs), settings)
         ]
-        measure = case.options.clip[:1] in (("global",), ("norm",))
-        self.batch = batch.Batch(batch.Updates.of(updates), case.options.learning_rate, 2, measure)
+        self.batch = request.Batch(request.Table.of(updates), o.learning_rate, [clip_of(o)])
         self.sums = device.put(np.zeros(self.batch.sums_size))
         self.workspace = None
 
@@ -169,8 +167,8 @@ class Runner:
         while needed := device.kernels.run(
             device.viewer(),
             bytearray(),
-            b.updates.tensors,
-            b.updates.settings.packed,
+            b.table.columns,
+            b.table.settings.packed,
             b.clip_groups,
             self.sums,
             self.workspace,
@@ -189,11 +187,8 @@ class Runner:
         self.launch()
 
     def read(self):
-        roles = ("param", *batch.STATE_ROLES)
-        buffers = [{role: getattr(update, role) for role in roles} for update in self.batch.updates]
-        return [
-            {r: self.device.get(b) for r, b in each.items() if b is not None} for each in buffers
-        ]
+        buffers = [{"param": update.param, **update.state} for update in self.batch.updates]
+        return [{role: self.device.get(b) for role, b in each.items()} for each in buffers]
 
 
 def check_graph_replay(device, rule):

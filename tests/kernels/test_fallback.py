@@ -13,7 +13,8 @@ import helpers
 import paddle
 import pytest
 
-from paddle_opt_ext import backends, compat
+from paddle_opt_ext import backends
+from paddle_opt_ext.paddle_api import compat
 
 # ASan's dlopen does not search Paddle's own folder.
 ctypes.CDLL(f"{paddle.sysconfig.get_lib()}/libmklml_intel.so")

@@ -12,7 +12,7 @@ FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxa
 GRADIENT_BYTES = {-1: [], 1: [4], 3: [2], 4: [2]}
 WEIGHT_BYTES = {-1: [], 0: [4], 2: [2], 3: [2], 4: [2, 4], 5: [2, 4], 6: [2, 2], 7: [2, 1], 8: [2]}
 MOMENT_BYTES = {-1: [], 0: [4], 1: [2], 2: [1]}
-ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2}
+ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2, "Momentum": 1}
 
 
 def demangled(text):

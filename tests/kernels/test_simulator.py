@@ -124,7 +124,7 @@ def test_a_kernel_that_does_not_load_stops_the_step_before_it_writes(simulator):
 def test_a_nonfinite_gradient_skips_on_the_device(rule, poison, simulator):
     case = named("caution")
     runner = driver.Runner(case, rule, simulator)
-    runner.batch.measure = runner.batch.skip_nonfinite = True
+    runner.batch.skip_nonfinite = True
     before, grads = runner.read(), cases.gradients(case, 0)
     grads[-1][-1] = poison
     runner.step(grads)
@@ -145,7 +145,7 @@ def test_a_launch_error_is_raised(simulator):
 def test_state_must_be_on_the_device_or_pinned(where, accepted, simulator):
     case = named("betas")
     runner, describe = driver.Runner(case, "adamw", simulator), simulator.describe
-    moved = runner.batch.updates[-1].moment2
+    moved = runner.batch.updates[-1].state["moment2"]
     simulator.describe = lambda b: (*describe(b)[:4], *where) if b is moved else describe(b)
     if accepted:
         cases.check(case, "adamw", runner)

@@ -23,7 +23,7 @@ from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from suites import SUITES
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, GradScaler, patch_grads_for_step
-from paddle_opt_ext.distributed import shards
+from paddle_opt_ext.distributed import dist_tensors as shards
 
 RANK = dist.get_rank()
 MESH = dist.ProcessMesh([0, 1], dim_names=["x"])

@@ -13,17 +13,18 @@ struct Adam {
   static constexpr Declaration kDeclaration = {
       {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kNothing};
   enum { m, v, v_max };
+  enum { kBeta1, kBeta2, kEpsilon };
 
   template <class Real>
   struct Scalars {
-    OPTEXT_INLINE Scalars(const Settings& o, double t)
-        : beta1(o.beta1),
-          gain1(1 - o.beta1),
-          beta2(o.beta2),
-          gain2(1 - o.beta2),
-          unbias1(1 / (1 - pow(o.beta1, t))),
-          unbias2(1 / sqrt(1 - pow(o.beta2, t))),
-          epsilon(larger(o.epsilon, 1e-30)) {}  // so that a zero gradient is not 0 / 0
+    OPTEXT_INLINE Scalars(const double* c, double t)
+        : beta1(c[kBeta1]),
+          gain1(1 - c[kBeta1]),
+          beta2(c[kBeta2]),
+          gain2(1 - c[kBeta2]),
+          unbias1(1 / (1 - pow(c[kBeta1], t))),
+          unbias2(1 / sqrt(1 - pow(c[kBeta2], t))),
+          epsilon(larger(c[kEpsilon], 1e-30)) {}  // so that a zero gradient is not 0 / 0
     Real beta1, gain1, beta2, gain2, unbias1, unbias2, epsilon;
   };
 

@@ -8,10 +8,11 @@ struct Lamb : Adam {
   static constexpr Declaration kDeclaration = {
       {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kLayerNorms};
   using Elementwise = Adam;  // whose kernels apply it
+  enum { kNormLow = kEpsilon + 1, kNormHigh, kTrustLimit };
 
-  OPTEXT_INLINE static double trust(double weight_norm, double update_norm, const Settings& o) {
+  OPTEXT_INLINE static double trust(double weight_norm, double update_norm, const double* c) {
     if (weight_norm == 0 || update_norm == 0) return 1;
-    return smaller(clamp(weight_norm, o.norm_low, o.norm_high) / update_norm, o.trust_limit);
+    return smaller(clamp(weight_norm, c[kNormLow], c[kNormHigh]) / update_norm, c[kTrustLimit]);
   }
 };
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from .batch import GROUP, WEIGHT_DTYPES, Weights
-from .compat import cast, dtype_name
+from ..paddle_api.compat import cast, dtype_name
+from ..request import GROUP, WEIGHT_DTYPES, Weights
 
 _UPPER_HALF = -0x10000
 _WORD = 2**64 - 1
@@ -27,13 +28,12 @@ def _mix(x: Any) -> Any:
 class Noise:
     """The kernels' rounding noise for one parameter and step: integers in [0, 65536)."""
 
-    STREAMS = ("master", "moment1", "moment2", "moment2_max")
-
-    def __init__(self, key: int, step: int, stream: str) -> None:
+    def __init__(self, key: int, step: int, stream: int) -> None:
+        """`stream` is 0 for the weight, and counts on through the buffers."""
         self.key = _mix((_mix(key & _WORD) + step) & _WORD)
-        self.shift = np.uint64(16 * self.STREAMS.index(stream))
+        self.shift = np.uint64(16 * stream)
 
-    def like(self, flat: Any) -> Any:
+    def like(self, flat: Tensor) -> Tensor:
         size = flat.shape[0]
         hashes = _mix(np.arange(-(-size // GROUP), dtype="uint64") + np.uint64(self.key))
         patterns = np.arange(GROUP, dtype="uint32") * np.uint32(0x9E3779B9) >> np.uint32(16)
@@ -41,30 +41,30 @@ class Noise:
         return paddle.to_tensor(noise.astype("int32"), place=flat.place)
 
 
-def _noise(noise: Noise | None, flat: Any) -> Any:
+def _noise(noise: Noise | None, flat: Tensor) -> Tensor:
     """Without noise, a constant half step rounds to nearest."""
     return noise.like(flat) if noise else paddle.full_like(flat, 0x8000, "int32")
 
 
-def _masked(bits: Any, mask: int) -> Any:
+def _masked(bits: Tensor, mask: int) -> Tensor:
     return paddle.bitwise_and(bits, paddle.full_like(bits, mask))
 
 
-def _shifted(bits: Any, places: int) -> Any:
+def _shifted(bits: Tensor, places: int) -> Tensor:
     """An arithmetic shift right. Paddle 2.6 has none, and its division rounds toward zero."""
     return _masked(bits, -(1 << places)) // paddle.full_like(bits, 1 << places)
 
 
-def _bits(flat: Any) -> Any:
+def _bits(flat: Tensor) -> Tensor:
     bits = flat.view("int32")
     return paddle.where(paddle.isnan(flat), paddle.full_like(bits, 0x7FC00000), bits)
 
 
-def _upper_half(bits: Any) -> Any:
+def _upper_half(bits: Tensor) -> Tensor:
     return _masked(bits, _UPPER_HALF).view("float32").astype("bfloat16")
 
 
-def _rounded(flat: Any, dtype: str) -> Any:
+def _rounded(flat: Tensor, dtype: str) -> Tensor:
     """To nearest, ties to even. Paddle 2.6's own casts to the half types truncate."""
     if dtype not in ("float16", "bfloat16"):
         return cast(flat, dtype)
@@ -79,7 +79,7 @@ def _rounded(flat: Any, dtype: str) -> Any:
     return rounded.astype(dtype)
 
 
-def decode_weight(param: Any, master: Any) -> Any:
+def decode_weight(param: Tensor, master: Tensor | None) -> Tensor:
     """The weight at full precision. The master's dtype tells its format."""
     if dtype_name(param) == "float64":
         return param
@@ -97,7 +97,9 @@ def decode_weight(param: Any, master: Any) -> Any:
     return paddle.where(void, upper, joined).view("float32").reshape(param.shape)
 
 
-def encode_weight(weight: Any, layout: Weights, noise: Noise | None) -> tuple[Any, Any]:
+def encode_weight(
+    weight: Tensor, layout: Weights, noise: Noise | None
+) -> tuple[Tensor, Tensor | None]:
     """Returns the parameter and its master, flat."""
     flat = weight.reshape([-1])
     param_dtype, master_dtype = WEIGHT_DTYPES[layout]
@@ -112,12 +114,12 @@ def encode_weight(weight: Any, layout: Weights, noise: Noise | None) -> tuple[An
     return param, _rest(param, bits, master_dtype)
 
 
-def _rest(param: Any, bits: Any, dtype: str) -> Any:
+def _rest(param: Tensor, bits: Tensor, dtype: str) -> Tensor:
     rest = paddle.clip(bits - param.astype("float32").view("int32"), -0x8000, 0x7FFF)
     return (rest if dtype == "int16" else _shifted(rest, 8)).astype(dtype)
 
 
-def convert_master(param: Any, master: Any, dtype: str) -> Any:
+def convert_master(param: Tensor, master: Tensor | None, dtype: str) -> Tensor:
     """A new master of `dtype` for the same parameter, from an old one of any format or None.
 
     The formats round ties differently, so a master on a tie moves by its last bit to keep
@@ -136,13 +138,13 @@ def convert_master(param: Any, master: Any, dtype: str) -> Any:
     return (bits + on_tie.astype("int32")).view("float32").reshape(param.shape)
 
 
-def _in_groups(flat: Any) -> Any:
+def _in_groups(flat: Tensor) -> Tensor:
     if padding := -flat.shape[0] % GROUP:
         flat = paddle.concat([flat, paddle.zeros([padding], flat.dtype)])
     return flat.reshape([-1, GROUP])
 
 
-def decode_moment(moment: Any, scale: Any, real: str) -> Any:
+def decode_moment(moment: Tensor, scale: Tensor | None, real: str) -> Tensor:
     if scale is None:
         return cast(moment, real)
     second = dtype_name(moment) == "uint8"
@@ -152,8 +154,8 @@ def decode_moment(moment: Any, scale: Any, real: str) -> Any:
     return cast(values[: math.prod(moment.shape)].reshape(moment.shape), real)
 
 
-def encode_moment(values: Any, dtype: str, noise: Noise | None) -> tuple[Any, Any]:
-    """Returns the stored moment and its scales, flat. int8 is a first moment, uint8 a second."""
+def encode_moment(values: Tensor, dtype: str, noise: Noise | None) -> tuple[Tensor, Tensor | None]:
+    """Returns the stored moment and its scales, flat. int8 is signed, and uint8 not."""
     flat = values.reshape([-1])
     if dtype in ("float32", "float64"):
         return cast(flat, dtype), None

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import paddle
+from paddle import Tensor
+from paddle.nn import Layer
 
-from .blocks import Blocks
+from ..request import Blocks
 
 KINDS_WITH_HEADS = ("query", "key", "qkv_interleaved", "qkv_concatenated")
 KINDS = ("element", "tensor", "row", "column", *KINDS_WITH_HEADS)
@@ -26,8 +28,8 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 
 
-class Clues(NamedTuple):
-    """What is known of a parameter beside its names."""
+class LayerInfo(NamedTuple):
+    """What the model says of a parameter beside its names."""
 
     layer: str = ""  # the kind of layer that owns it, in the words of Paddle's generated names
     n_heads: int | None = None
@@ -35,9 +37,9 @@ class Clues(NamedTuple):
     vocabulary: int | None = None
 
 
-def choose_kind(name: str, structured_name: str | None, shape: list[int], clues: Clues) -> str:
+def choose_kind(name: str, structured_name: str | None, shape: list[int], info: LayerInfo) -> str:
     parts = (structured_name or "").lower().split(".")
-    layer = clues.layer or name.lower()
+    layer = info.layer or name.lower()
     if "bias" in parts[-1] or re.search(r"\.b_\d+(_deepcopy_\d+)*$", name):
         return "element"
     if len(shape) < 2 or "norm" in layer:
@@ -54,16 +56,16 @@ def choose_kind(name: str, structured_name: str | None, shape: list[int], clues:
         return "column"  # its outputs are the low-rank space, which has no heads
     if not is_linear and re.search("lm_?head", f"{layer} {parts}"):
         # Such heads store their weight either way round.
-        by_row = shape[0] == clues.vocabulary if clues.vocabulary else shape[0] > shape[1]
+        by_row = shape[0] == info.vocabulary if info.vocabulary else shape[0] > shape[1]
         return "row" if by_row else "column"
     attention = [_KIND_OF_NAME[part] for part in parts if part in _KIND_OF_NAME]
-    if attention and clues.n_heads:
+    if attention and info.n_heads:
         return attention[-1]
     is_factor = re.search(r"lora_?b|lora_up", parts[-1])
     return "column" if is_linear or is_factor or attention or parts[-1] == "weight" else "tensor"
 
 
-def blocks_of(kind: str, shape: list[int], clues: Clues) -> Blocks | None:
+def blocks_of(kind: str, shape: list[int], info: LayerInfo) -> Blocks | None:
     """None means that each element is its own block, which is plain Adam."""
     if kind == "element" or 0 in shape:
         return None
@@ -77,9 +79,9 @@ def blocks_of(kind: str, shape: list[int], clues: Clues) -> Blocks | None:
     if kind == "column":
         return Blocks(True, columns, head_width=math.prod(shape[2:]))
 
-    if not clues.n_heads:
+    if not info.n_heads:
         raise ValueError(f"partition {kind!r} needs n_heads")
-    queries, keys = clues.n_heads, clues.n_kv_heads or clues.n_heads
+    queries, keys = info.n_heads, info.n_kv_heads or info.n_heads
     heads = {"query": queries, "key": keys}.get(kind, queries + 2 * keys)
     if len(shape) != 2 or columns % heads or queries % keys:
         raise ValueError(
@@ -94,28 +96,28 @@ def blocks_of(kind: str, shape: list[int], clues: Clues) -> Blocks | None:
     return Blocks(True, columns, width)
 
 
-def read_model(model: Any) -> dict[str, Clues]:
-    """The clues for each of a model's parameters, by generated name."""
-    found: dict[str, Clues] = {}
+def read_model(model: Layer) -> dict[str, LayerInfo]:
+    """The layer of each of a model's parameters, by generated name."""
+    found: dict[str, LayerInfo] = {}
     for param, layer, path in _walk(model, []):
         # Under tensor parallelism a layer counts its own heads, and the config all of them.
         configs = [owner.config for owner in path if getattr(owner, "config", None) is not None]
         split = getattr(param, "is_distributed", False)
         sources = configs + path if split else path + configs
         source = next((s for s in sources if _count([s], _HEAD_COUNTS)), None)
-        clues = Clues(
+        info = LayerInfo(
             _layer_kind(layer),
             _count([source], _HEAD_COUNTS),
             _count([source, getattr(source, "config", None)], _KV_HEAD_COUNTS),
             _count(configs, ("vocab_size",)),
         )
         # A tied head is the embedding's matrix, so the embedding decides.
-        if param.name not in found or clues.layer == "embedding":
-            found[param.name] = clues
+        if param.name not in found or info.layer == "embedding":
+            found[param.name] = info
     return found
 
 
-def _walk(layer: Any, ancestors: list[Any]) -> Iterator[tuple[Any, Any, list[Any]]]:
+def _walk(layer: Layer, ancestors: list[Layer]) -> Iterator[tuple[Tensor, Layer, list[Layer]]]:
     path = [layer, *ancestors]
     for param in layer.parameters(include_sublayers=False):
         yield param, layer, path
@@ -134,7 +136,7 @@ def _count(sources: list[Any], attributes: tuple[str, ...]) -> int | None:
     return None
 
 
-def _layer_kind(layer: Any) -> str:
+def _layer_kind(layer: Layer) -> str:
     if isinstance(layer, paddle.nn.Linear):
         return "linear"
     names = " ".join(cls.__name__ for cls in type(layer).__mro__).lower()

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .batch import Batch, TensorSum
+from paddle import Tensor
+
+from ..request import Batch, TensorSum
+from .parameters import Slot
 
 
 @dataclass(frozen=True)
@@ -27,20 +30,20 @@ class StepReport:
 class PendingReport(NamedTuple):
     """A report that is still on the device. It holds no gradient, so none outlives its step."""
 
-    sums: Any
+    sums: Tensor
     measured: bool
     trust_ratios_at: int
+    slots: Sequence[Slot]
 
     @classmethod
-    def of(cls, batch: Batch, sums: Any) -> PendingReport:
-        return cls(sums, batch.measure, batch.index_of(TensorSum.TRUST_RATIO))
+    def of(cls, batch: Batch, sums: Tensor, slots: Sequence[Slot]) -> PendingReport:
+        return cls(sums, batch.measure, batch.index_of(TensorSum.TRUST_RATIO), slots)
 
-    def read(self, trust_names: Sequence[str] | None) -> StepReport:
+    def read(self, with_trust_ratios: bool) -> StepReport:
         sums = self.sums.numpy()
         skipped = bool(sums[Batch.SKIPPED])
-        ratios = None
-        if trust_names is not None:
-            ratios = (
-                {} if skipped else dict(zip(trust_names, sums[self.trust_ratios_at :].tolist()))
-            )
+        names = [] if skipped else [slot.structured_name or slot.name for slot in self.slots]
+        ratios = (
+            dict(zip(names, sums[self.trust_ratios_at :].tolist())) if with_trust_ratios else None
+        )
         return StepReport(float(sums[Batch.GRAD_NORM]) if self.measured else None, skipped, ratios)

@@ -8,11 +8,12 @@ from typing import Any
 
 import paddle
 
-from .adamw import AdamWCustom
-from .adamw_mini import AdamWMini
-from .distributed import wrappers
-from .lamb import Lamb
-from .optimizer import FusedOptimizer
+from ..adamw import AdamWCustom
+from ..adamw_mini import AdamWMini
+from ..distributed.topology import single_rank_topology
+from ..lamb import Lamb
+from ..optimizer import FusedOptimizer
+from ..paddle_api.optimizers import innermost
 
 
 def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywords: Any) -> None:
@@ -21,7 +22,10 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
     Rate, betas, epsilon, decay and clipping come from the Trainer's arguments, and `keywords`
     override or add to them. The Trainer still does the building, so its sharding works.
     """
-    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):
+    if not (
+        isinstance(optimizer_class, type)
+        and issubclass(optimizer_class, (AdamWCustom, AdamWMini, Lamb))
+    ):
         raise TypeError("optimizer_class must be AdamWCustom, AdamWMini or Lamb")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
@@ -39,19 +43,19 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
     def wrap_model(*arguments: Any, **more: Any) -> Any:
         model = original_wrap(*arguments, **more)
         # Fleet's sharding wrapper would parse the state's keys itself, and knows only Paddle's.
-        inner = trainer.optimizer and wrappers.innermost(trainer.optimizer)
+        inner = trainer.optimizer and innermost(trainer.optimizer)
         if isinstance(inner, FusedOptimizer) and inner is not trainer.optimizer:
             vars(trainer.optimizer)["sharded_state_dict"] = inner.sharded_state_dict
         return model
 
     def load_checkpoint(folder: str) -> None:
         optimizer = trainer.optimizer
-        method = wrappers.innermost(optimizer).sharded_state_dict
+        method = innermost(optimizer).sharded_state_dict
         stock = _saved_by_stock(folder) and not trainer.args.ignore_load_lr_and_optim
         vars(optimizer)["sharded_state_dict"] = functools.partial(method, stock_keys=stock)
         try:
             # PaddleFormers 1.2 asks for fleet's topology here, but sets none up on one rank.
-            with wrappers.single_rank_topology():
+            with single_rank_topology():
                 original_load(folder)
         finally:
             vars(optimizer)["sharded_state_dict"] = method
@@ -93,7 +97,9 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         "beta1": args.adam_beta1,
         "beta2": args.adam_beta2,
         "epsilon": args.adam_epsilon,
-        optimizer_class._decay_key: args.weight_decay,
+        "lamb_weight_decay"
+        if issubclass(optimizer_class, Lamb)
+        else "weight_decay": args.weight_decay,
         "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if clips else None,
         "moment_format": "bfloat16" if args.use_lowprecision_moment else "float32",
     }

@@ -6,72 +6,85 @@ from typing import Any
 
 import paddle
 
-from .. import align, compat
-from ..gradients import ParamsGrads, fused_clip, unzip
-from . import wrappers
+from .distributed.wrappers import ShardOptimizer
+from .engine.gradients import ParamsGrads, fused_clip, unzip, with_gradients
+from .engine.step import Engine
+from .paddle_api import compat, optimizers
 
 
 class PassHooks(paddle.optimizer.AdamW):
     """The part of FusedOptimizer that Paddle's own pass over the parameters calls.
 
     That pass hands over one parameter at a time. They are queued, and stepped together at its end.
-    The base is AdamW, also for Lamb, because `dist.shard_optimizer` takes nothing else.
+    The base is AdamW for every rule, because `dist.shard_optimizer` takes nothing else.
     """
 
-    _sharding_stage: Any = None
+    _engine: Engine
     _queue: ParamsGrads
+
+    def append_regularization_ops(
+        self, parameters_and_grads: ParamsGrads, regularization: Any = None
+    ) -> ParamsGrads:
+        """Adds nothing, since the step applies the regularizers itself."""
+        return parameters_and_grads
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         parameters = parameters["params"] if isinstance(parameters, dict) else parameters
-        slots = [slot for slot in map(self._registry.find, parameters) if not slot.state]
-        groups = self._planner.group_options() if slots else []
+        slots = [slot for slot in map(self._engine.registry.find, parameters) if not slot.state]
+        groups = self._resolve_groups() if slots else []
         with paddle.no_grad():
             for slot in slots:
                 if compat.has_storage(slot.param):
-                    self._conform(slot, groups[slot.group])
+                    self._engine.ensure_state(slot, groups)
                 elif slot.param.is_dist():
-                    self._store.hold_place(slot)
+                    self._engine.store.hold_place(slot)
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
-        param, grad = (
-            param_and_grad["params"] if isinstance(param_and_grad, dict) else param_and_grad
-        )
+        is_dict = isinstance(param_and_grad, dict)
+        param, grad = param_and_grad["params"] if is_dict else param_and_grad
         self._queue.append((param, grad))
         if getattr(param, "last_idx", None) == 0:
             # With sharding overlap, this buffer is gathered as soon as we return.
-            if self._skip_nonfinite or "loss_scale" in self._auxiliary_vars:
+            if self._engine.config.skip_nonfinite or self._engine.loss_scale is not None:
                 self._queue.clear()
                 raise ValueError("sharding overlap sends weights before an overflow can be known")
             self._finish_update(block, [])
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
         queue, self._queue = self._queue, []
-        if not self._hides_clip() and any("grad_clip" in group for group in self._groups):
-            raise ValueError("this wrapper applies one clip to all parameters; a group has its own")
-        if any(self._is_regularized(p) and self._maximizes(p) for p, _ in queue):
-            raise ValueError("under this wrapper, maximize would reverse the regularizer too")
-        pairs = queue + self._left_out(parameters_and_grads)
-        self._stepper.step(*unzip(pairs), from_paddles_pass=True)
+        groups = self._resolve_groups()
+        if not self._hides_clip():  # so Paddle has applied it
+            if any("grad_clip" in group for group in self._groups):
+                raise ValueError("this wrapper applies one clip to all; a group has its own")
+            groups = [{**group, "grad_clip": None} for group in groups]
+        self._step(*unzip(queue + self._left_out(parameters_and_grads)), groups)
 
     def _left_out(self, parameters_and_grads: Any) -> ParamsGrads:
         """Pairs that Paddle's pass did not queue, but that other ranks count on."""
         if not isinstance(parameters_and_grads, list) or self._get_auxiliary_var("found_inf"):
             return []
         empty_shards = [(p, g) for p, g in parameters_and_grads if not p._is_initialized()]
-        # `wrapper.step = MethodType(...)` lands on this object, where the wrapper never looks.
-        filled = align.fill_as_step_would(vars(self).get("step"), self)
-        return empty_shards + self._gradients(filled)
+        # A patched `wrapper.step = ...` lands on this object, where the wrapper never looks.
+        fill = getattr(vars(self).get("step"), "fill_gradients", None)
+        return empty_shards + (with_gradients(fill(self)) if fill else [])
 
     @property
     def _shard_fn(self) -> Any:
-        return self._sharding_stage
+        return vars(self).get("_sharding_stage")
 
     @_shard_fn.setter
     def _shard_fn(self, stage: Any) -> None:
+        """The wrapper stores its attributes here, and this is the first."""
         self._sharding_stage = stage
         self._param_groups = self._parameter_list  # one pass, so one norm, for all groups
+        if (wrapper := optimizers.calling_wrapper(self)) is None:
+            raise RuntimeError("this optimizer cannot find the dist.shard_optimizer that wraps it")
+        self._engine.adapter = ShardOptimizer(wrapper)
+        # The wrapper inherits Paddle's versions, which would drop our state without a word.
         methods = ["state_dict", "set_state_dict", "load_state_dict", "clear_grad", "set_lr"]
-        wrappers.forward_methods(self, methods)
+        wrapper.__dict__.update(
+            {m: getattr(self, m) for m in (*methods, "append_regularization_ops")}
+        )
 
     @property
     def _accumulators_holder(self) -> dict[str, Any]:
@@ -93,18 +106,12 @@ class PassHooks(paddle.optimizer.AdamW):
     def _hides_clip(self) -> bool:
         """Under `dist.shard_optimizer` Paddle would clip with a collective for each tensor.
 
-        It is shown no clip, so that the fused one runs, unless it has regularizers to add after.
+        It is shown no clip, so that the fused one runs.
         """
+        adapter = self._engine.adapter
         return (
-            self._sharding_stage is not None
+            adapter.runs_paddles_pass
             and paddle.in_dynamic_mode()
-            and not wrappers.fuses_tensors(self)
+            and not adapter.fuses_tensors
             and all(fused_clip(group.get("grad_clip", self._clip)) for group in self._groups)
-            and not any(map(self._is_regularized, self._own_parameter_list))
         )
-
-    def _is_regularized(self, param: Any) -> bool:
-        return (getattr(param, "regularizer", None) or self.regularization) is not None
-
-    def _maximizes(self, param: Any) -> bool:
-        return bool(self._groups[self._registry.find(param).group].get("maximize", self._maximize))

@@ -5,39 +5,49 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from . import compat, gradients
-from .batch import Moments, Update
-from .distributed import shards
+from ..distributed import dist_tensors
+from ..paddle_api import compat
+from ..request import Lines, Moments, State, Update
+from ..rules.base import Group
+from . import gradients
+from .options import Config
 from .parameters import Slot
-from .quantization import QuantizedWeight
-from .state import local_update
 
 
 class Stager:
     """Stages the updates of one step, and afterwards writes back those made on copies."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         self.needed = False  # whether any tensor could not have gone to the kernels as it was
+        self._config = config
+        self._grads: dict[Slot, Tensor] = {}
         self._write_backs: list[Callable[[], None]] = []
         self._requantize: list[Callable[[], None]] = []
 
-    def stage(
-        self,
-        slot: Slot,
-        grad: Any,
-        state: dict[str, Any],
-        lazy: bool,
-        quantized: QuantizedWeight | None,
-    ) -> Update:
-        param, given = slot.param, grad
+    def select(self, slots: list[Slot], grads: list[Tensor]) -> list[Slot]:
+        """Those that this rank has the storage for."""
+        for slot, grad in zip(slots, grads):
+            if not isinstance(grad, paddle.Tensor):
+                kind = type(grad).__name__
+                raise TypeError(f"the gradient of parameter {slot.label} is a {kind}, not a tensor")
+            if compat.has_storage(slot.param) and compat.has_storage(grad):
+                self._grads[slot] = grad
+        self.needed = len(self._grads) < len(slots)
+        return list(self._grads)
+
+    def stage(self, slot: Slot, state: State, group: Group) -> Update:
+        assert slot.settings is not None
+        param, grad = slot.param, self._grads[slot]
+        state = {role: dist_tensors.local(tensor) for role, tensor in state.items()}
+        lazy, quantized = group.get("lazy_mode"), self._config.quantized.get(slot.name)
         if grad.is_selected_rows() and lazy and not (quantized or param.is_dist()):
             self.needed = True
-            return self._rows_seen(local_update(slot, param, grad, state), slot)
+            return self._rows_seen(Update(param, grad, state, slot.settings), slot)
         grad = gradients.dense(param, grad)
         if list(grad.shape) != list(param.shape):
             raise ValueError(
@@ -45,44 +55,42 @@ class Stager:
                 f"expected {list(param.shape)}"
             )
         if quantized:
-            state = dict(state)
             param = master = state.pop("master")
             quantized.refresh(master)
             self._requantize.append(lambda: quantized.store(master))
         elif param.is_dist():
             param, grad = self._local_shard(slot, grad)
-        grad = compat.contiguous(shards.whole(grad))
+        grad = compat.contiguous(dist_tensors.whole(grad))
         if not param.is_contiguous():
             strided, param = param, compat.contiguous(param.detach())
             self._write_backs.append(lambda: compat.overwrite(strided, param))
-        self.needed |= param is not slot.param or grad is not given
-        return local_update(slot, param, grad, state)
+        self.needed |= param is not slot.param or grad is not self._grads[slot]
+        return Update(param, grad, state, slot.settings)
 
-    def _local_shard(self, slot: Slot, grad: Any) -> tuple[Any, Any]:
-        shard, param = slot.shard, slot.param.detach()
-        assert shard is not None
-        grad = shards.placed(grad, shard.mesh, shard.placements)
-        part = shards.placed(param, shard.mesh, shard.placements)
+    def _local_shard(self, slot: Slot, grad: Tensor) -> tuple[Tensor, Tensor]:
+        shard, param = slot.piece, slot.param.detach()
+        grad = dist_tensors.placed(grad, shard.mesh, shard.placements)
+        part = dist_tensors.placed(param, shard.mesh, shard.placements)
         if part is not param:  # sharding stages 1 and 2 keep the parameter whole
 
             def gather() -> None:
-                gathered = shards.placed(part, shard.mesh, list(param.placements))
-                compat.overwrite(shards.local(param), shards.local(gathered))
+                gathered = dist_tensors.placed(part, shard.mesh, list(param.placements))
+                compat.overwrite(dist_tensors.local(param), dist_tensors.local(gathered))
 
             self._write_backs.append(gather)
-        local = shards.local(part)
+        local = dist_tensors.local(part)
         if list(local.shape) != shard.local_shape and math.prod(local.shape + shard.local_shape):
             raise ValueError(
                 f"parameter {slot.label}: this rank holds a shard of shape {list(local.shape)}, "
                 f"but its placements call for {shard.local_shape}"
             )
-        return local, shards.local(grad)
+        return local, dist_tensors.local(grad)
 
     def _rows_seen(self, update: Update, slot: Slot) -> Update:
         """lazy_mode: the rows that have a gradient are updated as a tensor of their own."""
-        settings, shape = update.settings, list(update.param.shape)
-        by_row = not settings.by_column and settings.lines in (0, shape[0])
-        if settings.moments is Moments.INT8 or not by_row or (slot.shard and slot.shard.split):
+        settings, blocks, shape = update.settings, update.settings.blocks, list(update.param.shape)
+        by_row = not blocks or (not blocks.by_column and blocks.lines == shape[0])
+        if settings.moments is Moments.INT8 or not by_row or slot.piece.split:
             raise ValueError(
                 f"parameter {slot.label}: lazy_mode needs state that belongs to single rows, so "
                 "no int8 moments, no tensor parallelism, and for Adam-mini a partition by row"
@@ -91,17 +99,19 @@ class Stager:
         gradients.check_rows(listed, values, shape)
         seen, positions = np.unique(listed, return_inverse=True)
         rows = compat.from_numpy(seen, "int64", update.param.place)
-        parts = {"grad": gradients.summed_rows(positions, values, [len(seen), *shape[1:]])}
-        for role in ("param", "master", "moment1", "moment2", "moment2_max"):
-            if (tensor := getattr(update, role)) is not None:
-                parts[role] = self._borrow_rows(tensor.detach(), rows)
-        lines = len(seen) if settings.lines else 0
+        grad = gradients.summed_rows(positions, values, [len(seen), *shape[1:]])
+        state = {
+            r: t if r == "step" else self._borrow_rows(t, rows) for r, t in update.state.items()
+        }
         settings = dataclasses.replace(
-            settings, total_size=math.prod(parts["grad"].shape), lines=lines, local_lines=lines
+            settings,
+            total_size=math.prod(grad.shape),
+            blocks=blocks and blocks._replace(lines=len(seen)),
+            lines=Lines(0, len(seen)),
         )
-        return update._replace(**parts, settings=settings)
+        return Update(self._borrow_rows(update.param.detach(), rows), grad, state, settings)
 
-    def _borrow_rows(self, tensor: Any, rows: Any) -> Any:
+    def _borrow_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
         # The CPU's gather has no float16 kernel, so it moves the bits as integers.
         dtype = compat.dtype_name(tensor)
         source = tensor.view("int16") if dtype in ("float16", "bfloat16") else tensor

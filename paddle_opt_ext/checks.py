@@ -1,18 +1,17 @@
-"""Checking hyperparameters. Each checker returns the value in its plain Python form."""
+"""Checking arguments. Each check returns the value in its plain Python form."""
 
 from __future__ import annotations
 
-import difflib
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.optimizer import lr
+from paddle.regularizer import L2Decay, WeightDecayRegularizer
+
+Check = Callable[[str, Any], Any]  # of a name and a value
 
 
 def number(name: str, value: Any, below: float = math.inf) -> float:
@@ -27,6 +26,10 @@ def number(name: str, value: Any, below: float = math.inf) -> float:
     return float(value)
 
 
+def beta(name: str, value: Any) -> float:
+    return number(name, value, below=1)
+
+
 def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
@@ -36,12 +39,18 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
 
 
 def decay(name: str, value: Any) -> float:
-    if isinstance(value, paddle.regularizer.WeightDecayRegularizer):
+    if isinstance(value, WeightDecayRegularizer):
         raise TypeError(
             f"{name} must be a number: this decay is decoupled from the gradient. "
             f"For {type(value).__name__}, use ParamAttr(regularizer=...)."
         )
     return 0.0 if value is None else number(name, value)
+
+
+def regularizer(name: str, value: Any) -> WeightDecayRegularizer | None:
+    if value is None or isinstance(value, WeightDecayRegularizer):
+        return value
+    return L2Decay(number(name, value))
 
 
 def peak(name: str, value: Any) -> float | None:
@@ -86,64 +95,3 @@ def choice(name: str, value: Any, among: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in among:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, among))}, not {value!r}")
     return value
-
-
-# What a group may override, on the optimizers that have it.
-CHECKERS: dict[str, Callable[[str, Any], Any]] = {
-    "beta1": partial(number, below=1),
-    "beta2": partial(number, below=1),
-    "epsilon": number,
-    "weight_decay": decay,
-    "lamb_weight_decay": decay,
-    "corrected_weight_decay": flag,
-    "max_learning_rate": peak,
-    "maximize": flag,
-    "caution": flag,
-    "amsgrad": flag,
-    "lazy_mode": flag,
-    "grad_clip": clip,
-    "moment_format": partial(choice, among=("float32", "bfloat16", "int8")),
-    "master_format": partial(choice, among=("float32", "split32", "split24", "stochastic")),
-    "lr_ratio": function,
-    "apply_decay_param_fun": function,
-    "exclude_from_weight_decay_fn": function,
-    "exclude_from_layer_adaptation_fn": function,
-    "always_adapt": flag,
-    "trust_clip": flag,
-    "weight_norm_bounds": bounds,
-}
-
-_OTHER_NAMES = {"lr": "learning_rate", "eps": "epsilon", "betas": "beta1", "wd": "weight_decay"}
-
-
-def check_group_keys(group: dict[str, Any], hyperparameters: Iterable[str]) -> None:
-    allowed = ["params", "name", "learning_rate", *hyperparameters]
-    for key in group:
-        if key not in allowed:
-            near = difflib.get_close_matches(_OTHER_NAMES.get(key, str(key)), allowed, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(allowed)}."
-            raise ValueError(f"a parameter group has the unknown key {key!r}. {hint}")
-
-
-def peak_of(rate: Any) -> float:
-    """The highest rate of a schedule, or a constant rate itself."""
-    if not isinstance(rate, lr.LRScheduler):
-        return float(rate)
-    if isinstance(rate, lr.LinearWarmup):
-        return float(rate.end_lr)
-    if isinstance(rate, lr.PiecewiseDecay):
-        return float(max(rate.values))
-    if isinstance(rate, lr.NoamDecay):
-        return rate.base_lr / math.sqrt(rate.d_model * rate.warmup_steps)
-    if isinstance(rate, lr.OneCycleLR):
-        return float(max(rate._lr_config))
-    if isinstance(rate, lr.CyclicLR):
-        return rate.base_lr + rate.amplitude
-    return float(rate.base_lr)
-
-
-def forwarding_signature(own: Any, inherited: Any) -> inspect.Signature:
-    """The full signature of a constructor that passes `*arguments, **keywords` on, for help()."""
-    added = [p for p in inspect.signature(own).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    signature = inspect.signature(inherited)
-    return signature.replace(parameters=[*signature.parameters.values(), *added])

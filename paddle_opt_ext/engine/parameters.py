@@ -3,50 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import paddle
+from paddle import Tensor
 
-if TYPE_CHECKING:
-    from .batch import Settings
-    from .distributed.shards import Shard
+from ..distributed.pieces import Piece
+from ..request import Settings, State
+
+_LASTING = 9  # the first fields of a Slot, which a pickle keeps
 
 
 @dataclass(eq=False)
 class Slot:
     """One tensor that gets updated, and what the optimizer remembers of it."""
 
-    param: Any
+    param: Tensor
     name: str  # Paddle's generated one, such as linear_0.w_0
     structured_name: str | None  # the model's, such as encoder.fc.weight
     group: int
     position: int
     noise_key: int | None = None  # from a checkpoint; otherwise seed and position give it
-    # A wrapper may hand over a flat piece in a parameter's place. `origin` is then the slot of
-    # that parameter, if it can be told.
-    flat: bool = False
-    origin: Slot | None = None
-
+    flat: bool = False  # a wrapper may hand over a flat piece in a parameter's place
     # Kept by StateStore.
-    owner: str = ""  # the name under which Paddle files the moments
-    state: dict[str, Any] = field(default_factory=dict)
-    # Kept by Planner.
+    owner: str = ""  # the name under which Paddle files the buffers
+    state: State = field(default_factory=dict)
+
+    origin: Slot | None = None  # the slot of a flat piece's parameter, if it can be told
+    # As the engine last saw it.
     dtype: str = ""
-    shard: Shard | None = None
+    piece: Piece = Piece.whole([])  # noqa: RUF009
     settings: Settings | None = None
-    settings_key: Any = None
+    inputs: object = None  # of those settings
 
     @property
     def label(self) -> str:
         return f"{self.structured_name} ({self.name})" if self.structured_name else self.name
 
+    def key_of(self, role: str) -> str:
+        """Its key in the dictionary where Paddle files that role."""
+        return self.name if role == "master" else self.owner
 
-def _is_parameter(item: Any) -> bool:
+
+def _is_parameter(item: object) -> bool:
     return isinstance(item, (paddle.Tensor, paddle.static.Variable, paddle.pir.Value))
 
 
-def named(items: Any) -> Iterator[tuple[str | None, Any]]:
+def named(items: Any) -> Iterator[tuple[str | None, Tensor]]:
     """Yields (structured name or None, parameter) from parameters or from such pairs."""
     if isinstance(items, (set, frozenset, Mapping, str)) or not isinstance(items, Iterable):
         raise TypeError(
@@ -84,17 +88,21 @@ def read_group(group: dict[str, Any]) -> dict[str, Any]:
 class Registry:
     """Finds the slot of each tensor that Paddle or a wrapper hands over."""
 
-    def __init__(self) -> None:
-        self.slots: list[Slot] = []
-        self.stand_ins: dict[str, Slot] = {}
-        self.by_name: dict[str, Slot] = {}
-        self.by_id: dict[int, Slot] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __init__(self, data: Iterable[dict[str, Any]] = ()) -> None:
+        slots = [Slot(**each) for each in data]
+        self.slots = [slot for slot in slots if not slot.flat]
+        self.by_name = {slot.name: slot for slot in self.slots}
         self.by_id = {id(slot.param): slot for slot in self.slots}
+        self.stand_ins = {slot.name: slot for slot in slots if slot.flat}
+        for name, slot in self.stand_ins.items():
+            slot.origin = self.by_name.get(name.removeprefix("slice@"))
 
-    def add(self, pairs: Iterable[tuple[str | None, Any]], group: int) -> list[Any]:
+    def as_data(self) -> list[dict[str, Any]]:
+        slots = (*self.slots, *self.stand_ins.values())
+        lasting = [each.name for each in fields(Slot)[:_LASTING]]
+        return [{name: getattr(slot, name) for name in lasting} for slot in slots]
+
+    def add(self, pairs: Iterable[tuple[str | None, Tensor]], group: int) -> list[Tensor]:
         """Registers a group's parameters, all or none, and returns them without repeats."""
         new: dict[str, Slot] = {}
         for structured_name, param in pairs:
@@ -114,10 +122,10 @@ class Registry:
         self.by_id.update((id(slot.param), slot) for slot in new.values())
         return [slot.param for slot in new.values()]
 
-    def find(self, param: Any) -> Slot:
+    def find(self, param: Tensor) -> Slot:
         return self.by_id.get(id(param)) or self._find_unlisted(param)
 
-    def _find_unlisted(self, param: Any) -> Slot:
+    def _find_unlisted(self, param: Tensor) -> Slot:
         # Sharding V2 keeps a slice's name, and group-sharded stage 3 puts a prefix before it.
         origin = self.by_name.get(param.name.removeprefix("slice@"))
         if not paddle.in_dynamic_mode() and origin:

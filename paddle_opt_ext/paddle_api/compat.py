@@ -1,4 +1,4 @@
-"""Paddle's private tensor API and its differences from version to version."""
+"""Tensors, places and modes."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
+from paddle import Tensor
 
-from .batch import DTYPE_CODES
+from ..request import DTYPE_CODES
 
 core: Any = paddle.base.core
+Place = Any  # a core.Place, or for some calls a string
 
 CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
 
@@ -19,7 +22,7 @@ _DTYPE_NAMES = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16":
 _known_dtypes: dict[tuple[type, int], str] = {}
 
 
-def dtype_name(tensor: Any) -> str:
+def dtype_name(tensor: Tensor) -> str:
     # Asking for the name costs 10 µs, and before 3.3 each access makes a new dtype object.
     dtype = tensor.dtype
     key = type(dtype), int(dtype)
@@ -29,7 +32,7 @@ def dtype_name(tensor: Any) -> str:
     return _known_dtypes[key]
 
 
-def device_of(place: Any) -> tuple[int, int]:
+def device_of(place: Place) -> tuple[int, int]:
     """A place as (kind of memory, device number)."""
     if place.is_cpu_place():
         return CPU, 0
@@ -40,7 +43,7 @@ def device_of(place: Any) -> tuple[int, int]:
     return OTHER_MEMORY, place.xpu_device_id() if place.is_xpu_place() else place.custom_device_id()
 
 
-def describe(tensor: Any) -> tuple[int, int, list[int], bool, int, int]:
+def describe(tensor: object) -> tuple[int, int, list[int], bool, int, int]:
     """What the kernels need to know of a tensor: see custom_ops/bindings/views.h."""
     if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
         return 0, 0, [], False, OTHER_MEMORY, 0
@@ -53,7 +56,7 @@ def describe(tensor: Any) -> tuple[int, int, list[int], bool, int, int]:
 VIEWER = (describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), True)
 
 
-def has_storage(tensor: Any) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     """False for a tensor that is lazy, released, or on another rank."""
     if tensor._is_initialized():
         return True
@@ -62,61 +65,66 @@ def has_storage(tensor: Any) -> bool:
     return 0 in tensor.shape and not tensor.is_selected_rows()
 
 
-def place_of(tensor: Any) -> Any:
+def place_of(tensor: Tensor) -> Place:
     """An empty tensor may have no place of its own."""
     return tensor.place if tensor._is_initialized() else default_place()
 
 
-def default_place() -> Any:
+def default_place() -> Place:
     place = core.Place()
     place.set_place(paddle.framework._current_expected_place())
     return place
 
 
-def moved(tensor: Any, place: Any) -> Any:
+def moved(tensor: Tensor, place: Place) -> Tensor:
     """The tensor itself if it is on `place`, else a copy there."""
     if 0 in tensor.shape or tensor.place._equals(place):
         return tensor
     return tensor._copy_to(place, True)
 
 
-def contiguous(tensor: Any) -> Any:
+def contiguous(tensor: Tensor) -> Tensor:
     """The tensor, or a contiguous copy. Paddle's own contiguous() would move the original."""
     if tensor.is_contiguous():
         return tensor
     return tensor.transpose(list(range(tensor.ndim))).contiguous()
 
 
-def copied(tensor: Any, place: Any) -> Any:
+def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
     return contiguous(tensor.detach())._copy_to(place, True)
 
 
-def pinned_place() -> Any:
+def pinned_place() -> Place:
     place = core.Place()
     place.set_place(paddle.CUDAPinnedPlace())
     return place
 
 
-def zeros(shape: list[int], dtype: str, place: Any) -> Any:
+def zeros(shape: list[int], dtype: str, place: Place) -> Tensor:
     return moved(paddle.zeros(shape, dtype), place)
 
 
-def from_numpy(array: Any, dtype: str, place: Any) -> Any:
+def from_numpy(array: ArrayLike, dtype: str, place: Place) -> Tensor:
     return paddle.to_tensor(np.asarray(array, dtype), place=place)
 
 
-def cast(tensor: Any, dtype: str) -> Any:
+def cast(tensor: Tensor, dtype: str) -> Tensor:
     return tensor if dtype_name(tensor) == dtype else tensor.astype(dtype)
 
 
-def long_sum(tensor: Any, axis: int | None = None) -> Any:
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """Paddle's own x * factor rounds the factor to float32, also for float64."""
+    return x * from_numpy(factor, dtype_name(x), x.place)
+
+
+def long_sum(tensor: Tensor, axis: int | None = None) -> Tensor:
     """Paddle's CPU sum adds one element after another, which loses digits in float32."""
     return (tensor.astype("float64") if tensor.place.is_cpu_place() else tensor).sum(axis=axis)
 
 
-def overwrite(target: Any, source: Any) -> None:
+def overwrite(target: Tensor, source: Tensor) -> None:
     """Copies values into the target's own storage, be it strided or part of a fused buffer."""
     if 0 in target.shape:
         return
@@ -127,19 +135,19 @@ def overwrite(target: Any, source: Any) -> None:
         target.detach()[...] = source
 
 
-def gradients_of(params: list[Any]) -> list[Any]:
+def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
     """Each parameter's `main_grad`, or else its `grad`, or else None."""
     grad_of = paddle.Tensor._grad_ivar
     mains = map(getattr, params, repeat("main_grad"), repeat(None))
     return [grad_of(param) if main is None else main for param, main in zip(params, mains)]
 
 
-def sparse_rows(grad: Any) -> tuple[Any, Any]:
+def sparse_rows(grad: Tensor) -> tuple[np.ndarray, Tensor]:
     """The row numbers of a SelectedRows gradient, which may repeat, and their values."""
     return np.asarray(grad.rows(), "int64"), grad._get_tensor_from_selected_rows()
 
 
-def as_parameter(tensor: Any) -> Any:
+def as_parameter(tensor: Tensor) -> Tensor:
     param = paddle.base.framework.EagerParamBase(tensor.shape, tensor.dtype)
     param.get_tensor()._share_data_with(tensor.get_tensor())
     return param
@@ -154,7 +162,7 @@ def current_stream(device: int) -> int:
     return core._get_current_stream(device).cuda_stream
 
 
-def run_custom_op(name: str, *arguments: Any) -> Any:
+def run_custom_op(name: str, *arguments: object) -> object:
     run = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
     return run(name, *arguments)
 
@@ -167,6 +175,6 @@ def in_to_static_mode() -> bool:
     return bool(paddle.base.dygraph.base.in_to_static_mode())
 
 
-def unscale_in_place(grads: list[Any], scale: Any) -> Any:
+def unscale_in_place(grads: list[Tensor], scale: Tensor) -> Tensor:
     """Divides float32 gradients by `scale`, and returns whether any is not finite."""
     return paddle._C_ops.check_finite_and_unscale_(grads, scale)[1]

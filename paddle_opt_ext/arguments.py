@@ -1,0 +1,79 @@
+"""The types and the documentation of the arguments that the optimizers share."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Iterable
+from typing import Any, TypeVar, Union
+
+from paddle import Tensor
+from paddle.nn.clip import GradientClipBase
+from paddle.optimizer.lr import LRScheduler
+from paddle.regularizer import WeightDecayRegularizer
+
+Rate = Union[float, LRScheduler]
+Number = Union[float, Tensor]  # a tensor is read at every step
+Parameters = Union[Iterable[Tensor], Iterable[tuple[str, Tensor]], Iterable[dict[str, Any]], None]
+GradClip = Union[GradientClipBase, None]
+Regularizer = Union[float, WeightDecayRegularizer, None]
+
+_SHARED = {
+    "learning_rate": "η, or in an optimizer also a scheduler.",
+    "beta1": "β₁, the decay of the first moment.",
+    "beta2": "β₂, the decay of the second moment.",
+    "epsilon": "ε.",
+    "parameters": "Parameters, (name, parameter) pairs, or groups of either. Prefer pairs.",
+    "weight_decay": "λ, which is decoupled from the gradient.",
+    "use_lowprecision_moment": "The same as moment_format='bfloat16'.",
+    "lr_ratio": "A function of a parameter that gives its factor on the rate.",
+    "apply_decay_param_fun": "A function of a parameter's generated name: whether it decays.",
+    "grad_clip": "A clip object. Paddle's three classes are fused into the step.",
+    "lazy_mode": "With a sparse gradient, update only the rows that it has.",
+    "multi_precision": "Keep a master for each float16 or bfloat16 parameter.",
+    "use_multi_tensor": "Has no effect: a step always takes all tensors at once.",
+    "amsgrad": "Use the largest second moment so far.",
+    "name": "A prefix in the keys of the state.",
+    "maximize": "Ascend.",
+    "caution": "Move only where momentum and gradient agree.",
+    "corrected_weight_decay": "Scale λ by the rate over its peak.",
+    "max_learning_rate": "That peak. By default the constructor's rate, or its schedule's highest.",
+    "skip_nonfinite": "An inf or NaN in any gradient skips the whole step.",
+    "backend": "'auto' takes the fused kernels, or Paddle ops where they cannot run.",
+    "capturable": "Keep the rate on the device, for CUDA graphs.",
+    "moment_format": "How each buffer is stored: in 4, 2 or about 1 byte an element.",
+    "master_format": "How a bfloat16 weight's master is stored: in 4, 2, 1 or 0 bytes.",
+    "rounding_seed": "Seeds the stochastic rounding of the compact formats.",
+    "trust_clip": "Cap the trust ratio at 1.",
+    "weight_norm_bounds": "(low, high) makes φ a clamp; by default it is the identity.",
+    "momentum": "μ, the decay of the velocity.",
+    "use_nesterov": "Step along g + μv in place of v.",
+    "rescale_grad": "A factor on the clipped gradient.",
+    "params": "The tensors to update in place.",
+    "grads": "Their gradients, of any floating dtype. They are never written.",
+    "moments1": "The first moments: float32, or float64 for float64 parameters.",
+    "moments2": "The second moments, likewise.",
+    "moments2_max": "The largest second moments so far, which turns on AMSGrad.",
+    "steps": "For each parameter an int64 tensor of shape [1]: the steps taken so far.",
+    "masters": "For each parameter a float32 master, or None.",
+}
+
+_Documented = TypeVar("_Documented")
+
+
+def documented(target: _Documented) -> _Documented:
+    """Completes the "Args:" of a docstring with the shared arguments, in the signature's order."""
+    summary, _, rest = inspect.cleandoc(target.__doc__ or "").partition("\n\nArgs:\n")
+    own_lines, _, example = rest.partition("\n\n")
+    entries = textwrap.dedent(own_lines).replace("\n    ", " ").splitlines()
+    texts = _SHARED | dict(entry.split(": ", 1) for entry in entries)
+    names = inspect.signature(target).parameters  # type: ignore[arg-type]
+    lines = [
+        textwrap.fill(
+            f"{name}: {texts[name]}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8
+        )
+        for name in names
+        if name in texts  # python -OO drops the rest
+    ]
+    target.__doc__ = "\n".join([summary, "", "Args:", *lines, "", example])
+    return target

@@ -1,0 +1,1 @@
+"""From parameters, groups and gradients to a step on a backend."""

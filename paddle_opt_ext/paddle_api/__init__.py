@@ -1,0 +1,1 @@
+"""Paddle's private API, and its differences from version to version."""

@@ -1,0 +1,105 @@
+"""What a release offered and stored still works. tests/fixtures/write.py wrote the fixtures."""
+
+import io
+import json
+import pickle
+import re
+from pathlib import Path
+
+import cases
+import numpy as np
+import paddle
+import pytest
+import reference
+from fixtures import write
+from helpers import CLASSES, needs_paddle, stored_state, tensor
+
+import paddle_opt_ext
+
+RELEASE = Path(__file__).parent / "fixtures/0.1.0"
+# What the functions of 0.1.0 took through **shared.
+SHARED = {
+    "masters": None,
+    "learning_rate": 0.001,
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "weight_decay": 0.01,
+    "maximize": False,
+    "caution": False,
+    "grad_clip": None,
+    "skip_nonfinite": False,
+    "backend": "auto",
+}
+
+
+def test_every_call_that_worked_still_binds_the_same_way():
+    today = write.signatures()
+    for name, then in json.loads((RELEASE / "signatures.json").read_text()).items():
+        if name.startswith("functional."):
+            then = then[:-1] + [[key, "KEYWORD_ONLY", repr(value)] for key, value in SHARED.items()]
+        positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
+        assert today[name][: len(positional)] == positional, name
+        assert all(each in today[name] for each in then), name
+        assert all("_empty" not in each[2] for each in today[name] if each not in then), name
+
+
+def assert_goes_on(expected, optimizer, params):
+    """The state is whole, and the next step is the release's."""
+    cases.assert_same_bits(expected["state"], stored_state(optimizer, params))
+    for wanted, found in zip(expected["next"], write.one_more(optimizer, params)):
+        weights = [reference.decode_weight(s["param"], s.get("master")) for s in (found, wanted)]
+        np.testing.assert_allclose(*weights, rtol=2**-15)
+
+
+@pytest.mark.parametrize("rule", CLASSES)
+def test_a_state_dict_opens_whole(rule):
+    model, optimizer = write.grouped_run(CLASSES[rule])
+    saved = paddle.load(str(RELEASE / f"{rule}.pdopt"), return_numpy=True)
+    model.set_state_dict(saved["weights"])
+    optimizer.set_state_dict(saved["optimizer"])
+    assert optimizer.get_lr() == 0.02
+    assert_goes_on(saved, optimizer, model.parameters())
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("rule", CLASSES)
+def test_a_sharded_checkpoint_opens_whole(rule):
+    (model, optimizer), folder = write.grouped_run(CLASSES[rule]), RELEASE / f"{rule}-sharded"
+    expected = pickle.loads((folder / "expected.pickle").read_bytes())
+    for param, state in zip(model.parameters(), expected["state"]):
+        param.set_value(tensor(state["param"]))
+    entries = optimizer.sharded_state_dict(write.sharded(model))
+    paddle.distributed.load_state_dict(entries, str(folder))
+    assert_goes_on(expected, optimizer, model.parameters())
+    assert optimizer.get_lr() == 0.02
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("name", [*CLASSES, "from_model", "quantized"])
+@pytest.mark.parametrize("again", [False, True])
+def test_a_pickled_optimizer_opens_whole(name, again):
+    stored = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+    run = pickle.loads(stored["run"])
+    optimizer, params = pickle.loads(pickle.dumps(run)) if again else run
+    records = [key for key in optimizer.state_dict() if key.endswith("_record_0")]
+    for param, key in zip(params, records):
+        param.name = key.removesuffix("_record_0")  # which Paddle's pickles leave out
+    assert_goes_on(stored, optimizer, params)
+    if name == "from_model":
+        assert re.search(r"q_proj.weight .* query +2", optimizer.partition_summary())
+
+
+@needs_paddle(3, 3)
+def test_a_new_pickle_names_no_inner_class():
+
+    named = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([name] if module.startswith("paddle_opt_ext") else [])
+            return super().find_class(module, name)
+
+    for _, optimizer, params in write.runs_to_pickle():
+        write.one_more(optimizer, params)
+        Reader(io.BytesIO(pickle.dumps(optimizer))).load()
+    assert {"AdamWMini", "QuantizedWeight"} <= named <= set(paddle_opt_ext.__all__)

@@ -1,0 +1,100 @@
+"""Rates, decay and trust ratios from step to step."""
+
+import numpy as np
+import paddle
+import pytest
+from helpers import (
+    GRADS,
+    WEIGHT,
+    after,
+    all_five,
+    decay,
+    every_backend,
+    every_optimizer,
+    make_clip,
+    parameter,
+    step_with,
+    stored_state,
+    values,
+)
+
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+
+pytestmark = every_backend
+
+
+@all_five
+def test_each_parameter_counts_its_own_steps(cls, backend):
+    a, b = parameter(WEIGHT), parameter(WEIGHT)
+    optimizer = cls(0.01, parameters=[a, b], backend=backend)
+    for step, grad in enumerate(GRADS):
+        step_with(optimizer, [a, b], [grad, grad if step in (0, 3) else None])
+    np.testing.assert_array_equal(values(b), after(cls, GRADS[[0, 3]], backend=backend))
+
+
+@pytest.mark.parametrize("cls", [AdamWCustom, AdamWMini])
+def test_decay_follows_the_schedule(cls, backend):
+    param = parameter([1.0])
+    optimizer = cls(0.1, parameters=[param], weight_decay=0.1, backend=backend)
+    step_with(optimizer, [param], [[0]])
+    assert param.item() == pytest.approx(0.99)
+    optimizer._learning_rate = 0.01  # as callbacks do
+    optimizer.step()
+    assert param.item() == pytest.approx(0.98901)
+
+
+SCHEDULES = {
+    "LinearWarmup": lambda lr: lr.LinearWarmup(0.2, 10, start_lr=0.1, end_lr=0.2),
+    "PiecewiseDecay": lambda lr: lr.PiecewiseDecay([5], [0.1, 0.2]),
+    "OneCycleLR": lambda lr: lr.OneCycleLR(0.2, 100, divide_factor=2.0),
+    "CyclicLR": lambda lr: lr.CyclicLR(0.1, 0.2, 5),
+    "NoamDecay": lambda lr: lr.NoamDecay(1, 4, learning_rate=0.4, last_epoch=1),
+    "ExponentialDecay": lambda lr: lr.ExponentialDecay(0.2, 0.5, last_epoch=0),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_corrected_decay_finds_the_peak_and_ignores_multipliers(backend, schedule):
+    param, rate = parameter([1.0]), SCHEDULES[schedule](paddle.optimizer.lr)
+    groups = [{"params": [param], "learning_rate": 3, "corrected_weight_decay": True}]
+    step_with(AdamWCustom(rate, parameters=groups, weight_decay=1, backend=backend), [param], [[0]])
+    assert param.item() == pytest.approx(1 - 3 * 0.1 * (0.1 / 0.2))
+
+
+def test_lamb_decays_inside_the_trust_ratio(backend):
+    param = parameter([3.0, 4.0])
+    optimizer = Lamb(0.1, 0.1, parameters=[("w", param)], backend=backend)
+    step_with(optimizer, [param], [[0, 0]])
+    assert values(param) == pytest.approx([2.7, 3.6])
+    assert optimizer.last_step.trust_ratios == {"w": pytest.approx(10)}
+
+
+def test_lamb_adaptation_has_its_own_exclusions(backend):
+    a, b = parameter([3.0, 4.0]), parameter([3.0, 4.0])
+    optimizer = Lamb(
+        parameters=[("a", a), ("b", b)],
+        exclude_from_weight_decay_fn=lambda p: p is a,
+        exclude_from_layer_adaptation_fn=lambda p: p is b,
+        backend=backend,
+    )
+    step_with(optimizer, [a, b], [[1, 1], [1, 1]])
+    assert optimizer.last_step.trust_ratios == pytest.approx({"a": 5 / 2**0.5, "b": 1}, rel=1e-5)
+
+
+@every_optimizer
+def test_options_changed_between_steps_take_effect(cls, backend):
+    params = [parameter([1.0], regularizer=paddle.regularizer.L2Decay(0.0)) for _ in range(3)]
+    clip, groups = make_clip("global", 100), [{"params": [param]} for param in params]
+    optimizer = cls(
+        0.1, beta1=0, parameters=groups, grad_clip=clip, backend=backend, **decay(cls, 0)
+    )
+    step_with(optimizer, params, [[1]] * 3)
+    step_with(optimizer, params, [[1]] * 3)
+    before = values(params[0])
+    params[0].optimize_attr["learning_rate"] = 0.0
+    optimizer._param_groups[1]["beta1"] = 0.5
+    params[2].need_clip, params[2].regularizer._coeff, clip.clip_norm = False, 1.0, 0.0
+    step_with(optimizer, params, [[1]] * 3)
+    moments = [each["moment1"].item() for each in stored_state(optimizer, params)]
+    assert values(params[0]) == before
+    assert moments == pytest.approx([0, 0.5, 1 + before.item()])
