@@ -53,11 +53,13 @@ test-slow: .venv/ready
 # A sanitizer's runtime must be loaded before Python, and libstdc++ with it for exceptions.
 preload = LD_PRELOAD="$$(g++ -print-file-name=$(1)) $$(g++ -print-file-name=libstdc++.so)"
 ASAN = $(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0
+# Under ASan, Paddle does not find its own libraries, and one of its deletes is mismatched.
+PADDLE_LIBS = $$(echo $(CURDIR)/.venv/lib/*/site-packages/paddle/libs)
 
 test-cuda: .venv/ready
 	.venv/bin/python tests/kernels/build.py address
 	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_simulator.py
-	$(ASAN):alloc_dealloc_mismatch=0 .venv/$(PYTEST) tests/kernels/test_fallback.py  # Paddle has one
+	LD_LIBRARY_PATH=$(PADDLE_LIBS) $(ASAN):alloc_dealloc_mismatch=0 .venv/$(PYTEST) tests/kernels/test_fallback.py
 
 CONDA ?= micromamba
 build/nvcc/oldest/bin/nvcc:

@@ -67,7 +67,11 @@ _patch_grads_for_step = patch_grads_for_step
 def _fill(optimizer: AnyOptimizer, amp_master_grad: bool) -> list[Tensor]:
     """Returns the parameters that it filled."""
     params = [param for param in parameters_of(optimizer) if not param.stop_gradient]
-    grads = compat.gradients_of(params)
+    # clear_grad(set_to_zero=False) leaves a DistTensor's gradient there, without storage.
+    grads = [
+        None if grad is not None and grad.is_dist() and not compat.has_storage(grad) else grad
+        for grad in compat.gradients_of(params)
+    ]
     summed_axes, filled = _axes_to_sum(params, grads), []
     for param, grad in zip(params, grads):
         # Paddle's CPU build crashes when given a gradient for another rank's parameter.

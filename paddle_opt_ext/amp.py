@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import paddle
 
 from .distributed import dist_tensors
@@ -25,11 +27,17 @@ class GradScaler(paddle.amp.GradScaler):
         if not self._enable:
             return
         paddle.amp.GradScaler._unscale(self, optimizer)
-        found = (getattr(param, "main_grad", None) for param in parameters_of(optimizer))
-        grads = [dist_tensors.local(grad) for grad in found if grad is not None]
-        if grads := [grad for grad in grads if grad._is_initialized()]:
+        engine, by_dtype = engine_of(optimizer), defaultdict(list)
+        # Group-sharded stage 3 keeps a slice's gradient in `bw_storage`.
+        for param in (
+            [s.param for s in engine.registry.slots] if engine else parameters_of(optimizer)
+        ):
+            for grad in (getattr(param, name, None) for name in ("main_grad", "bw_storage")):
+                if grad is not None and grad._is_initialized():
+                    by_dtype[compat.dtype_name(grad)].append(dist_tensors.local(grad))
+        for grads in by_dtype.values():
             self._found_inf = self._found_inf | compat.unscale_in_place(grads, self._scale)
-        if engine := engine_of(optimizer):
+        if engine:
             # Ranks may disagree about an overflow until the step has compared notes.
             engine.loss_scale = paddle.ones_like(self._scale)
 

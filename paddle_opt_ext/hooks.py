@@ -1,21 +1,23 @@
-"""The way in for `dist.shard_optimizer`, which never calls `step`."""
+"""What Paddle's wrappers call and assign in place of the public interface."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import paddle
+from paddle import Tensor
 
-from .distributed.wrappers import ShardOptimizer
+from .distributed.wrappers import wrapper_being_built
 from .engine.gradients import ParamsGrads, fused_clip, unzip, with_gradients
 from .engine.step import Engine
-from .paddle_api import compat, optimizers
+from .paddle_api import compat
 
 
 class PassHooks(paddle.optimizer.AdamW):
-    """The part of FusedOptimizer that Paddle's own pass over the parameters calls.
+    """The part of FusedOptimizer that wrappers use.
 
-    That pass hands over one parameter at a time. They are queued, and stepped together at its end.
+    `dist.shard_optimizer` runs Paddle's own pass, which hands over one parameter at a time. They
+    are queued, and stepped together at its end.
     The base is AdamW for every rule, because `dist.shard_optimizer` takes nothing else.
     """
 
@@ -30,14 +32,28 @@ class PassHooks(paddle.optimizer.AdamW):
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         parameters = parameters["params"] if isinstance(parameters, dict) else parameters
-        slots = [slot for slot in map(self._engine.registry.find, parameters) if not slot.state]
+        slots = [slot for slot in map(self._engine.find, parameters) if not slot.state]
         groups = self._resolve_groups() if slots else []
         with paddle.no_grad():
             for slot in slots:
-                if compat.has_storage(slot.param):
+                if slot.piece.held and compat.has_storage(slot.weight):
                     self._engine.ensure_state(slot, groups)
                 elif slot.param.is_dist():
                     self._engine.store.hold_place(slot)
+
+    def _create_master_weight(self, param: Tensor) -> Tensor:
+        """Sharding V2 calls this before it releases a weight's storage."""
+        if not self._engine.adapter.releases_weights:
+            return super()._create_master_weight(param)
+        self._finish_pending_loads()
+        with paddle.no_grad():
+            return self._engine.keep_in_master(self._engine.find(param), self._resolve_groups())
+
+    def use_fusion_storage(self) -> None:
+        raise ValueError(
+            "this optimizer cannot keep its state in one fused buffer: turn off "
+            "enable_fuse_optimizer_states and the zero-cost checkpoint"
+        )
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
         is_dict = isinstance(param_and_grad, dict)
@@ -68,23 +84,41 @@ class PassHooks(paddle.optimizer.AdamW):
         fill = getattr(vars(self).get("step"), "fill_gradients", None)
         return empty_shards + (with_gradients(fill(self)) if fill else [])
 
+    # While it is built, each wrapper reads `_grad_clip`, or sets `_parameter_list` or `_shard_fn`.
+
+    def _notice_wrapper(self) -> None:
+        found = wrapper_being_built(id(self))
+        if found and found[1] is not self._engine.adapter.wrapper:
+            self._engine.adapt(*found)
+            adapter = self._engine.adapter
+            # Its own versions parse the keys of the state, and know only Paddle's.
+            own = {name: getattr(type(self), name).__get__(self) for name in adapter.takes_over}
+            vars(adapter.outer).update(own)
+
+    @property
+    def _parameter_list(self) -> Any:
+        return vars(self)["_parameter_list"]
+
+    @_parameter_list.setter
+    def _parameter_list(self, params: Any) -> None:
+        if engine := vars(self).get("_engine"):
+            self._notice_wrapper()
+            if paddle.in_dynamic_mode() and engine.registry.follow(params or ()):
+                engine.adapt(type(engine.adapter), engine.adapter.wrapper)
+        self.__dict__["_parameter_list"] = params
+
     @property
     def _shard_fn(self) -> Any:
         return vars(self).get("_sharding_stage")
 
     @_shard_fn.setter
     def _shard_fn(self, stage: Any) -> None:
-        """The wrapper stores its attributes here, and this is the first."""
+        """`dist.shard_optimizer` stores its attributes here, and this is the first."""
+        self._notice_wrapper()
+        if not self._engine.adapter.runs_paddles_pass:
+            raise RuntimeError("this optimizer cannot find the dist.shard_optimizer that wraps it")
         self._sharding_stage = stage
         self._param_groups = self._parameter_list  # one pass, so one norm, for all groups
-        if (wrapper := optimizers.calling_wrapper(self)) is None:
-            raise RuntimeError("this optimizer cannot find the dist.shard_optimizer that wraps it")
-        self._engine.adapter = ShardOptimizer(wrapper)
-        # The wrapper inherits Paddle's versions, which would drop our state without a word.
-        methods = ["state_dict", "set_state_dict", "load_state_dict", "clear_grad", "set_lr"]
-        wrapper.__dict__.update(
-            {m: getattr(self, m) for m in (*methods, "append_regularization_ops")}
-        )
 
     @property
     def _accumulators_holder(self) -> dict[str, Any]:
@@ -97,6 +131,7 @@ class PassHooks(paddle.optimizer.AdamW):
 
     @property
     def _grad_clip(self) -> Any:
+        self._notice_wrapper()
         return None if self._hides_clip() else self._clip
 
     @_grad_clip.setter

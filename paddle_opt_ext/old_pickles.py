@@ -50,6 +50,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     state["_slots"] = [
         {k: v for k, v in vars(s).items() if k not in _GONE_FROM_SLOTS} for s in slots
     ]
+    state.pop("_own_parameter_list", None)
     for gone in ("_attributes", "_lent", "_planner", "_stepper", "_store", "_model_names"):
         state.pop(gone, None)
     shared = ("backend", "skip_nonfinite", "capturable", "rounding_seed")

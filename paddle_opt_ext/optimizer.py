@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -78,6 +79,7 @@ class FusedOptimizer(PassHooks):
         self._engine = Engine(config, registry, StateStore(config, self._filings, self._name))
         self._resolver = options.GroupResolver(rule)
         self._pending_loads: list[sharded.PendingLoad] = []
+        self._waiting_load: tuple[dict[str, Any], bool] | None = None
 
     def _filings(self) -> tuple[dict[str, Filing], Filing]:
         return self._accumulators, self._master_weights
@@ -85,8 +87,7 @@ class FusedOptimizer(PassHooks):
     def _read_parameters(self, parameters: Any, registry: Registry, rule: Rule) -> None:
         # Paddle keeps the groups in both lists. With this one flat, minimize() and the wrappers
         # that know no groups work, and each parameter still finds its group's options.
-        self._own_parameter_list: list[Tensor] = []
-        self._parameter_list: list[Tensor] | None = self._own_parameter_list
+        self._parameter_list = []
         self._groups: list[dict[str, Any]] = []
         self._group_sizes: list[int] = []
         if parameters is None and not paddle.in_dynamic_mode():
@@ -96,12 +97,15 @@ class FusedOptimizer(PassHooks):
         self._param_groups = self._groups if grouped else self._parameter_list
         for group in groups:
             self._register(group, registry, rule, fill_in=grouped)
-        if not self._own_parameter_list:
+        if not registry.slots:
             raise ValueError("parameters is empty: there is nothing to optimize")
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         engine = self._engine
+        if engine.adapter.group is not None:
+            raise ValueError("a sharding wrapper has dealt out the parameters: add groups before")
         self._register(read_group(param_group), engine.registry, engine.config.rule, fill_in=True)
+        engine.adapt(type(engine.adapter), engine.adapter.wrapper)
 
     def _register(
         self, group: dict[str, Any], registry: Registry, rule: Rule, fill_in: bool
@@ -117,7 +121,8 @@ class FusedOptimizer(PassHooks):
         group["params"] = registry.add(group["params"], len(self._groups))
         self._groups.append(group)
         self._group_sizes.append(len(group["params"]))
-        self._own_parameter_list += group["params"]
+        if self._parameter_list is not None:
+            self._parameter_list.extend(group["params"])
 
     def _resolve_groups(self) -> list[Group]:
         if [len(group["params"]) for group in self._groups] != self._group_sizes:
@@ -128,7 +133,7 @@ class FusedOptimizer(PassHooks):
         keys = options.options_of(self._engine.config.rule)
         defaults = {key: getattr(self, _attribute(key)) for key in keys}
         defaults |= {"learning_rate": 1.0, "multi_precision": self._multi_precision}
-        defaults["regularization"] = self.regularization
+        defaults |= {"regularization": self.regularization, **self._engine.adapter.own_options}
         scheduled = isinstance(self._learning_rate, LRScheduler)
         rate = self._learning_rate if scheduled else self._first_rate
         return [self._resolver.resolve(i, g, defaults, rate) for i, g in enumerate(self._groups)]
@@ -154,12 +159,9 @@ class FusedOptimizer(PassHooks):
 
     def _step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
         self._finish_pending_loads()
-        scaled, found_inf = (
-            self._engine.loss_scale is not None,
-            self._get_auxiliary_var("found_inf"),
-        )
-        partitioned = self._parameter_list is not self._own_parameter_list
-        self._engine.step(params, grads, groups, self._checked_rate(), found_inf, partitioned)
+        scaled = self._engine.loss_scale is not None
+        found_inf = self._get_auxiliary_var("found_inf")
+        self._engine.step(params, grads, groups, self._checked_rate(), found_inf)
         if scaled:
             self._set_auxiliary_var("found_inf", self._engine.skipped())
 
@@ -204,6 +206,8 @@ class FusedOptimizer(PassHooks):
         As in Paddle, the tensors are views that later steps change; save or copy them first.
         """
         with paddle.no_grad():
+            if optimizers.is_asked_by_a_trainer():
+                return save.stock_state_dict(self._snapshot(), copy=False)
             return save.state_dict(self._snapshot())
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> load.LoadReport:
@@ -212,9 +216,12 @@ class FusedOptimizer(PassHooks):
         With strict=False it loads the parameters that match, and reports the rest. A saved
         constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
         """
+        if not self._engine.adapter.is_ready:  # as in Paddle, it then waits for the first step
+            self._waiting_load = dict(state_dict), strict
+            return load.LoadReport()
         with paddle.no_grad():
             report, rate = load.load(self._run(), state_dict, strict)
-        self._pending_loads = []
+        self._pending_loads, self._waiting_load = [], None
         if rate is not None:
             self.set_lr(rate)
         self.refresh_lr()
@@ -223,12 +230,19 @@ class FusedOptimizer(PassHooks):
     load_state_dict = set_state_dict
 
     def sharded_state_dict(
-        self, model_sharded_state_dict: Mapping[str, Any], *, stock_keys: bool = False
+        self,
+        model_sharded_state_dict: Mapping[str, Any],
+        *,
+        stock_keys: bool = False,
+        saved_at: str | os.PathLike[str] | None = None,
     ) -> dict[str, Any]:
         """The state by structured name, for `dist.save_state_dict` and `dist.load_state_dict`.
 
-        `stock_keys` leaves out our own entries, to load a checkpoint that stock Paddle wrote.
+        `stock_keys` gives stock Paddle's entries, in float32, to exchange checkpoints with it.
+        `saved_at` is the folder that is about to be loaded; the entries are then made to fit it.
         """
+        if saved_at is not None:
+            stock_keys = not any(k.endswith(".record_0") for k in sharded.saved_entries(saved_at))
         with paddle.no_grad():
             entries, self._pending_loads = sharded.sharded_state_dict(
                 self._snapshot(), model_sharded_state_dict, stock_keys
@@ -238,7 +252,7 @@ class FusedOptimizer(PassHooks):
     def export_float32_state(self) -> dict[str, Any]:
         """A plain float32 copy of the state, as the stock optimizer would have saved it."""
         with paddle.no_grad():
-            return save.stock_state_dict(self._snapshot())
+            return save.stock_state_dict(self._snapshot(), copy=True)
 
     def memory_summary(self) -> dict[str, int]:
         """The bytes that this rank holds, by kind of state, and their total."""
@@ -304,14 +318,23 @@ class FusedOptimizer(PassHooks):
         return self._run()
 
     def _finish_pending_loads(self) -> None:
+        if self._waiting_load:
+            self.set_state_dict(*self._waiting_load)
         if self._pending_loads:
-            rate = sharded.finish_loads(self._engine, self._pending_loads)
+            with paddle.no_grad():
+                rate = sharded.finish_loads(
+                    self._engine, self._resolve_groups(), self._pending_loads
+                )
             self._pending_loads = []
             if rate is not None and not isinstance(self._learning_rate, LRScheduler):
                 self._learning_rate = rate
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a pickle depends on no inner class."""
+        if self._engine.adapter.group is not None:
+            raise TypeError(
+                "under a sharding wrapper, save the optimizer's state_dict(), not itself"
+            )
         self._finish_pending_loads()
         state = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
         return {**state, "_slots": self._engine.registry.as_data()}
@@ -332,6 +355,12 @@ def engine_of(optimizer: optimizers.AnyOptimizer) -> Engine | None:
     """The engine of one of our optimizers, under any wrappers."""
     inner = optimizers.innermost(optimizer)
     return inner._engine if isinstance(inner, FusedOptimizer) else None
+
+
+def run_of(optimizer: optimizers.AnyOptimizer) -> save.Run | None:
+    """None if the optimizer is not ours, or if its wrapper has not dealt out the pieces yet."""
+    engine = engine_of(optimizer)
+    return optimizers.innermost(optimizer)._run() if engine and engine.adapter.is_ready else None
 
 
 def sees_raw_gradients(optimizer: optimizers.AnyOptimizer) -> bool:

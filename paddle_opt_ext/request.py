@@ -104,6 +104,8 @@ class Blocks(NamedTuple):
 
     The blocks repeat in a pattern: `heads` blocks of `head_width` lines, then `singles` blocks of
     one line. That covers rows, columns, heads and both layouts of a fused QKV weight.
+    With `pooled`, all the singles together are one block, which comes last.
+    A tensor of `stacks` matrices, [stacks, in, out], has the blocks of columns once for each.
     """
 
     by_column: bool
@@ -111,11 +113,13 @@ class Blocks(NamedTuple):
     head_width: int = 1
     heads: int = 1
     singles: int = 0
+    pooled: bool = False
+    stacks: int = 1
 
     @property
     def number(self) -> int:
-        period = self.heads * self.head_width + self.singles
-        return self.lines // period * (self.heads + self.singles)
+        periods = self.lines // (self.heads * self.head_width + self.singles)
+        return self.stacks * (periods * self.heads + (1 if self.pooled else periods * self.singles))
 
 
 class Lines(NamedTuple):
@@ -123,6 +127,19 @@ class Lines(NamedTuple):
 
     first: int = 0
     number: int = 0
+    # For a flat slice: the matrix's width, and the column at which the slice begins.
+    width: int = 0
+    first_column: int = 0
+
+    def sliced(self, blocks: Blocks, shard_size: int, elements: range) -> Lines:
+        """Those that a flat slice of the shard touches."""
+        if blocks.lines == 1 or not elements:
+            return self
+        width = self.number if blocks.by_column else shard_size // self.number
+        row, column = divmod(elements.start, width)
+        if blocks.by_column:
+            return Lines(self.first, self.number, width, column)
+        return Lines(self.first + row, -(-elements.stop // width) - row, width, column)
 
 
 @dataclass(frozen=True)
@@ -136,6 +153,8 @@ class Settings:
     moments: Moments
     total_size: int
     noise_key: int = 0
+    first_element: int = 0
+    padding: int = 0
     rate_scale: float = 1.0
     weight_decay: float = 0.0
     peak_rate: float = 0.0
@@ -151,11 +170,12 @@ class Settings:
     @cached_property
     def packed(self) -> bytes:
         return struct.pack(
-            "2q6d 4q6d2q 2q2d 7q",
+            "2q6d 6q6d2q 2q2d 9q",
             *(self.rule, len(self.buffers), *(*self.constants, *[0] * 6)[:MOST_CONSTANTS]),
-            *(self.weights, self.moments, self.total_size, self.noise_key, self.rate_scale),
+            *(self.weights, self.moments, self.total_size, self.noise_key),
+            *(self.first_element, self.padding, self.rate_scale),
             *(self.weight_decay, self.peak_rate, self.grad_factor, self.l1, self.l2),
-            *(self.caution, self.adapt, *self.clip, *(self.blocks or [0] * 5), *self.lines),
+            *(self.caution, self.adapt, *self.clip, *(self.blocks or [0] * 5)[:5], *self.lines),
         )
 
     @cached_property

@@ -34,12 +34,16 @@ struct SumLines {
     const Operands<Real> tensor(item);
     const auto s = item.scalars<Rule, Real>();
     const LinePlan p = item.job().lines;
+    const int64_t first_column = item.job().settings.first_column;
     const int64_t first = item.number * p.pieces_per_tile;
     const int64_t last = smaller(first + p.pieces_per_tile, p.segments * p.count);
     for (int64_t piece = first + warps().rank; piece < last; piece += warps().count) {
       const int64_t row = piece / p.segments, segment = piece % p.segments;
-      const int64_t begin = row * p.length + segment * p.segment_length;
-      const int64_t end = smaller(begin + p.segment_length, (row + 1) * p.length);
+      // A flat slice may begin and end inside a row.
+      const int64_t start = row * p.length - first_column, from = segment * p.segment_length;
+      const int64_t begin = clamp<int64_t>(start + from, 0, tensor.size);
+      const int64_t end =
+          clamp(start + smaller(from + p.segment_length, p.length), begin, tensor.size);
       Pack<Real, Whole> sum{};
       tensor.template sweep<2>(begin, end, warp(), [&](auto at) OPTEXT_LAMBDA {
         tensor.prefetch_gradient(at.index + kFarAhead);
@@ -62,9 +66,11 @@ struct SumLines {
     const LinePlan p = item.job().lines;
     const int64_t width = p.count;
     const int64_t panels = ceil_div(width, kPanel), segment = item.number / panels;
-    const int64_t left = item.number % panels * kPanel, right = smaller(left + kPanel, width);
-    const int64_t top = segment * p.segment_length;
-    const int64_t bottom = smaller(top + p.segment_length, p.length);
+    const bool ragged = p.ragged > 0 && segment == p.segments - 1;
+    const int64_t left = item.number % panels * kPanel;
+    const int64_t right = clamp(ragged ? p.ragged : width, left, left + kPanel);
+    const int64_t top = ragged ? p.length : segment * p.segment_length;
+    const int64_t bottom = ragged ? top + 1 : smaller(top + p.segment_length, p.length);
     Real* partials = partials_of<Real>(item, segment);
     Operands<Real> tensor(item);
     tensor.aligned = tensor.aligned && width % Whole::kSize == 0;
@@ -123,13 +129,17 @@ struct FoldLines {
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
     const LinePlan p = item.job().lines;
-    const int64_t local_lines = item.job().settings.local_lines;
+    const Settings& s = item.job().settings;
+    // The sums of columns count from the slice's first one.
+    const int64_t local_lines = s.local_lines, shift = s.by_column ? s.first_column : 0;
     for_each_block(item, [&](const Block& block, double& sum) OPTEXT_LAMBDA {
       double total = 0;
       for (int64_t segment = 0; segment < p.segments; ++segment) {
         const Real* partials = partials_of<Real>(item, segment);
+        const int64_t count = p.ragged > 0 && segment == p.segments - 1 ? p.ragged : p.count;
         for (int64_t line = block.begin; line < block.end; ++line) {
-          for (int64_t i = line; i < p.count; i += local_lines) total += partials[i];
+          const int64_t first = line - shift + (line < shift ? local_lines : 0);
+          for (int64_t i = first; i < count; i += local_lines) total += partials[i];
         }
       }
       sum = total;
@@ -192,7 +202,8 @@ class BlockFactors<true, Real> {
   OPTEXT_INLINE explicit BlockFactors(const Item& item)
       : factors_(in_workspace<Real>(item.context, item.job().lines.factors)),
         by_column_(item.job().settings.by_column),
-        width_(by_column_ ? item.job().settings.local_lines : item.job().lines.length) {
+        width_(by_column_ ? item.job().settings.local_lines : item.job().lines.length),
+        job_(item.job()) {
     const int stride = team().count * Whole::kSize;
     row_stride_ = width_ > stride ? 0 : stride / static_cast<int>(width_);
     column_stride_ = width_ > stride ? stride : stride % static_cast<int>(width_);
@@ -214,6 +225,7 @@ class BlockFactors<true, Real> {
 
  private:
   OPTEXT_INLINE void seek(int64_t index) {
+    index += job_.settings.first_column;
     row_ = index / width_;
     column_ = index % width_;
   }
@@ -239,7 +251,9 @@ class BlockFactors<true, Real> {
 
   const Real* factors_;
   bool by_column_;
-  int64_t width_, row_, column_;
+  int64_t width_;
+  const Job& job_;
+  int64_t row_, column_;
   int row_stride_, column_stride_;
 };
 

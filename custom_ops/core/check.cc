@@ -92,10 +92,16 @@ struct Checker {
     const int64_t period = s.heads * s.head_width + s.singles;
     const bool pattern_fits = s.heads >= 0 && s.singles >= 0 && s.head_width > 0 && period > 0 &&
                               s.lines > 0 && s.lines % period == 0;
-    const bool shard_fits = s.first_line >= 0 && s.local_lines >= 0 &&
-                            s.first_line + s.local_lines <= s.lines &&
-                            (size == 0 || (s.local_lines > 0 && size % s.local_lines == 0));
-    if (!pattern_fits || !shard_fits) refuse("partition", "does not fit the parameter");
+    const bool lines_fit =
+        s.first_line >= 0 && s.local_lines >= (size > 0) && s.first_line + s.local_lines <= s.lines;
+    auto elements_fit = [&] {
+      if (s.width == 0) return s.first_column == 0 && size % s.local_lines == 0;
+      return s.first_column >= 0 && s.first_column < s.width &&
+             s.local_lines == (s.by_column ? s.width : ceil_div(s.first_column + size, s.width));
+    };
+    if (!pattern_fits || !lines_fit || (size > 0 && !elements_fit())) {
+      refuse("partition", "does not fit the parameter");
+    }
   }
 
   void expect_update(const Update& update, int64_t clip_groups) const {
@@ -132,7 +138,8 @@ struct Checker {
     }
     expect_elementwise(kGrad, grad);
     expect_elementwise(kMaster, master);
-    if (rule->needs == kBlockMeans) expect_blocks(s, size);
+    if (s.padding < 0 || s.padding > size) refuse("padding", "does not fit the parameter");
+    if (rule->needs == kBlockMeans) expect_blocks(s, size - s.padding);
     if (s.adapt && rule->needs != kLayerNorms) refuse("rule", "has no trust ratio");
     if (real == Dtype::kFloat64 && s.moments != Moments::kFull) refuse("moments", "need float64");
     if (s.buffers < rule->required || s.buffers > kMostBuffers ||

@@ -78,7 +78,7 @@ void Plan::add(const Update& update) {
   const Settings& s = update.settings;
   Job& job = jobs.emplace_back();
   for (int role = 0; role < kRoles; ++role) job.data[role] = update.views[role].data;
-  job.size = update.views[kParam].size;
+  job.size = update.views[kParam].size - s.padding;
   job.settings = s;
   job.aligned = aligned(job);
   job.first_chunk_sum = chunks_;
@@ -96,7 +96,7 @@ void Plan::plan_lines(Job& job) {
   if (job.size == 0) return;
 
   p.count = s.local_lines;
-  p.length = job.size / p.count;
+  p.length = s.width && !s.by_column ? s.width : job.size / p.count;
   // Pairs of rows are joined for as long as the rows come in pairs.
   while (s.by_column && p.count < kWideEnough && p.length > kFewRows && p.length % 2 == 0) {
     p.count *= 2;
@@ -105,8 +105,10 @@ void Plan::plan_lines(Job& job) {
   p.segment_length = s.by_column ? std::max(kFewRows, ceil_div(p.length, 16))
                                  : std::max<int64_t>(2048, ceil_div(p.length, 1024));
   p.segment_length = round_up(p.segment_length, kGroup);
-  p.segments = ceil_div(p.length, p.segment_length);
-  p.pieces_per_tile = std::max<int64_t>(8, kChunk / std::min(p.length, p.segment_length));
+  p.ragged = s.by_column ? job.size - p.length * p.count : 0;
+  p.segments = ceil_div(p.length, p.segment_length) + (p.ragged > 0);
+  p.pieces_per_tile =
+      std::max<int64_t>(8, kChunk / std::clamp<int64_t>(p.length, 1, p.segment_length));
   const int64_t real = s.weights == Weights::kFloat64 ? sizeof(double) : sizeof(float);
   p.partials = reserve(p.segments * round_up(p.count, kGroup) * real);
   p.factors = reserve((s.local_lines + kGroup) * real);

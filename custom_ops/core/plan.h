@@ -53,6 +53,7 @@ struct LinePlan {
   // side by side, so line i adds to the shard's line i % local_lines.
   int64_t count, length;
   int64_t segments, segment_length;
+  int64_t ragged;  // for columns: the elements of a last, partial row, which is the last segment
   int64_t pieces_per_tile;  // row segments in an item
   int64_t blocks;
   int64_t partials, factors;  // byte offsets in the workspace

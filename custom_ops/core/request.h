@@ -73,6 +73,8 @@ struct Settings {
   Moments moments;
   int64_t total_size;  // over all shards
   int64_t noise_key;
+  // A flat slice begins at this element of its shard, and ends in padding that is left alone.
+  int64_t first_element, padding;
   double rate_scale, weight_decay;
   double peak_rate;    // for corrected weight decay; 0 turns it off
   double grad_factor;  // on the clipped gradient; -1 maximizes
@@ -88,6 +90,8 @@ struct Settings {
   // in a pattern: `heads` blocks of `head_width` lines, then `singles` blocks of one line. This
   // shard holds `local_lines` from `first_line` on.
   int64_t by_column, lines, head_width, heads, singles, first_line, local_lines;
+  // For a flat slice, else 0: the matrix's width, and the column at which the slice begins.
+  int64_t width, first_column;
 };
 
 // Each buffer is followed by its scales, which only int8 has.

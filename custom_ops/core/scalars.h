@@ -107,7 +107,7 @@ struct Prepare {
     s.caution_scale =
         Real(counted ? caution_scale(c.sum(kAgreeing, item.tensor), o.total_size) : 1);
     s.step_size = Real(rate * o.rate_scale * trust);
-    s.noise_key = mix(mix(static_cast<uint64_t>(o.noise_key)) + step);
+    s.noise_key = mix(mix(static_cast<uint64_t>(o.noise_key)) + step) + o.first_element / kGroup;
 
     if (kStage == kApply) {
       c.sum(kTrustRatio, item.tensor) = trust;

@@ -15,7 +15,7 @@ from paddle import Tensor
 from .. import rules
 from ..paddle_api import compat
 from ..paddle_api.compat import scaled
-from ..request import Batch, ClipKind, Stage, State, TensorSum
+from ..request import Batch, ClipKind, Stage, State, TensorSum, Update
 from ..rules.blocks import block_sizes, spread_blocks, sum_blocks
 from . import formats
 from .base import Backend
@@ -47,6 +47,18 @@ class Composite(Backend):
         compat.overwrite(sums, compat.from_numpy(host, "float64", sums.place))
 
 
+def _unpadded(update: Update) -> Update:
+    param, grad, state, settings = update
+    if not settings.padding:
+        return update
+    size = param.shape[0] - settings.padding
+    sizes = {role: shape[0] for role, (_, shape) in settings.specs([size]).items()}
+    state = {role: compat.flat_view(tensor, 0, sizes[role]) for role, tensor in state.items()}
+    return Update(
+        compat.flat_view(param, 0, size), compat.flat_view(grad, 0, size), state, settings
+    )
+
+
 def _sum_of_squares(x: Tensor) -> float:
     """Scaled by the peak, so that it neither overflows nor vanishes in float32."""
     peak = x.abs().max().item()
@@ -60,7 +72,7 @@ def _unscale(batch: Batch) -> float:
 
 
 def _measure(batch: Batch, sums: np.ndarray) -> None:
-    for index, update in enumerate(batch.updates):
+    for index, update in enumerate(map(_unpadded, batch.updates)):
         grad = update.grad
         squares = 0 if 0 in grad.shape else _sum_of_squares(compat.cast(grad, update.settings.real))
         sums[batch.index_of(TensorSum.GRAD_SQUARES, index)] = squares
@@ -79,7 +91,7 @@ class _TensorStep:
 
     def __init__(self, batch: Batch, sums: np.ndarray, index: int, block_sums: int) -> None:
         self.batch, self.sums, self.index = batch, sums, index
-        self.param, self.grad, self.stored, self.settings = batch.updates[index]
+        self.param, self.grad, self.stored, self.settings = _unpadded(batch.updates[index])
         self.rule = rules.BY_NUMBER[self.settings.rule]
         self.block_sums = sums[block_sums : block_sums + self.settings.block_count]
         self.empty = 0 in self.param.shape
@@ -174,12 +186,12 @@ class _TensorStep:
             if name in values:
                 dtype, noise = (
                     compat.dtype_name(self.stored[name]),
-                    formats.Noise(s.noise_key, self.t, stream),
+                    formats.Noise(s, self.t, stream),
                 )
                 new[name], new[f"{name}_scale"] = formats.encode_moment(values[name], dtype, noise)
         if not self.empty:
             w = self.w - scaled(self.u, self.rate * s.rate_scale * trust)
-            noise = formats.Noise(s.noise_key, self.t, 0)
+            noise = formats.Noise(s, self.t, 0)
             new["param"], new["master"] = formats.encode_weight(w, s.weights, noise)
         for role, target in {**self.stored, "param": self.param}.items():
             if role in new:

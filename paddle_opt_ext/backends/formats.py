@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..paddle_api.compat import cast, dtype_name
-from ..request import GROUP, WEIGHT_DTYPES, Weights
+from ..request import GROUP, WEIGHT_DTYPES, Settings, Weights
 
 _UPPER_HALF = -0x10000
 _WORD = 2**64 - 1
@@ -28,9 +28,10 @@ def _mix(x: Any) -> Any:
 class Noise:
     """The kernels' rounding noise for one parameter and step: integers in [0, 65536)."""
 
-    def __init__(self, key: int, step: int, stream: int) -> None:
+    def __init__(self, settings: Settings, step: int, stream: int) -> None:
         """`stream` is 0 for the weight, and counts on through the buffers."""
-        self.key = _mix((_mix(key & _WORD) + step) & _WORD)
+        key = _mix((_mix(settings.noise_key & _WORD) + step) & _WORD)
+        self.key = (key + settings.first_element // GROUP) & _WORD
         self.shift = np.uint64(16 * stream)
 
     def like(self, flat: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _SPLIT_DTYPES = {"split32_0": "int16", "split24_0": "int8"}  # by the end of a m
 
 def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int:
     """Raises unless the saved state can become the slot's. Returns its step count."""
-    entries, first, shape = saved.entries, saved.first, list(slot.param.shape)
+    entries, first, shape = saved.entries, saved.first, slot.piece.state_shape
     for role, entry in entries.items():
         if not (saved.record and role.endswith("_pow_acc")):
             entry.check_present()
@@ -31,6 +31,9 @@ def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int
         raise first.mismatch(f"state of {rule.name}", f"state of {saved_rule}")
     if first.shape != shape:
         raise first.mismatch(f"shape {shape}", first.shape)
+    if (location := saved.record.get("location", slot.piece.location)) != slot.piece.location:
+        expected = f"this rank's part of the parameter, which lies at {slot.piece.location}"
+        raise first.mismatch(expected, f"another rank's, from {location}")
     for name in (buffer.name for buffer in rule.declared):
         if (name in settings.roles) != (name in entries):
             wanted, found = ("without", "with") if name in entries else ("with", "without")
@@ -44,8 +47,6 @@ def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int
         hint = ' (it needs AdamWMini with partition="tensor")' if blocks == Blocks(False, 1) else ""
         expected = f"the partition {own_blocks or 'by element'}"
         raise last.mismatch(expected, f"shape {last.shape} for {blocks or 'elements'}{hint}")
-    if averaged and own_blocks and slot.piece.split and not slot.param.is_dist():
-        raise last.mismatch("Adam-mini state for a tensor-parallel weight", "AdamW state")
 
     def expect(role: str, dtypes: tuple[str, ...], expected_shape: list[int]) -> None:
         entry = entries[role]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 from paddle.optimizer.lr import LRScheduler
 
 from ..distributed import dist_tensors
+from ..distributed.exchange import Reduction, Share
 from ..engine.parameters import Slot
 from ..engine.state import decoded
 from ..engine.step import Engine
 from ..paddle_api import compat
 from ..request import Lines, Settings, State
+from ..rules.base import Group
 from ..rules.blocks import block_sizes, sum_blocks
 from .check import check_rate, check_state, saved_blocks
 from .match import match
@@ -52,6 +55,8 @@ def load(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[LoadReport, 
     # Under sharding, the entries of other ranks' parameters are known, and passed over.
     own = {slot.origin or slot for slot in local}
     others = [slot for slot in engine.registry.slots if slot not in own]
+    for slot in others:
+        engine.inspect(slot)
     slots = sorted(local + others, key=lambda slot: slot.position)
     pairs = match(saved, slots, strict) if saved else {}
 
@@ -67,9 +72,8 @@ def load(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[LoadReport, 
         if not each.entries:
             absent.add(slot)
             continue
-        if not compat.has_storage(slot.param):
+        if not (slot.adapter.group or compat.has_storage(slot.param)):
             raise ValueError(f"parameter {slot.label} has no storage: initialize it before loading")
-        engine.inspect(slot)
         settings = engine.settings(slot, groups)
         try:
             restores.append((each, slot, settings, check_state(rule, each, slot, settings)))
@@ -84,9 +88,16 @@ def load(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[LoadReport, 
         faults += [f"there is no entry for {label}" for label in report.missing[:3]]
         raise ValueError(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
 
-    engine.validate = True
-    for restore in restores:
-        _restore(engine, *restore)
+    states = {
+        slot: _copied(each, slot, settings, steps) for each, slot, settings, steps in restores
+    }
+    by_element = [
+        s for each, s, *_ in restores if not saved_blocks(each, rule, s.piece.state_shape)
+    ]
+    foreign = saved[0].record.get("rule") != rule.name if saved else "format_version" not in state
+    restore(engine, groups, states, by_element if foreign else None)
+    for each, slot, *_ in restores:
+        slot.noise_key = each.record.get("noise_key", slot.noise_key)
     matched = set(pairs.values())
     for slot in absent:
         if strict or slot in matched:
@@ -97,27 +108,64 @@ def load(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[LoadReport, 
     return report, rate
 
 
-def _restore(engine: Engine, saved: Saved, slot: Slot, settings: Settings, steps: int) -> None:
-    store, place = engine.store, compat.place_of(slot.param)
-    roles = [role for role in saved.entries if role in settings.roles[2:]]
+def _copied(saved: Saved, slot: Slot, settings: Settings, steps: int) -> State:
+    place = compat.place_of(slot.weight)
+    roles = [role for role in saved.entries if role in settings.roles and role != "step"]
     state = {role: saved.entries[role].copy_to(place) for role in roles}
-    state["step"] = compat.from_numpy([steps], "int64", place)
-    blocks = settings.blocks
-    if blocks and saved_blocks(saved, engine.config.rule, list(slot.param.shape)) is None:
-        for role in (buffer.name for buffer in settings.buffers if buffer.for_blocks):
-            sums = sum_blocks(decoded(state, role, place), blocks, Lines(0, blocks.lines))
-            means = sums / block_sizes(blocks, settings.total_size)
-            state[role] = compat.from_numpy(means, settings.real, place)
-            state.pop(f"{role}_scale", None)
-    state = store.converted(slot, settings, state)
-    if "master" in saved.entries:
-        # Converting a master takes the weights, which may be loaded later. The next step does it.
-        master = saved.entries["master"].copy_to(place)
-        state["master"] = store.put_in_place(slot, settings, "master", master)
-    if engine.config.capturable:
-        state = _into_old_storage(store.get(slot), state)
-    store.set(slot, state)
-    slot.noise_key = saved.record.get("noise_key", slot.noise_key)
+    return {**state, "step": compat.from_numpy([steps], "int64", place)}
+
+
+def restore(
+    engine: Engine,
+    groups: list[Group],
+    states: dict[Slot, State],
+    by_element: Sequence[Slot] | None,
+) -> None:
+    """Converts each state and puts it in place.
+
+    `by_element` have a number for each element where the rule may keep one for each block. It is
+    None for the rule's own state, on every rank.
+    """
+    store = engine.store
+    for buffer in engine.config.rule.declared if by_element is not None else ():
+        if buffer.for_blocks:
+            _average(engine, groups, {slot: states[slot] for slot in by_element or ()}, buffer.name)
+    for slot, given in states.items():
+        settings = engine.settings(slot, groups)
+        state = store.converted(slot, settings, given)
+        if "master" in given:
+            # Converting a master takes the weights, which may be loaded later. The next step does.
+            state["master"] = store.put_in_place(slot, settings, "master", given["master"])
+        store.set(
+            slot, _into_old_storage(store.get(slot), state) if engine.config.capturable else state
+        )
+    engine.validate = True
+
+
+def _average(engine: Engine, groups: list[Group], states: dict[Slot, State], role: str) -> None:
+    """Replaces that buffer by its mean over each block, of which other ranks may hold parts."""
+    means: dict[Slot, np.ndarray] = {}
+    for slot, state in states.items():
+        settings = engine.settings(slot, groups)
+        if role in state and (blocks := settings.blocks):
+            values = decoded(state, role, compat.place_of(slot.weight)).reshape([-1])
+            values = compat.flat_view(values, 0, values.shape[0] - settings.padding)
+            lines = Lines(0, blocks.lines) if slot.piece.mesh else settings.lines
+            sums = sum_blocks(values, blocks, lines) if values.shape[0] else 0
+            means[slot] = sums / block_sizes(blocks, settings.total_size)
+    starts = np.cumsum([0, *map(len, means.values())])
+    shares = [
+        Share(piece, np.full(blocks, -1) if row is None else starts[row] + np.arange(blocks))
+        for piece, blocks, row in engine.members(list(means))
+        if blocks and not piece.mesh
+    ]
+    totals = compat.from_numpy(
+        np.concatenate([*means.values(), [0]]), "float64", compat.default_place()
+    )
+    Reduction(shares, totals.place)(totals)
+    for slot, start, end in zip(means, starts, starts[1:]):
+        states[slot][role] = totals[start:end].astype(engine.settings(slot, groups).real).clone()
+        states[slot].pop(f"{role}_scale", None)
 
 
 def _reset(engine: Engine, slot: Slot) -> None:

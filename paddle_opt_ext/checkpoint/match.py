@@ -20,7 +20,7 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> dict[S
         if pairs:  # none if a wrapper layer has put a prefix before every name
             return pairs
 
-    by_generated = {slot.name: slot for slot in slots}
+    by_generated = {name: slot for slot in slots for name in (slot.name, slot.alias)}
     by_name = {each: by_generated[each.name] for each in saved if each.name in by_generated}
     if len(by_name) == len(saved):
         return by_name
@@ -52,10 +52,10 @@ def _by_position(saved: Sequence[Saved], slots: Sequence[Slot]) -> dict[Saved, S
         raise ValueError(f"expected {len(slots)} parameters, found {len(saved)}")
     # A model that is built again numbers its layers in the same order, however they are listed.
     saved_ranks = _creation_ranks([each.name for each in saved])
-    by_rank = dict(zip(_creation_ranks([slot.name for slot in slots]), slots))
+    by_rank = dict(zip(_creation_ranks([slot.alias for slot in slots]), slots))
     if saved_ranks != list(by_rank) and set(saved_ranks) == set(by_rank):
         pairs = {each: by_rank[rank] for each, rank in zip(saved, saved_ranks)}
-        if all(each.shape == list(slot.param.shape) for each, slot in pairs.items()):
+        if all(each.shape == slot.piece.state_shape for each, slot in pairs.items()):
             warnings.warn(
                 "the checkpoint's parameters were listed in another order, and were matched in "
                 "the order of their creation. Pass model.named_parameters() to be sure.",
@@ -63,8 +63,8 @@ def _by_position(saved: Sequence[Saved], slots: Sequence[Slot]) -> dict[Saved, S
             )
             return pairs
     for each, slot in zip(saved, slots):
-        if each.shape != list(slot.param.shape):
-            expected = f"shape {list(slot.param.shape)} for {slot.label}"
+        if each.shape != slot.piece.state_shape:
+            expected = f"shape {slot.piece.state_shape} for {slot.label}"
             raise ValueError(f"expected {expected}, found {each.shape} in {each.label!r}")
     return dict(zip(saved, slots))
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from ..paddle_api import compat
+from ..request import Blocks
 
 VERSION = 1
 SUFFIX = "_record_0"
@@ -39,6 +40,11 @@ def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, A
     if lacking := [field for field in required if field not in record]:
         raise ValueError(f"checkpoint entry {key!r} is damaged: it lacks {', '.join(lacking)}")
     return record
+
+
+def listed(blocks: Blocks | None) -> list[int] | None:
+    """Without the fields that format 1 lacks, unless they are used."""
+    return blocks and list(blocks if blocks.pooled or blocks.stacks > 1 else blocks[:5])
 
 
 def check_version(version: object) -> None:

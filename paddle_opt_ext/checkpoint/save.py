@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
@@ -29,6 +30,10 @@ class Run(NamedTuple):
     rate: float | LRScheduler
 
     @property
+    def trained(self) -> list[Slot]:
+        return [s for s in self.slots if s.dtype in FLOAT_DTYPES and not s.param.stop_gradient]
+
+    @property
     def constant_rate(self) -> str | None:
         """Always of one length, so that a record keeps its shape."""
         return None if isinstance(self.rate, LRScheduler) else f"{self.rate:.17e}"
@@ -40,18 +45,14 @@ def current_state(run: Run) -> Iterator[tuple[Slot, State]]:
     State that no step has created yet is created here, since `dist.load_state_dict` fills only
     the entries that exist.
     """
-    engine = run.engine
+    engine, trained = run.engine, set(run.trained)
     if engine.config.offload:
         compat.synchronize()  # the GPU may still be writing to host memory
     for slot in run.slots:
-        if not compat.has_storage(slot.param):  # lazy, or released for now
+        if not compat.has_storage(slot.weight):  # lazy, or released for now
             yield slot, engine.store.get(slot)
             continue
-        can_train = (
-            compat.dtype_name(slot.param) in FLOAT_DTYPES or slot.name in engine.config.quantized
-        )
-        wanted = slot.state or (can_train and not slot.param.stop_gradient)
-        yield slot, engine.ensure_state(slot, run.groups) if wanted else {}
+        yield slot, engine.ensure_state(slot, run.groups) if slot.state or slot in trained else {}
 
 
 def powers(rule: Rule, settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
@@ -78,57 +79,83 @@ def state_dict(run: Run) -> dict[str, Any]:
         keys = {role: store.key(slot, role, tensor) for role, tensor in state.items()}
         for role, tensor in state.items():
             if keys[role] == slot.owner:
-                masters[slot.name], keys[role] = tensor, "master_weights"
+                masters[slot.alias], keys[role] = tensor, "master_weights"
             else:
                 entries[keys[role]] = tensor
         facts: dict[str, Any] = {
             "rule": rule.name,
             "name": slot.structured_name,
             "position": slot.position,
-            "shape": list(slot.param.shape),
+            "shape": slot.piece.state_shape,
+            "location": slot.piece.location,
             "rate": run.constant_rate,
         }
         if state:
             settings = run.engine.settings(slot, run.groups)
             entries |= powers(rule, settings, state["step"], f"{slot.owner}_{store.prefix}")
-            facts |= {"blocks": settings.blocks, **carried_facts(rule, settings)}
+            facts |= {"blocks": record.listed(settings.blocks), **carried_facts(rule, settings)}
             facts["entries"] = dict(sorted(keys.items()))
-        key = slot.name + record.SUFFIX
+        key = slot.alias + record.SUFFIX
         entries[key] = record.encode(facts, key)
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
     return _with_paddles_extras(run, entries, masters)
 
 
-def stock_state_dict(run: Run) -> dict[str, Any]:
+def as_stock(slot: Slot, settings: Settings, state: State) -> State:
+    """The master and the buffers as plain numbers, one for each element.
+
+    Those that are stored so already are not copied.
+    """
+    place, shape, plain = compat.place_of(slot.weight), slot.piece.state_shape, {}
+    master = state.get("master")
+    if master is not None and compat.dtype_name(master) == "float32":
+        plain["master"] = master
+    elif settings.weights >= Weights.FLOAT16_MASTER:
+        plain["master"] = _float32_master(slot, master)
+    for name, _, for_blocks, _ in settings.buffers:
+        plain[name] = state[name]
+        if for_blocks and (blocks := settings.blocks):
+            lines = Lines(0, blocks.lines) if slot.piece.mesh else settings.lines
+            padding = compat.zeros([settings.padding], settings.real, place)
+            own = [shape[0] - settings.padding] if settings.padding else shape
+            values = spread_blocks(decoded(state, name, place), blocks, lines, own)
+            plain[name] = paddle.concat([values, padding]) if settings.padding else values
+        elif compat.dtype_name(state[name]) != settings.real:
+            plain[name] = decoded(state, name, place)
+    return plain
+
+
+def _float32_master(slot: Slot, master: Tensor | None) -> Tensor:
+    weight = dist_tensors.whole(slot.weight.detach())
+    if 0 in weight.shape:
+        return compat.zeros(list(weight.shape), "float32", compat.place_of(weight))
+    master = None if master is None else compat.moved(dist_tensors.whole(master), weight.place)
+    return formats.convert_master(weight, master, "float32")
+
+
+def stock_state_dict(run: Run, copy: bool) -> dict[str, Any]:
     engine, entries, masters = run.engine, {}, {}
     for slot, state in current_state(run):
-        if not state or not (settings := slot.settings):
+        if not state:
             continue
-        place, owner, shape = compat.place_of(slot.param), slot.name, list(slot.param.shape)
-        if settings.weights >= Weights.FLOAT16_MASTER or "master" in state:
-            owner, master = f"{slot.name}_fp32_master_0", state.get("master")
-            master = None if master is None else compat.moved(dist_tensors.whole(master), place)
-            if slot.name not in engine.config.quantized and 0 not in shape:
-                weight = dist_tensors.whole(slot.param.detach())
-                master = formats.convert_master(weight, master, "float32")
-            master = compat.zeros(shape, "float32", place) if 0 in shape else master
-            masters[slot.name] = _named_copy(master, owner)
+        settings = engine.settings(slot, run.groups)
+        plain = as_stock(slot, settings, state)
+        owner = f"{slot.alias}_fp32_master_0" if "master" in plain else slot.alias
         prefix = f"{owner}_{engine.store.prefix}"
-        for buffer in settings.buffers:
-            values, key = decoded(state, buffer.name, place), f"{prefix}{buffer.name}_0"
-            if buffer.for_blocks and (blocks := settings.blocks):
-                # A DistTensor shows its whole shape.
-                lines = Lines(0, blocks.lines) if slot.param.is_dist() else settings.lines
-                values = spread_blocks(values, blocks, lines, shape)
-            entries[key] = _named_copy(values, key)
+        for role, tensor in plain.items():
+            if copy and tensor is state.get(role):
+                tensor = compat.copied(dist_tensors.whole(tensor), compat.place_of(slot.weight))
+                if role == "master" and settings.weights >= Weights.FLOAT16_MASTER:
+                    tensor = (
+                        _float32_master(slot, tensor) if compat.has_storage(slot.weight) else tensor
+                    )
+            if role == "master":
+                tensor.name, masters[slot.alias] = owner, tensor
+            else:
+                tensor.name = key = f"{prefix}{role}_0"
+                entries[key] = tensor
         entries |= powers(engine.config.rule, settings, state["step"], prefix)
     return _with_paddles_extras(run, entries, masters)
-
-
-def _named_copy(tensor: Tensor, name: str) -> Tensor:
-    tensor = compat.copied(tensor, compat.place_of(tensor))
-    tensor.name = name
-    return tensor
 
 
 def _with_paddles_extras(run: Run, entries: dict[str, Any], masters: State) -> dict[str, Any]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
@@ -13,8 +18,11 @@ from ..engine.parameters import Slot
 from ..engine.state import entry_name
 from ..engine.step import Engine
 from ..paddle_api import compat
-from ..request import State, Weights
-from . import record, save
+from ..request import GROUP, Moments, Settings, State
+from ..rules.base import Group
+from . import load, record, save
+
+Shape = tuple[int, ...]
 
 
 class PendingLoad(NamedTuple):
@@ -24,11 +32,12 @@ class PendingLoad(NamedTuple):
     """
 
     slot: Slot
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # which the record must still show
     record: Tensor
-    power: Tensor | None  # if it is to give the step count
-    power_then: float | None
     rate_then: str | None
+    stock: State  # with stock's keys, what was handed out in place of the state
+    power: Tensor | None  # and what then gives the step count
+    power_then: float | None
 
 
 def sharded_state_dict(
@@ -38,60 +47,122 @@ def sharded_state_dict(
     keys = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
     rule, result, pending = run.engine.config.rule, {}, []
     for slot, state in save.current_state(run):
-        if not state or not (settings := slot.settings):
+        if not state or (slot.piece.slice and not slot.piece.slice.elements):
             continue
-        key = keys.get(slot.name) or slot.structured_name or ""
-        _check_supported(slot, state, key in model)
-        entries = {entry_name(role, tensor): tensor for role, tensor in state.items()}
+        settings = run.engine.settings(slot, run.groups)
+        check_supported(slot, settings)
+        if (key := keys.get(slot.param.name) or slot.structured_name or "") not in model:
+            raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
+        names = sorted(entry_name(role, tensor) for role, tensor in state.items())
         facts = {
             "rule": rule.name,
-            "blocks": [*(settings.blocks or ())],
-            "entries": sorted(entries),
+            "blocks": record.listed(settings.blocks) or [],
+            "entries": names,
         }
-        entries |= save.powers(rule, settings, state["step"], "")
         carried = {**save.carried_facts(rule, settings), "rate": run.constant_rate}
-        entries["record_0"] = record.encode(facts | carried, slot.name + record.SUFFIX)
-        power = entries.get("beta2_pow_acc_0") if stock_keys else None
-        then = None if power is None else power.item(), run.constant_rate
-        pending.append(PendingLoad(slot, facts, entries["record_0"], power, *then))
-        if stock_keys:
-            if settings.blocks or settings.moments or settings.weights > Weights.BFLOAT16_MASTER:
-                raise ValueError(
-                    "stock Paddle's sharded checkpoints fit neither Adam-mini nor compact formats: "
-                    "load into a plain optimizer of the same rule, and convert through state_dict()"
-                )
-            del entries["record_0"], entries["step_0"]
+        own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
+        powers = save.powers(rule, settings, state["step"], "")
+        stock = save.as_stock(slot, settings, state) if stock_keys else {}
+        power = powers.get("beta2_pow_acc_0") if stock_keys else None
+        then = None if power is None else power.item()
+        pending.append(PendingLoad(slot, facts, own_record, run.constant_rate, stock, power, then))
 
-        whole, offsets = slot.piece.shape, slot.piece.offsets
-        if not slot.param.is_dist():
-            whole, offsets = model[key].global_shape, model[key].global_offset
-        sharded = {entry_name(r, t) for r, t in state.items() if settings.is_elementwise(r)}
-        for name, tensor in entries.items():
-            part = dist_tensors.local(tensor)
-            layout = (whole, offsets) if name in sharded else (part.shape, [0] * part.ndim)
-            shapes = map(tuple, (part.shape, *layout))
-            result[f"{key}.{name}"] = dist.ShardedWeight(f"{key}.{name}", part, *shapes)
+        layouts = _Layouts(slot, model[key])
+        for role, tensor in (stock or state).items():
+            name = f"{key}.{entry_name(role, tensor)}"
+            if stock or settings.is_elementwise(role):
+                result[name] = layouts.elements(name, tensor)
+            elif role.endswith("_scale"):
+                result[name] = layouts.scales(name, tensor)
+            else:
+                result[name] = (
+                    layouts.shared(name, tensor) if role == "step" else layouts.blocks(name, tensor)
+                )
+        for name, tensor in (powers if stock else {**powers, "record_0": own_record}).items():
+            result[f"{key}.{name}"] = layouts.shared(f"{key}.{name}", tensor)
     return result, pending
 
 
-def _check_supported(slot: Slot, state: State, in_model: bool) -> None:
+def saved_entries(folder: str | os.PathLike[str]) -> dict[str, list[Any]]:
+    """By key, Paddle's description of each saved part."""
+    if not (files := list(Path(folder).glob("*.metadata"))):
+        raise ValueError(f"there is no sharded checkpoint in {folder}")
+    return {k: v for file in files for k, v in paddle.load(str(file)).state_dict_metadata.items()}
+
+
+def check_supported(slot: Slot, settings: Settings) -> None:
     if slot.flat:
-        raise ValueError(f"{slot.label} is a flat slice, whose layout is lost: use state_dict()")
-    if not in_model:
-        raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
-    if any(role.endswith("_scale") for role in state) and slot.piece.split:
         raise ValueError(
-            f"moment_format='int8' cannot be resharded, and {slot.label} is split: use state_dict()"
+            f"{slot.label} is a fused buffer, whose layout is lost: turn tensor fusion off, or "
+            "save a state_dict() on each rank"
+        )
+    part = slot.piece.slice
+    if settings.moments is Moments.INT8 and part and part.spacing % GROUP:
+        raise ValueError(
+            f"the slices of parameter {slot.label} cut through the groups of {GROUP} elements of "
+            "moment_format='int8', which so cannot be resharded: use 'bfloat16', or save a "
+            "state_dict() on each rank"
         )
 
 
-def finish_loads(engine: Engine, pending: list[PendingLoad]) -> float | None:
+class _Layouts:
+    """Where this rank's state of one parameter lies in the checkpoint's tensors."""
+
+    def __init__(self, slot: Slot, weight: Any) -> None:
+        piece = self.piece = slot.piece
+        own = piece.local_shape, piece.shape, piece.offsets
+        given = weight.local_shape, weight.global_shape, weight.global_offset
+        self.local, self.whole, self.offsets = map(tuple, own if piece.mesh else given)
+
+    @staticmethod
+    def shared(name: str, tensor: Tensor) -> Any:
+        part = dist_tensors.local(tensor)
+        return dist.ShardedWeight(name, part, tuple(part.shape), tuple(part.shape), (0,))
+
+    def elements(self, name: str, tensor: Tensor) -> Any:
+        if self.piece.mesh and not tensor.is_dist():
+            return dist.ShardedWeight(name, tensor, self.whole, self.whole, (0,) * len(self.whole))
+        held = self.piece.slice.elements if self.piece.slice else None
+        return _weight(name, dist_tensors.local(tensor), self.local, self.whole, self.offsets, held)
+
+    def scales(self, name: str, tensor: Tensor) -> Any:
+        held = self.piece.slice.elements if self.piece.slice else None
+        held = held and range(held.start // GROUP, -(-held.stop // GROUP))
+        return self._row_of_shard(name, tensor, -(-math.prod(self.local) // GROUP), held)
+
+    def blocks(self, name: str, tensor: Tensor) -> Any:
+        if math.prod(self.whole) == math.prod(self.piece.shape):
+            return self.shared(name, tensor)
+        return self._row_of_shard(name, tensor, tensor.shape[0], None)  # of stacked experts
+
+    def _row_of_shard(self, name: str, tensor: Tensor, size: int, held: range | None) -> Any:
+        """For numbers that follow the shards, and so load only into the same ones."""
+        if self.local == self.whole:
+            return _weight(name, tensor, (size,), (size,), (0,), held)
+        counts = np.floor_divide(self.whole, self.local)
+        row = np.ravel_multi_index(tuple(np.floor_divide(self.offsets, self.local)), counts)
+        return _weight(name, tensor, (1, size), (int(counts.prod()), size), (int(row), 0), held)
+
+
+def _weight(
+    name: str, tensor: Tensor, local: Shape, whole: Shape, offsets: Shape, held: range | None
+) -> Any:
+    if held is not None:
+        part = compat.flat_view(tensor, 0, len(held))
+        return dist.ShardedWeight(
+            name, part, local, whole, offsets, True, slice(held.start, held.stop)
+        )
+    part = tensor if tuple(tensor.shape) == local or 0 in local else tensor.view(list(local))
+    return dist.ShardedWeight(name, part, local, whole, offsets)
+
+
+def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]) -> float | None:
     """Refuses state that was loaded from the wrong checkpoint, and completes a stock one.
 
     Returns the loaded constant rate, if there is a new one.
     """
-    rate = None
-    for slot, facts, saved_record, power, power_then, rate_then in pending:
+    rate, states = None, {}
+    for slot, facts, saved_record, rate_then, stock, power, power_then in pending:
         found = record.decode(saved_record.name, saved_record.numpy(), facts)
         for name, expected in facts.items():
             if found.get(name) != expected:
@@ -102,10 +173,11 @@ def finish_loads(engine: Engine, pending: list[PendingLoad]) -> float | None:
         slot.noise_key = found["noise_key"]
         if found["rate"] and found["rate"] != rate_then:
             rate = float(found["rate"])
-        # A stock checkpoint has only the powers.
+        if stock:
+            states[slot] = {**stock, "step": slot.state["step"]}
         if power is not None and power.item() != power_then and found["beta2"]:
-            step, steps = slot.state["step"], record.steps_from_power(power.numpy(), found["beta2"])
+            steps = record.steps_from_power(power.numpy(), found["beta2"])
             steps = record.LONG_AGO if steps is None else steps
-            compat.overwrite(step, compat.from_numpy([steps], "int64", step.place))
-    engine.validate = True
+            states[slot]["step"] = compat.from_numpy([steps], "int64", slot.state["step"].place)
+    load.restore(engine, groups, states, list(states) or None)
     return rate

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
 from ..paddle_api import compat
+from ..request import Column, Refused
 from .pieces import on_mesh
 
 
@@ -78,3 +81,34 @@ def whole(tensor: Tensor) -> Tensor:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, as a view."""
     return tensor._local_value() if tensor.is_dist() else tensor
+
+
+class LocalViews:
+    """This rank's parts of a step's tensors, in the columns of a Table.
+
+    A view costs ten times as much as an address, so those of weights and state are kept for as
+    long as their addresses stay. Those of gradients would keep them alive.
+    """
+
+    def __init__(self, placements: list[list[dist.Placement] | None]) -> None:
+        self._placements = placements  # of each row
+        self._kept: dict[int, tuple[list[int], Column]] = {}
+
+    def of(self, columns: list[Column]) -> list[Column]:
+        params, grads = cast(list[list[Tensor]], columns[:2])
+        for row, (grad, placements) in enumerate(zip(grads, self._placements)):
+            if not (isinstance(grad, paddle.Tensor) and grad._is_initialized()):
+                raise Refused(row, "the gradient has no storage")
+            if placements and not (grad.is_dist() and grad.placements == placements):
+                # In the caller's list, so that no rank repeats this collective after a refusal.
+                grads[row] = placed(grad, params[row].process_mesh, placements)
+        return [
+            [*map(local, grads)] if index == 1 else column and self._views(index, column)
+            for index, column in enumerate(columns)
+        ]
+
+    def _views(self, index: int, column: list[Tensor | None]) -> Column:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in column]
+        if index not in self._kept or self._kept[index][0] != addresses:
+            self._kept[index] = addresses, [None if t is None else local(t) for t in column]
+        return self._kept[index][1]

@@ -11,8 +11,10 @@ from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 
+from ..distributed.adapter import Adapter
+from ..distributed.topology import hybrid_group, leads
 from ..paddle_api import compat
-from ..request import Clip, ClipKind
+from ..request import Batch, Clip, ClipKind
 from ..rules.base import Group, Rule
 from .parameters import Slot
 
@@ -28,13 +30,13 @@ def with_gradients(params: list[Tensor]) -> ParamsGrads:
     return [pair for pair in zip(params, compat.gradients_of(params)) if pair[1] is not None]
 
 
-def fused_clip(clip: GradientClipBase | None, group: int = 1) -> Clip | None:
+def fused_clip(clip: GradientClipBase | None) -> Clip | None:
     """None for a clip that must be called: a subclass may do anything, such as span ranks."""
     if clip is None:
         return Clip()
     if type(clip) is paddle.nn.ClipGradByGlobalNorm:
         spans_ranks = getattr(clip, "should_comm_on_shard_dim", False)
-        return None if spans_ranks else Clip(ClipKind.GLOBAL_NORM, group, 0.0, clip.clip_norm)
+        return None if spans_ranks else Clip(ClipKind.GLOBAL_NORM, 1, 0.0, clip.clip_norm)
     if type(clip) is paddle.nn.ClipGradByNorm:
         return Clip(ClipKind.NORM, 0, 0.0, clip.clip_norm)
     if type(clip) is paddle.nn.ClipGradByValue:
@@ -42,14 +44,35 @@ def fused_clip(clip: GradientClipBase | None, group: int = 1) -> Clip | None:
     return None
 
 
-def fused_clips(groups: Sequence[Group]) -> list[Clip | None]:
+def fused_clips(groups: Sequence[Group], adapter: Adapter) -> list[Clip | None]:
     """Groups that share a global clip share its norm."""
     numbers: dict[int, int] = {}
-    clips = [group["grad_clip"] for group in groups]
-    for clip in clips:
-        if type(clip) is paddle.nn.ClipGradByGlobalNorm:
-            numbers.setdefault(id(clip), len(numbers) + 1)
-    return [fused_clip(clip, numbers.get(id(clip), 0)) for clip in clips]
+    fused = []
+    for clip in (group["grad_clip"] for group in groups):
+        found = fused_clip(clip)
+        if found is None and adapter.fuses_clip(clip):
+            found = Clip(ClipKind.GLOBAL_NORM, 0, 0.0, clip.clip_norm)
+        if found and found.kind is ClipKind.GLOBAL_NORM:
+            found = found._replace(group=numbers.setdefault(id(clip), len(numbers) + 1))
+        fused.append(found)
+    return fused
+
+
+def show_norms(groups: Sequence[Group], batch: Batch, sums: Tensor) -> None:
+    """Trainers log the norm by replacing `_global_norm` of fleet's clip, which adds up its
+    arguments in place. One rank of each group that it adds over brings the total."""
+    numbered = {fused.group: group["grad_clip"] for group, fused in zip(groups, batch.clips)}
+    for number, clip in numbered.items():
+        own = getattr(type(clip), "_global_norm", None)
+        if number and own and ("_global_norm" in vars(clip) or own.__module__ != clip.__module__):
+            total = sums[Batch.CLIP_TOTALS + number].reshape([1])
+            if batch.loss_scale is not None:
+                total = total / batch.loss_scale.astype("float64").square()
+            count = 4 if "MoE" in type(clip).__name__ else 2
+            parts = [paddle.zeros([1], "float32") for _ in range(count)]
+            if leads(hybrid_group("sharding")) and leads(hybrid_group("pipe")):
+                parts[1] = total.astype("float32")
+            clip._global_norm(*parts)
 
 
 def shared_regularizer(rule: Rule, group: Group) -> WeightDecayRegularizer | None:
@@ -96,8 +119,9 @@ def _computable(grad: Tensor, always: bool = False) -> Tensor:
 
 def call_unfused(
     slots: Sequence[Slot],
-    grads: Sequence[Tensor],
+    params_grads: ParamsGrads,
     groups: Sequence[Group],
+    clips: Sequence[Clip | None],
     regularizers: Sequence[WeightDecayRegularizer | None],
     loss_scale: Tensor | None,
     keep_overflow: bool,
@@ -106,32 +130,29 @@ def call_unfused(
 
     Returns the new gradients, and each group's clip that is left to the kernels.
     """
-    clips = fused_clips(groups)
-    if not all(map(fused_regularizer, regularizers)):
-        clips = [
-            Clip() if group["grad_clip"] is None else None for group in groups
-        ]  # they go first
+    if not all(map(fused_regularizer, regularizers)):  # the clips go first
+        clips = [Clip() if group["grad_clip"] is None else None for group in groups]
     # A clip is called even with no parameters, since other ranks may be waiting for it.
     to_call = {id(g["grad_clip"]): g["grad_clip"] for g, clip in zip(groups, clips) if not clip}
     shares: dict[int, ParamsGrads] = defaultdict(list)
-    for slot, grad in zip(slots, grads):
+    for slot, (param, grad) in zip(slots, params_grads):
         if loss_scale is not None:
-            grad = _computable(dense(slot.param, grad), always=True)
+            grad = _computable(dense(param, grad), always=True)
             grad = grad / loss_scale.reshape([]).astype(grad.dtype)
-        shares[id(groups[slot.group]["grad_clip"])].append((slot.param, grad))
+        shares[id(groups[slot.group]["grad_clip"])].append((param, grad))
     for key, clip in to_call.items():
         shares[key] = _call_clip(clip, shares[key], keep_overflow)
 
     clipped, pairs = {id(p): grad for share in shares.values() for p, grad in share}, []
-    for slot, regularizer in zip(slots, regularizers):
-        if (grad := clipped.get(id(slot.param))) is None:
+    for slot, (param, _), regularizer in zip(slots, params_grads, regularizers):
+        if (grad := clipped.get(id(param))) is None:
             continue
         if regularizer is not None and not fused_regularizer(regularizer):
-            grad = _computable(dense(slot.param, grad), always=True)
-            term = regularizer(slot.param.astype(grad.dtype), grad, grad.block)
+            grad = _computable(dense(param, grad), always=True)
+            term = regularizer(param.astype(grad.dtype), grad, grad.block)
             # It must shrink the weight, whichever way the step goes.
             grad = grad - term if groups[slot.group]["maximize"] else grad + term
-        pairs.append((slot.param, grad))
+        pairs.append((param, grad))
     return pairs, [clip or Clip() for clip in clips]
 
 

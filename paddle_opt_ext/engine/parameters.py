@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..distributed.adapter import Adapter
 from ..distributed.pieces import Piece
 from ..request import Settings, State
 
@@ -17,7 +19,7 @@ _LASTING = 9  # the first fields of a Slot, which a pickle keeps
 
 @dataclass(eq=False)
 class Slot:
-    """One tensor that gets updated, and what the optimizer remembers of it."""
+    """One parameter, and what the optimizer remembers of it."""
 
     param: Tensor
     name: str  # Paddle's generated one, such as linear_0.w_0
@@ -25,13 +27,14 @@ class Slot:
     group: int
     position: int
     noise_key: int | None = None  # from a checkpoint; otherwise seed and position give it
-    flat: bool = False  # a wrapper may hand over a flat piece in a parameter's place
+    flat: bool = False  # a wrapper's fused buffer, or part of one, in place of a parameter
     # Kept by StateStore.
     owner: str = ""  # the name under which Paddle files the buffers
     state: State = field(default_factory=dict)
 
-    origin: Slot | None = None  # the slot of a flat piece's parameter, if it can be told
+    origin: Slot | None = None  # the parameter that such a part is of, if it can be told
     # As the engine last saw it.
+    adapter: Adapter = Adapter()  # noqa: RUF009
     dtype: str = ""
     piece: Piece = Piece.whole([])  # noqa: RUF009
     settings: Settings | None = None
@@ -41,9 +44,18 @@ class Slot:
     def label(self) -> str:
         return f"{self.structured_name} ({self.name})" if self.structured_name else self.name
 
+    @property
+    def alias(self) -> str:
+        """The name of its state, which is not its own under some wrappers."""
+        return self.adapter.alias_of(self.param) or self.name
+
+    @property
+    def weight(self) -> Tensor:
+        return self.adapter.weight_of(self.param)
+
     def key_of(self, role: str) -> str:
         """Its key in the dictionary where Paddle files that role."""
-        return self.name if role == "master" else self.owner
+        return self.alias if role == "master" else self.owner
 
 
 def _is_parameter(item: object) -> bool:
@@ -122,34 +134,59 @@ class Registry:
         self.by_id.update((id(slot.param), slot) for slot in new.values())
         return [slot.param for slot in new.values()]
 
-    def find(self, param: Tensor) -> Slot:
-        return self.by_id.get(id(param)) or self._find_unlisted(param)
+    def follow(self, params: Iterable[Tensor]) -> bool:
+        """Whether any is a NAME.dist, which `dist.parallelize` puts in the place of NAME."""
+        known = self.by_id
+        new = [p for p in params if id(p) not in known and _is_parameter(p) and p.is_dist()]
+        pairs = [(self.by_name.get(re.sub(r"(\.dist)+$", "", p.name)), p) for p in new]
+        for slot, param in pairs:
+            if slot is not None:
+                if slot.state:
+                    raise ValueError(
+                        f"parameter {slot.label} has state already, which does not follow it onto "
+                        "a mesh. Parallelize first, and then load the checkpoint."
+                    )
+                known[id(param)], slot.param = known.pop(id(slot.param)), param
+        return any(slot for slot, _ in pairs)
 
-    def _find_unlisted(self, param: Tensor) -> Slot:
-        # Sharding V2 keeps a slice's name, and group-sharded stage 3 puts a prefix before it.
-        origin = self.by_name.get(param.name.removeprefix("slice@"))
-        if not paddle.in_dynamic_mode() and origin:
-            return origin
-        fused = len(param.shape) == 1 and paddle.distributed.get_world_size() > 1
-        if origin is None and not (fused and paddle.in_dynamic_mode()):
-            self.add([(None, param)], group=0)
-            return self.by_id[id(param)]
-        if origin is None and any(slot.group for slot in self.slots):
+    def find(self, tensor: Tensor, adapter: Adapter) -> Slot:
+        if slot := self.by_id.get(id(tensor)):
+            return slot
+        if not paddle.in_dynamic_mode():
+            return self.by_name.get(tensor.name) or self._add_unlisted(tensor)
+        if slot := self.by_name.get(adapter.original_name(tensor) or ""):
+            return slot
+        origin = self.by_name.get(tensor.name.removeprefix("slice@"))
+        if origin and not (adapter.fuses_tensors or tensor.name in self.stand_ins):
             raise ValueError(
-                f"{param.name} is a fused buffer that mixes parameters, so its group is unknown. "
-                "Turn tensor fusion off, or use apply_decay_param_fun in place of groups."
+                f"an unknown wrapper hands over a tensor of shape {list(tensor.shape)} in place of "
+                f"parameter {origin.label}, and which part that is cannot be told. "
+                "docs/distributed.md lists the wrappers that work."
             )
-        if param.name not in self.stand_ins:
+        if origin or (len(tensor.shape) == 1 and paddle.distributed.get_world_size() > 1):
+            return self._find_fused(tensor, origin)
+        return self._add_unlisted(tensor)
+
+    def _add_unlisted(self, param: Tensor) -> Slot:
+        self.add([(None, param)], group=0)
+        return self.by_id[id(param)]
+
+    def _find_fused(self, buffer: Tensor, origin: Slot | None) -> Slot:
+        if buffer.name not in self.stand_ins:
+            if origin is None and any(map(_has_own_options, self.slots)):
+                raise ValueError(
+                    f"{buffer.name} is a fused buffer that mixes parameters, so their groups, "
+                    "rates and regularizers are lost. Turn tensor fusion off."
+                )
             position = origin.position if origin else len(self.slots) + len(self.stand_ins)
-            self.stand_ins[param.name] = Slot(
-                param,
-                param.name,
-                origin.structured_name if origin else None,
-                origin.group if origin else 0,
-                position,
-                flat=True,
-                origin=origin,
-            )
-        slot = self.stand_ins[param.name]
-        slot.param = param
+            name, group = (origin.structured_name, origin.group) if origin else (None, 0)
+            slot = Slot(buffer, buffer.name, name, group, position, flat=True, origin=origin)
+            self.stand_ins[buffer.name] = slot
+        slot = self.stand_ins[buffer.name]
+        slot.param = buffer
         return slot
+
+
+def _has_own_options(slot: Slot) -> bool:
+    rate = (getattr(slot.param, "optimize_attr", None) or {}).get("learning_rate", 1)
+    return bool(slot.group or rate != 1 or getattr(slot.param, "regularizer", None))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import checks
 from ..distributed.pieces import Piece
+from ..distributed.topology import hybrid_group
 from ..request import Blocks, Clip, ClipKind, Lines, Moments, Settings, Weights
 from ..rules.base import Group, Rule, Terms
 from ..rules.blocks import lines_in
@@ -40,7 +41,7 @@ def settings_of(slot: Slot, group: Group, clip: Clip, config: Config) -> Setting
         terms,
         slot.dtype,
         slot.piece,
-        config.rounding_seed << 32 | slot.position if slot.noise_key is None else slot.noise_key,
+        _noise_key(slot, config),
         clip if getattr(param, "need_clip", True) else Clip(),
         (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0),
         fused_regularizer(regularizer) or (0.0, 0.0),
@@ -48,7 +49,7 @@ def settings_of(slot: Slot, group: Group, clip: Clip, config: Config) -> Setting
     if slot.settings is None or inputs != slot.inputs:
         try:
             if slot.flat:
-                _refuse_flat(config.rule, inputs)
+                _refuse_fused(config.rule, inputs, slot.adapter.lost_options)
             slot.settings = make_settings(
                 *config.rule.for_parameter(slot, slot.piece.shape), inputs
             )
@@ -58,9 +59,17 @@ def settings_of(slot: Slot, group: Group, clip: Clip, config: Config) -> Setting
     return slot.settings
 
 
+def _noise_key(slot: Slot, config: Config) -> int:
+    if slot.noise_key is not None:
+        return slot.noise_key
+    # The copies of a weight that pipeline stages share must round alike, wherever each is listed.
+    number = math.prod(slot.piece.shape) % 2**32 if hybrid_group("pipe") else slot.position
+    return config.rounding_seed << 32 | number
+
+
 def make_settings(rule: Rule, blocks: Blocks | None, inputs: Inputs) -> Settings:
     group, terms, dtype, piece, noise_key, clip, own_rate, (l1, l2) = inputs
-    if group["moment_format"] == "int8" and piece.split and piece.mesh is not None:
+    if group["moment_format"] == "int8" and piece.groups and piece.mesh is not None:
         raise ValueError(
             "moment_format='int8' does not work on a sharded DistTensor, since its groups "
             "would change with the mesh. Use 'bfloat16'."
@@ -77,6 +86,8 @@ def make_settings(rule: Rule, blocks: Blocks | None, inputs: Inputs) -> Settings
         Moments[group["moment_format"].upper()],
         total_size=math.prod(piece.shape),
         noise_key=noise_key,
+        first_element=piece.slice.elements.start if piece.slice else 0,
+        padding=piece.slice.padding if piece.slice else 0,
         rate_scale=group["learning_rate"]
         * checks.number("ParamAttr's learning_rate", own_rate)
         * checks.number("the result of lr_ratio", terms.rate_ratio),
@@ -89,24 +100,28 @@ def make_settings(rule: Rule, blocks: Blocks | None, inputs: Inputs) -> Settings
         adapt=terms.adapt,
         clip=clip,
         blocks=blocks,
-        lines=lines_in(blocks, piece.shape, piece.offsets, piece.local_shape)
-        if blocks
-        else Lines(),
+        lines=_lines_of(blocks, piece) if blocks else Lines(),
     )
 
 
-def _refuse_flat(rule: Rule, inputs: Inputs) -> None:
+def _lines_of(blocks: Blocks, piece: Piece) -> Lines:
+    lines = lines_in(blocks, piece.shape, piece.offsets, piece.local_shape)
+    size = math.prod(piece.local_shape)
+    return lines.sliced(blocks, size, piece.slice.elements) if piece.slice else lines
+
+
+def _refuse_fused(rule: Rule, inputs: Inputs, lost_options: Sequence[str]) -> None:
     needs = {
         "Adam-mini's blocks": any(buffer.for_blocks for buffer in rule.declared),
         "Lamb's trust ratio": rule.has_trust_ratio,
         "caution": inputs.group["caution"],
         "ClipGradByNorm": inputs.clip.kind is ClipKind.NORM,
+        **{option: inputs.group.get(option) for option in lost_options},
     }
     for feature in filter(needs.get, needs):
         raise ValueError(
-            f"{feature} cannot work on a flat slice or fused buffer, which has lost its layer "
-            "(sharding V2, group-sharded stage 3, tensor fusion). Use sharding V1, or "
-            "dist.shard_optimizer without tensor fusion, or plain AdamWCustom."
+            f"{feature} cannot work on a fused buffer, which has lost its layers. Turn off tensor "
+            "fusion, or the offloading of group-sharded stage 2."
         )
 
 

@@ -25,24 +25,24 @@ class Stager:
     def __init__(self, config: Config) -> None:
         self.needed = False  # whether any tensor could not have gone to the kernels as it was
         self._config = config
-        self._grads: dict[Slot, Tensor] = {}
+        self._tensors: dict[Slot, tuple[Tensor, Tensor]] = {}
         self._write_backs: list[Callable[[], None]] = []
         self._requantize: list[Callable[[], None]] = []
 
-    def select(self, slots: list[Slot], grads: list[Tensor]) -> list[Slot]:
+    def select(self, slots: list[Slot], params: list[Tensor], grads: list[Tensor]) -> list[Slot]:
         """Those that this rank has the storage for."""
-        for slot, grad in zip(slots, grads):
+        for slot, param, grad in zip(slots, params, grads):
             if not isinstance(grad, paddle.Tensor):
                 kind = type(grad).__name__
                 raise TypeError(f"the gradient of parameter {slot.label} is a {kind}, not a tensor")
-            if compat.has_storage(slot.param) and compat.has_storage(grad):
-                self._grads[slot] = grad
-        self.needed = len(self._grads) < len(slots)
-        return list(self._grads)
+            if compat.has_storage(param) and compat.has_storage(grad):
+                self._tensors[slot] = param, grad
+        self.needed = len(self._tensors) < len(slots)
+        return list(self._tensors)
 
     def stage(self, slot: Slot, state: State, group: Group) -> Update:
         assert slot.settings is not None
-        param, grad = slot.param, self._grads[slot]
+        param, grad = given = self._tensors[slot]
         state = {role: dist_tensors.local(tensor) for role, tensor in state.items()}
         lazy, quantized = group.get("lazy_mode"), self._config.quantized.get(slot.name)
         if grad.is_selected_rows() and lazy and not (quantized or param.is_dist()):
@@ -59,12 +59,12 @@ class Stager:
             quantized.refresh(master)
             self._requantize.append(lambda: quantized.store(master))
         elif param.is_dist():
-            param, grad = self._local_shard(slot, grad)
+            param, grad = given = self._local_shard(slot, grad)
         grad = compat.contiguous(dist_tensors.whole(grad))
         if not param.is_contiguous():
             strided, param = param, compat.contiguous(param.detach())
             self._write_backs.append(lambda: compat.overwrite(strided, param))
-        self.needed |= param is not slot.param or grad is not self._grads[slot]
+        self.needed |= param is not given[0] or grad is not given[1]
         return Update(param, grad, state, slot.settings)
 
     def _local_shard(self, slot: Slot, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,6 +79,7 @@ class Stager:
 
             self._write_backs.append(gather)
         local = dist_tensors.local(part)
+        self.needed |= part is not param or 0 in shard.local_shape
         if list(local.shape) != shard.local_shape and math.prod(local.shape + shard.local_shape):
             raise ValueError(
                 f"parameter {slot.label}: this rank holds a shard of shape {list(local.shape)}, "
@@ -90,7 +91,7 @@ class Stager:
         """lazy_mode: the rows that have a gradient are updated as a tensor of their own."""
         settings, blocks, shape = update.settings, update.settings.blocks, list(update.param.shape)
         by_row = not blocks or (not blocks.by_column and blocks.lines == shape[0])
-        if settings.moments is Moments.INT8 or not by_row or slot.piece.split:
+        if settings.moments is Moments.INT8 or not by_row or slot.piece.groups:
             raise ValueError(
                 f"parameter {slot.label}: lazy_mode needs state that belongs to single rows, so "
                 "no int8 moments, no tensor parallelism, and for Adam-mini a partition by row"

@@ -60,7 +60,7 @@ class StateStore:
     def set(self, slot: Slot, state: State) -> None:
         self.drop(slot)
         full_master = "master" in state and compat.dtype_name(state["master"]) == "float32"
-        slot.owner = f"{slot.name}_fp32_master_0" if full_master else slot.name
+        slot.owner = f"{slot.alias}_fp32_master_0" if full_master else slot.alias
         filings, own = self._filings(), {}
         for role, tensor in state.items():
             tensor.stop_gradient = True
@@ -81,7 +81,7 @@ class StateStore:
         """`dist.shard_optimizer` wants a DistTensor for each parameter, also of other ranks."""
         for role, filing in self._filings().items():
             if role != "master":
-                filing[slot.name] = slot.param
+                filing[slot.alias] = slot.param
 
     def sources(self, slots: Sequence[Slot], settings: Sequence[Settings]) -> list[ColumnSource]:
         """They hold until `revision` changes."""
@@ -109,9 +109,9 @@ class StateStore:
         """Creates the state, or brings it in line with the parameter and the options."""
         old = self.get(slot)
         new = self.converted(slot, settings, old)
-        spec = settings.specs(list(slot.param.shape)).get("master")
+        spec = settings.specs(slot.piece.state_shape).get("master")
         if slot.name in self.config.quantized:
-            spec = ("float32", list(slot.param.shape))
+            spec = ("float32", slot.piece.state_shape)
         if spec:
             master = self._master(slot, old.get("master"), spec)
             new["master"] = self.put_in_place(slot, settings, "master", master)
@@ -121,7 +121,7 @@ class StateStore:
 
     def converted(self, slot: Slot, settings: Settings, old: State) -> State:
         """The buffers and the step count of `old`, in the formats and places now called for."""
-        specs, place = settings.specs(list(slot.param.shape)), compat.place_of(slot.param)
+        specs, place = settings.specs(slot.piece.state_shape), compat.place_of(slot.weight)
         new: State = {}
         for role, filed in (*((b.name, b.filed) for b in settings.buffers), ("step", False)):
             (dtype, shape), scale_role = specs[role], f"{role}_scale"
@@ -141,7 +141,7 @@ class StateStore:
         return {role: self.put_in_place(slot, settings, role, new[role]) for role in new}
 
     def _master(self, slot: Slot, old: Tensor | None, spec: Spec) -> Tensor:
-        (dtype, shape), place = spec, compat.place_of(slot.param)
+        (dtype, shape), place = spec, compat.place_of(slot.weight)
         found = None if old is None else _checked(slot, "master weight", old, shape)
         if found == dtype:
             return old
@@ -152,12 +152,14 @@ class StateStore:
         if quantized := self.config.quantized.get(slot.name):
             return quantized.dequantized()
         old = None if old is None else compat.moved(dist_tensors.whole(old), place)
-        weight = compat.contiguous(dist_tensors.whole(slot.param.detach()))
+        if not compat.has_storage(weight := slot.weight):
+            raise ValueError(f"parameter {slot.label} has no storage to make its master from")
+        weight = compat.contiguous(dist_tensors.whole(weight.detach()))
         return formats.convert_master(weight, old, dtype)
 
     def put_in_place(self, slot: Slot, settings: Settings, role: str, tensor: Tensor) -> Tensor:
         """The tensor on the parameter's device and mesh."""
-        mesh, place = slot.piece.mesh, compat.place_of(slot.param)
+        mesh, place = slot.piece.mesh, compat.place_of(slot.weight)
         if mesh is not None and role != "step" and not role.endswith("_scale"):
             tensor = tensor if tensor.is_dist() else compat.moved(tensor, place)
             sharded = settings.is_elementwise(role)

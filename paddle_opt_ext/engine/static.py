@@ -26,14 +26,17 @@ def append_step(
 ) -> list[Any]:
     _check_support(engine, params_grads, groups)
     op_library.load()
-    main, clips = paddle.static.default_main_program(), list(filter(None, fused_clips(groups)))
+    main, clips = (
+        paddle.static.default_main_program(),
+        list(filter(None, fused_clips(groups, engine.adapter))),
+    )
     first_new = len(main.global_block().ops)
     with paddle.static.program_guard(main, startup or paddle.static.default_startup_program()):
         updates = []
         for param, grad in params_grads:
             if grad is None or param.stop_gradient:
                 continue
-            slot = engine.registry.find(param)
+            slot = engine.find(param)
             settings = engine.settings(slot, groups, clips)
             # A master of zeros is right too: the kernels start from the parameter if they differ.
             state = {
@@ -57,7 +60,7 @@ def _check_support(engine: Engine, params_grads: ParamsGrads, groups: list[Group
     regularizers += [shared_regularizer(config.rule, group) for group in groups]
     unsupported = {
         f"backend={config.backend!r}": config.backend not in ("auto", "op"),
-        "a custom clip": None in fused_clips(groups),
+        "a custom clip": None in fused_clips(groups, engine.adapter),
         "a custom regularizer": not all(map(fused_regularizer, regularizers)),
         "lazy_mode": any(group.get("lazy_mode") for group in groups),
         "a quantized weight": config.quantized,

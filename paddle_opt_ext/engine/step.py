@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .. import backends
+from ..backends import formats
 from ..distributed import dist_tensors
-from ..distributed.exchange import Exchange, Member
-from ..distributed.topology import hybrid_group
-from ..distributed.wrappers import Adapter
+from ..distributed.adapter import Adapter
+from ..distributed.exchange import Exchange, Member, add_up
 from ..paddle_api import compat
-from ..request import Batch, Clip, Refused, Settings, SettingsColumn, Stage, State, Table
+from ..request import (
+    Batch,
+    Clip,
+    ClipKind,
+    Refused,
+    Settings,
+    SettingsColumn,
+    State,
+    Table,
+    TensorSum,
+)
 from ..rules.base import Group
 from . import gradients
 from .options import Config
@@ -27,15 +38,19 @@ from .staging import Stager
 from .state import ColumnSource, StateStore
 
 
-class _LastStep(NamedTuple):
+@dataclass
+class _LastStep:
     """What serves the next step too, if that has the same parameters and inputs."""
 
-    params: list[Tensor]
-    slots: list[Slot]
-    attributes: list[dict[str, Any]]  # each parameter's __dict__
+    handed: list[Tensor] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # those of them that this rank updates
+    slots: list[Slot] = field(default_factory=list)
+    attributes: list[dict[str, Any]] = field(default_factory=list)  # each parameter's __dict__
     inputs: list[Any] | None = None
-    settings: SettingsColumn = SettingsColumn()
-    sources: list[ColumnSource] = []  # noqa: RUF012
+    settings: SettingsColumn = SettingsColumn()  # noqa: RUF009
+    sources: list[ColumnSource] = field(default_factory=list)
+    local_views: dist_tensors.LocalViews | None = None
+    exchange: Exchange | None = None
 
 
 class Engine:
@@ -46,29 +61,42 @@ class Engine:
 
     def __init__(self, config: Config, registry: Registry, store: StateStore) -> None:
         self.config, self.registry, self.store = config, registry, store
-        self.adapter = Adapter()
         self.validate = True  # whether the next step must
         self.steps = 0  # skipped ones too
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self.backend: backends.Backend | None = None
         self._devices: set[tuple[int, int]] = set()
         self._place: compat.Place = None
-        self._last = _LastStep([], [], [])
-        self._exchange = Exchange()
         self._device_rate: Tensor | None = None
         self._pending: PendingReport | None = None
         self._decay_checked = False
+        self.adapt(Adapter, None)
+
+    def adapt(self, kind: type[Adapter], wrapper: object) -> None:
+        """Forgets what it knew of the pieces."""
+        self.adapter = kind(wrapper, [slot.param for slot in self.registry.slots])
+        self.validate, self._last = True, _LastStep()
+        for slot in self.registry.slots:
+            slot.dtype = ""
+
+    def find(self, tensor: Tensor) -> Slot:
+        """The slot of a parameter, or of what a wrapper hands over in its place."""
+        slot = self.registry.find(tensor, self.adapter)
+        if not slot.dtype:
+            self.inspect(slot)
+        return slot
 
     # What the checkpoints share.
 
     def inspect(self, slot: Slot) -> None:
         """Takes note of the parameter's present dtype and layout."""
         quantized = slot.name in self.config.quantized
-        slot.dtype = "float32" if quantized else compat.dtype_name(slot.param)
-        slot.piece = self.adapter.piece_of(slot.param)
+        slot.adapter, slot.piece = self.adapter, self.adapter.piece_of(slot.param)
+        slot.dtype = "float32" if quantized else compat.dtype_name(slot.weight)
 
     def settings(self, slot: Slot, groups: Sequence[Group], clips: Sequence[Clip] = ()) -> Settings:
-        if not self._decay_checked:  # not in the constructor, where the function may not work yet
+        # Not in the constructor, where the function may not work yet.
+        if not (self._decay_checked or slot.flat):
             self._decay_checked = True
             warn_of_idle_decay_function(self.config.rule, self.registry.slots, groups)
         if not slot.dtype:
@@ -83,17 +111,33 @@ class Engine:
         return self.store.ensure(slot, self.settings(slot, groups, clips))
 
     def local_slots(self, listed: Sequence[Tensor]) -> list[Slot]:
-        """The slots whose state belongs on this rank, given the parameters that it steps."""
-        registry = self.registry
-        if self.adapter.fuses_tensors:
-            return list(registry.stand_ins.values())
-        slots = dict.fromkeys(map(registry.find, listed))
-        slots |= {s: None for s in (*registry.slots, *registry.stand_ins.values()) if s.state}
-        for slot in registry.stand_ins.values():
-            slots.pop(slot.origin, None)  # type: ignore[arg-type]
-        return [
-            s for s in slots if not (s.flat or s.param.is_dist()) or compat.has_storage(s.param)
-        ]
+        """Those whose state belongs on this rank. `listed` is the optimizer's `_parameter_list`."""
+        registry, adapter = self.registry, self.adapter
+        if not adapter.is_ready:
+            raise RuntimeError(
+                "with sharding_comm_overlap the slices are not known yet: first call "
+                "model.register_sharding_comm_overlap_hook(optimizer)"
+            )
+        slots = registry.slots
+        if adapter.wrapper is None or adapter.fuses_tensors:
+            found = set(map(self.find, listed))
+            slots = [slot for slot in slots if slot in found or slot.state]
+            slots = [*registry.stand_ins.values(), *([] if adapter.fuses_tensors else slots)]
+        for slot in slots:
+            self.inspect(slot)
+        return [slot for slot in slots if slot.piece.held]
+
+    def keep_in_master(self, slot: Slot, groups: Sequence[Group]) -> Tensor:
+        """For a weight whose storage is about to be released."""
+        state = self.ensure_state(slot, groups) if self.validate else self.store.get(slot)
+        if (master := state.get("master")) is None or compat.dtype_name(master) != "float32":
+            raise ValueError(
+                f"the storage of parameter {slot.label} is released before each step, so it needs "
+                "half precision, multi_precision=True and master_format='float32'"
+            )
+        if self.validate and compat.has_storage(weight := slot.weight):  # it may have been set anew
+            compat.overwrite(master, formats.convert_master(weight, master, "float32"))
+        return master
 
     # The step.
 
@@ -105,45 +149,46 @@ class Engine:
         groups: list[Group],
         rate: float,
         found_inf: Tensor | bool | None,
-        partitioned: bool,
     ) -> None:
-        """`partitioned`: a wrapper has dealt the parameters out among the ranks."""
+        if not self.steps:  # fleet may have been set up, or experts marked, since it last looked
+            self.adapt(type(self.adapter), self.adapter.wrapper)
         loss_scale, self.loss_scale = self.loss_scale, None
         check = self.config.skip_nonfinite or loss_scale is not None
-        last, grads = self._with_gradients(params, grads)
-        clips = list(filter(None, gradients.fused_clips(groups)))
-        regularizers = self._regularizers(last, groups)
-        if len(clips) < len(groups) or not all(map(gradients.fused_regularizer, set(regularizers))):
+        last, params, grads = self._with_gradients(*self.adapter.to_update(params, grads))
+        if released := self.adapter.released():
+            for slot, param in zip(last.slots, params):
+                if slot.name in released:
+                    compat.overwrite(param, self.store.get(slot)["master"].astype(param.dtype))
+        fused = gradients.fused_clips(groups, self.adapter)
+        clips, regularizers = list(filter(None, fused)), self._regularizers(last, groups)
+        if None in fused or not all(map(gradients.fused_regularizer, set(regularizers))):
             pairs, clips = gradients.call_unfused(
-                last.slots, grads, groups, regularizers, loss_scale, check
+                last.slots, [*zip(params, grads)], groups, fused, regularizers, loss_scale, check
             )
-            (last, grads), loss_scale = self._with_gradients(*gradients.unzip(pairs)), None
+            (last, params, grads), loss_scale = self._with_gradients(*gradients.unzip(pairs)), None
             regularizers = self._regularizers(last, groups)
 
-        def run(table: Table, slots: list[Slot]) -> None:
+        def run(table: Table, last: _LastStep) -> None:
             assert self.backend is not None
-            batch = Batch(
-                table,
-                rate,
-                clips,
-                check,
-                self._rate_on_device(rate),
-                self._on_device(found_inf),
-                None if loss_scale is None else compat.moved(loss_scale, self._place),
-                self._exchange_for(slots, groups, clips, partitioned),
-            )
-            self._pending = PendingReport.of(batch, self.backend.run(batch, self._place), slots)
+            scale = None if loss_scale is None else compat.moved(loss_scale, self._place)
+            device_rate, overflow = self._rate_on_device(rate), self._on_device(found_inf)
+            batch = Batch(table, rate, clips, check, device_rate, overflow, scale)
+            if paddle.distributed.get_world_size() > 1:
+                self._connect(batch, last, groups, found_inf is not None and not check)
+            sums = self.backend.run(batch, self._place)
+            self._pending = PendingReport.of(batch, sums, last.slots)
             self.steps += 1
+            gradients.show_norms(groups, batch, sums)
 
         if not self.validate:
             try:
-                return run(self._table(last, grads, groups, clips, regularizers), last.slots)
+                return run(self._table(last, params, grads, groups, clips, regularizers), last)
             except Refused:
                 self.validate = True
-        self._last = _LastStep([], [], [])
+        self._last = _LastStep()
         stager = Stager(self.config)
-        slots = stager.select(last.slots, grads)
-        self._choose_backend(slots)
+        slots = stager.select(last.slots, params, grads)
+        self._choose_backend(params)
         assert self.backend is not None
         if self.backend.is_capturing(self._place) and not all(slot.state for slot in slots):
             raise RuntimeError("take one ordinary step before capturing, to create the state")
@@ -151,7 +196,7 @@ class Engine:
             stager.stage(s, self.ensure_state(s, groups, clips), groups[s.group]) for s in slots
         ]
         try:
-            run(Table.of(updates), slots)
+            run(Table.of(updates), _LastStep(slots=slots))
         except Refused as refusal:
             where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
             raise ValueError(where + refusal.reason) from None
@@ -175,18 +220,22 @@ class Engine:
 
     def _with_gradients(
         self, params: list[Tensor], grads: list[Tensor | None]
-    ) -> tuple[_LastStep, list[Tensor]]:
+    ) -> tuple[_LastStep, list[Tensor], list[Tensor]]:
+        """Those that this rank updates, once each."""
         active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
         if not all(active):
             params, grads = list(compress(params, active)), list(compress(grads, active))
-        known = self._last.params
-        if len(params) != len(known) or not all(map(operator.is_, params, known)):
-            once_each = {id(pair[0]): pair for pair in zip(params, grads)}  # for tied weights
-            params, grads = gradients.unzip(list(once_each.values()))
-            slots = list(map(self.registry.find, params))
-            attributes = [getattr((s.origin or s).param, "__dict__", {}) for s in slots]
-            self._last = _LastStep(params, slots, attributes)
-        return self._last, grads
+        last = self._last
+        if len(params) != len(last.handed) or not all(map(operator.is_, params, last.handed)):
+            rows = {self.find(param): row for row, param in enumerate(params)}
+            slots = [slot for slot in rows if slot.piece.held]
+            if slots != last.slots:  # group-sharded stage 3 has new stand-ins at every step
+                attributes = [getattr((s.origin or s).param, "__dict__", {}) for s in slots]
+                last = _LastStep(slots=slots, attributes=attributes)
+            self._last = last = replace(last, handed=params, rows=[rows[s] for s in slots])
+        if len(last.rows) < len(params):
+            params, grads = [params[row] for row in last.rows], [grads[row] for row in last.rows]
+        return last, params, grads
 
     def _regularizers(self, last: _LastStep, groups: list[Group]) -> list[Any]:
         own = list(map(dict.get, last.attributes, repeat("regularizer")))
@@ -198,6 +247,7 @@ class Engine:
     def _table(
         self,
         last: _LastStep,
+        params: list[Tensor],
         grads: list[Tensor],
         groups: list[Group],
         clips: list[Clip],
@@ -215,12 +265,15 @@ class Engine:
             inputs.append([terms(slot.origin or slot, groups[slot.group]) for slot in last.slots])
         if inputs != last.inputs:
             settings = SettingsColumn(self.settings(slot, groups, clips) for slot in last.slots)
-            sources = self.store.sources(last.slots, settings)
-            self._last = last = last._replace(inputs=inputs, settings=settings, sources=sources)
-        return Table([[*last.params], [*grads], *self.store.columns(last.sources)], last.settings)
+            last.inputs, last.sources = None, self.store.sources(last.slots, settings)
+            placements = [slot.piece.placements for slot in last.slots]
+            last.local_views = dist_tensors.LocalViews(placements) if any(placements) else None
+            last.settings, last.exchange, last.inputs = settings, None, inputs
+        columns: list[Any] = [params, grads, *self.store.columns(last.sources)]
+        return Table(last.local_views.of(columns) if last.local_views else columns, last.settings)
 
-    def _choose_backend(self, slots: list[Slot]) -> None:
-        places = [slot.param.place for slot in slots if slot.param._is_initialized()]
+    def _choose_backend(self, params: list[Tensor]) -> None:
+        places = [param.place for param in params if param._is_initialized()]
         if not places and self.backend is not None:
             return
         places = places or [compat.default_place()]
@@ -251,18 +304,36 @@ class Engine:
             self.refresh_rate(rate)
         return self._device_rate
 
-    def _exchange_for(
-        self, slots: list[Slot], groups: list[Group], clips: list[Clip], partitioned: bool
-    ) -> Callable[[Batch, Stage, Tensor], None] | None:
-        if paddle.distributed.get_world_size() < 2:
-            return None
-        members, fused = [], self.adapter.fuses_tensors
-        on_mesh = any(slot.param.is_dist() for slot in self.registry.slots)
-        for slot in self.registry.slots if (on_mesh and not fused) or hybrid_group("model") else ():
-            if self.validate or not slot.dtype:
-                self.inspect(slot)
-            trained = not slot.param.stop_gradient
-            members.append(
-                Member(slot.piece, self.settings(slot, groups, clips) if trained else None)
+    def _connect(self, batch: Batch, last: _LastStep, groups: list[Group], vote: bool) -> None:
+        """Gives the batch its exchange. `vote`: only Paddle's scaler has looked for overflow."""
+        if not (norm_groups := self.adapter.norm_groups()):
+            return
+        if vote:
+            own = (
+                compat.zeros([1], "bool", self._place)
+                if batch.found_inf is None
+                else batch.found_inf
             )
-        return self._exchange.for_step(members, slots, partitioned or fused)
+            batch.found_inf = add_up(own.astype("float32"), norm_groups) > 0
+        if last.exchange is None:
+            wanted = {
+                TensorSum.GRAD_SQUARES: any(clip.kind is ClipKind.NORM for clip in batch.clips),
+                TensorSum.AGREEING: any(group["caution"] for group in groups),
+                TensorSum.WEIGHT_SQUARES: self.config.rule.has_trust_ratio,
+                TensorSum.UPDATE_SQUARES: self.config.rule.has_trust_ratio,
+            }
+            counted, needed = [s.piece.counted for s in last.slots], [*filter(wanted.get, wanted)]
+            members = self.members(last.slots)
+            last.exchange = Exchange(batch, counted, members, needed, norm_groups, self._place)
+        batch.exchange = last.exchange
+
+    def members(self, local: Sequence[Slot]) -> list[Member]:
+        """The parameters that are spread over ranks, each with its row among the `local` ones."""
+        rows, members = {slot: row for row, slot in enumerate(local)}, []
+        for slot in [] if self.adapter.fuses_tensors else self.registry.slots:
+            if slot not in rows:
+                self.inspect(slot)
+            if slot.piece.groups:
+                _, blocks = self.config.rule.for_parameter(slot, slot.piece.shape)
+                members.append(Member(slot.piece, blocks.number if blocks else 0, rows.get(slot)))
+        return members

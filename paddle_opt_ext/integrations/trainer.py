@@ -1,19 +1,24 @@
-"""Using these optimizers in PaddleFormers' Trainer."""
+"""Using these optimizers in the Trainers of PaddleFormers and PaddleNLP."""
 
 from __future__ import annotations
 
 import functools
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import paddle
 
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
+from ..checkpoint import sharded
 from ..distributed.topology import single_rank_topology
 from ..lamb import Lamb
-from ..optimizer import FusedOptimizer
+from ..optimizer import FusedOptimizer, run_of
 from ..paddle_api.optimizers import innermost
+
+_NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
+_NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
 
 
 def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywords: Any) -> None:
@@ -29,46 +34,83 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
         raise TypeError("optimizer_class must be AdamWCustom, AdamWMini or Lamb")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
+    check_arguments(trainer.args, keywords)
 
     def create_optimizer(lr_scheduler: Any = None) -> Any:
         if trainer.optimizer is None:
             rate = lr_scheduler or trainer.lr_scheduler
             arguments = {"learning_rate": rate, **_arguments(trainer, optimizer_class), **keywords}
-            if issubclass(optimizer_class, AdamWMini):
+            if hasattr(optimizer_class, "from_model"):
                 trainer.optimizer = optimizer_class.from_model(trainer.model, **arguments)
             else:
                 trainer.optimizer = optimizer_class(**arguments)
         return trainer.optimizer
 
+    trainer.create_optimizer = create_optimizer
+    adopt(trainer)
+
+
+def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
+    """Raises for what would otherwise fail at the first save. `keywords` are the optimizer's."""
+
+    def is_on(name: str) -> bool:
+        return bool(getattr(args, name, None)) or f"enable_{name}" in str(
+            getattr(args, "sharding_parallel_config", "")
+        )
+
+    for name in filter(is_on, _NEED_ONE_BUFFER):
+        raise ValueError(f"{name} needs the state in one fused buffer, which ours is not: unset it")
+    if keywords.get("master_format", "float32") != "float32":
+        for name in filter(is_on, _NEED_FLOAT32_MASTERS):
+            raise ValueError(f"{name} reads the masters: unset it, or use master_format='float32'")
+    if keywords.get("amsgrad") and not _saves_flex(args):
+        raise ValueError(
+            "this checkpoint format has no place for the third moment of amsgrad: turn that off, "
+            "or use save_checkpoint_format='flex_checkpoint'"
+        )
+
+
+def _saves_flex(args: Any) -> bool:
+    return getattr(args, "save_checkpoint_format", None) == "flex_checkpoint"
+
+
+def adopt(trainer: Any) -> None:
+    """Prepares a Trainer's checks and flex checkpoints for one of our optimizers."""
+
     def wrap_model(*arguments: Any, **more: Any) -> Any:
         model = original_wrap(*arguments, **more)
-        # Fleet's sharding wrapper would parse the state's keys itself, and knows only Paddle's.
-        inner = trainer.optimizer and innermost(trainer.optimizer)
-        if isinstance(inner, FusedOptimizer) and inner is not trainer.optimizer:
-            vars(trainer.optimizer)["sharded_state_dict"] = inner.sharded_state_dict
+        # Only now is it known what this rank holds.
+        if run := trainer.optimizer and run_of(trainer.optimizer):
+            for slot in run.trained:
+                settings = run.engine.settings(slot, run.groups)
+                if _saves_flex(trainer.args) and trainer.args.save_strategy != "no":
+                    sharded.check_supported(slot, settings)
         return model
 
     def load_checkpoint(folder: str) -> None:
-        optimizer = trainer.optimizer
-        method = innermost(optimizer).sharded_state_dict
-        stock = _saved_by_stock(folder) and not trainer.args.ignore_load_lr_and_optim
-        vars(optimizer)["sharded_state_dict"] = functools.partial(method, stock_keys=stock)
-        try:
-            # PaddleFormers 1.2 asks for fleet's topology here, but sets none up on one rank.
-            with single_rank_topology():
-                original_load(folder)
-        finally:
-            vars(optimizer)["sharded_state_dict"] = method
+        optimizer, args = trainer.optimizer, trainer.args
+        inner, saved_at = innermost(optimizer), Path(folder, "optimizer_state")
+        method = inner.sharded_state_dict
+        if saved_at.exists() and not args.ignore_load_lr_and_optim:
+            method = functools.partial(method, saved_at=saved_at)
+        with (
+            mock.patch.dict(vars(optimizer), sharded_state_dict=method),
+            # With this flag it would skip bfloat16 weights, and make them from float32 masters.
+            mock.patch.object(args, "bf16", args.bf16 and not _has_bfloat16_weights(folder)),
+            single_rank_topology(),  # PaddleFormers 1.2 asks for fleet's, even on one rank
+        ):
+            original_load(folder)
 
-    original_wrap, original_load = trainer._wrap_model, trainer._load_flex_checkpoint
-    trainer.create_optimizer, trainer._wrap_model = create_optimizer, wrap_model
-    trainer._load_flex_checkpoint = load_checkpoint
+    original_wrap, trainer._wrap_model = trainer._wrap_model, wrap_model
+    if hasattr(trainer, "_load_flex_checkpoint"):  # PaddleNLP 3.0 has none
+        original_load = trainer._load_flex_checkpoint
+        trainer._load_flex_checkpoint = load_checkpoint
 
 
-def _saved_by_stock(folder: str) -> bool:
-    files = Path(folder).glob("optimizer_state/*.metadata")
-    keys = [key for file in files for key in paddle.load(str(file)).state_dict_metadata]
-    return bool(keys) and not any(key.endswith(".record_0") for key in keys)
+def _has_bfloat16_weights(folder: str) -> bool:
+    """The zero-cost checkpoints of stock Paddle have none."""
+    saved = sharded.saved_entries(Path(folder, "model_state"))
+    return any(parts[0].dtype == "bfloat16" for parts in saved.values())
 
 
 def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
@@ -91,7 +133,7 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
     else:
         parameters = with_names(parameters)
 
-    clips = args.max_grad_norm > 0
+    clips, offload = args.max_grad_norm > 0, getattr(args, "tensorwise_offload_optimizer", False)
     arguments = {
         "parameters": parameters,
         "beta1": args.adam_beta1,
@@ -101,7 +143,9 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         if issubclass(optimizer_class, Lamb)
         else "weight_decay": args.weight_decay,
         "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if clips else None,
-        "moment_format": "bfloat16" if args.use_lowprecision_moment else "float32",
+        "moment_format": "bfloat16"
+        if getattr(args, "use_lowprecision_moment", False)
+        else "float32",
     }
     if exempt and issubclass(optimizer_class, Lamb):
         arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
@@ -110,7 +154,7 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
     if issubclass(optimizer_class, AdamWCustom):
         config = getattr(trainer.model, "config", None)
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
-        arguments["tensorwise_offload_optimizer"] = args.tensorwise_offload_optimizer
-    elif args.tensorwise_offload_optimizer:
+        arguments["tensorwise_offload_optimizer"] = offload
+    elif offload:
         raise ValueError("tensorwise_offload_optimizer works only with AdamWCustom")
     return arguments

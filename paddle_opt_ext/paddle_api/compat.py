@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from itertools import repeat
 from typing import Any
 
@@ -60,9 +61,10 @@ def has_storage(tensor: Tensor) -> bool:
     """False for a tensor that is lazy, released, or on another rank."""
     if tensor._is_initialized():
         return True
-    if tensor.is_dist():  # an empty shard counts
-        return paddle.distributed.get_rank() in tensor.process_mesh.process_ids
-    return 0 in tensor.shape and not tensor.is_selected_rows()
+    if tensor.is_dist() and paddle.distributed.get_rank() in tensor.process_mesh.process_ids:
+        with contextlib.suppress(NotImplementedError):  # a cleared gradient has no shape
+            return 0 in tensor._local_shape  # an empty shard counts
+    return 0 in tensor.shape and not (tensor.is_selected_rows() or tensor.is_dist())
 
 
 def place_of(tensor: Tensor) -> Place:
@@ -94,6 +96,19 @@ def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
     return contiguous(tensor.detach())._copy_to(place, True)
+
+
+def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
+    """Unlike indexing, this shares memory whatever Paddle's flags say."""
+    if end <= begin:
+        return zeros([0], dtype_name(flat), place_of(flat))
+    return flat.detach()._slice(begin, end)
+
+
+def own_gpu() -> Place:
+    place = core.Place()
+    place.set_place(paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id))
+    return place
 
 
 def pinned_place() -> Place:
@@ -176,5 +191,5 @@ def in_to_static_mode() -> bool:
 
 
 def unscale_in_place(grads: list[Tensor], scale: Tensor) -> Tensor:
-    """Divides float32 gradients by `scale`, and returns whether any is not finite."""
+    """Divides gradients of one dtype by `scale`, and returns whether any is not finite."""
     return paddle._C_ops.check_finite_and_unscale_(grads, scale)[1]

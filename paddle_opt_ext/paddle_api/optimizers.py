@@ -13,6 +13,8 @@ AnyOptimizer = Any  # Paddle's wrappers share no base class with it
 
 def innermost(optimizer: AnyOptimizer) -> AnyOptimizer:
     while inner := vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim"):
+        if inner is optimizer:  # as group-sharded stage 3 leaves it
+            break
         optimizer = inner
     return optimizer
 
@@ -25,14 +27,15 @@ def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
     return list(listed)
 
 
-def calling_wrapper(optimizer: AnyOptimizer) -> AnyOptimizer | None:
-    """A wrapper never tells the optimizer who it is, so it is looked for among the callers."""
+def is_asked_by_a_trainer() -> bool:
+    """Whether the nearest caller beyond Paddle and this package is PaddleFormers' or PaddleNLP's
+    trainer package, which parses the keys of `state_dict()` and knows only stock's."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self")
-        if getattr(caller, "__dict__", {}).get("_inner_opt") is optimizer:
-            return caller
-    return None
+        package, _, rest = frame.f_globals.get("__name__", "").partition(".")
+        if package not in ("paddle", "paddle_opt_ext", "decorator"):
+            return package in ("paddleformers", "paddlenlp") and rest.startswith("trainer.")
+    return False
 
 
 def needs_paddles_own_pass() -> bool:

@@ -34,8 +34,17 @@ def block_sizes(blocks: Blocks, total_size: int) -> np.ndarray:
     return widths * (total_size // blocks.lines)
 
 
+def _filled_size(lines: Lines, size: int) -> int:
+    """With the rest of the first and the last row, which a flat slice lacks."""
+    return -(-(lines.first_column + size) // lines.width) * lines.width if lines.width else size
+
+
 def sum_blocks(values: Tensor, blocks: Blocks, lines: Lines) -> np.ndarray:
     """With an entry for the blocks of all shards."""
+    if lines.width:
+        own, size = values, values.shape[0]
+        values = compat.zeros([_filled_size(lines, size)], compat.dtype_name(own), own.place)
+        values[lines.first_column : lines.first_column + size] = own
     if blocks.by_column:
         sums = compat.long_sum(values.reshape([-1, lines.number]), axis=0)
     else:
@@ -45,8 +54,14 @@ def sum_blocks(values: Tensor, blocks: Blocks, lines: Lines) -> np.ndarray:
 
 def spread_blocks(values: Tensor, blocks: Blocks, lines: Lines, shape: list[int]) -> Tensor:
     """Gives each element of a tensor of `shape` the value of its block."""
+    if 0 in shape:
+        return compat.zeros(shape, compat.dtype_name(values), values.place)
     index = compat.from_numpy(_block_of_each(blocks, lines), "int64", values.place)
-    each, length = paddle.gather(values, index), math.prod(shape) // lines.number
+    each, size = paddle.gather(values, index), math.prod(shape)
+    length = _filled_size(lines, size) // lines.number
     if blocks.by_column:
-        return each.unsqueeze(0).expand([length, lines.number]).reshape(shape)
-    return each.unsqueeze(1).expand([lines.number, length]).reshape(shape)
+        matrix = each.unsqueeze(0).expand([length, lines.number])
+    else:
+        matrix = each.unsqueeze(1).expand([lines.number, length])
+    own = matrix.reshape([-1])[lines.first_column : lines.first_column + size]
+    return compat.contiguous(own).reshape(shape)

@@ -3,7 +3,6 @@
 Paddle's CPU tensors play the GPU's. Only the place that they report is replaced.
 """
 
-import ctypes
 import warnings
 
 import build
@@ -15,9 +14,6 @@ import pytest
 
 from paddle_opt_ext import backends
 from paddle_opt_ext.paddle_api import compat
-
-# ASan's dlopen does not search Paddle's own folder.
-ctypes.CDLL(f"{paddle.sysconfig.get_lib()}/libmklml_intel.so")
 
 CASE = next(case for case in cases.CASES if case.name == "global-clip")
 FAULTS = {

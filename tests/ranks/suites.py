@@ -1,71 +1,125 @@
-"""suite: (fleet's degrees, {scenario: (its function in scenarios.py, its options)})"""
+"""Which setups run on which ranks, with which optimizers, variants and faults."""
 
-SUITES = {
-    "semi-auto": (
-        None,
+from typing import NamedTuple
+
+OURS = ("adamw", "mini", "lamb", "adam", "momentum")
+USUAL = ("clip", "groups", "main_grad")
+ALL = (*USUAL, "groups-main_grad", "caution-norm", "composite", "bfloat16", "compact")
+BOTH = ("files", "flex")
+
+
+class Plan(NamedTuple):
+    variants: tuple = ALL
+    stock: tuple = ("clip", "main_grad")  # the variants that stock AdamW can take
+    forms: tuple = BOTH
+    rules: tuple = OURS
+
+
+class Topology(NamedTuple):
+    degrees: dict
+    setups: dict
+    faults: tuple = ()
+    ranks: int = 2
+
+
+def faults(**names):
+    return tuple((fault, setup) for fault, setups in names.items() for setup in setups.split())
+
+
+TOPOLOGIES = {
+    "no-fleet": Topology(
+        {},
         {
-            "shards": ("dist_tensors", {}),
-            "shards-caution-groups": ("dist_tensors", {"caution": True, "grouped": True}),
-            "shards-composite": ("dist_tensors", {"caution": True, "backend": "composite"}),
-            "shards-partial": ("dist_tensors", {"partial_sums": True}),
-            "replicas-partial": ("dist_tensors", {"split": False, "partial_sums": True}),
-            "data-parallel-backward": ("fused_backward", {"tensor_parallel": False}),
-            "tensor-parallel-backward": ("fused_backward", {"tensor_parallel": True}),
-            "stage0": ("dist_tensors", {"stage": 0, "grouped": True}),
-            **{
-                f"stage{n}": (
-                    "dist_tensors",
-                    {"split": False, "stage": n, "grouped": True, "caution": True},
-                )
-                for n in (1, 2, 3)
-            },
-            "stage1-bfloat16": ("dist_tensors", {"split": False, "stage": 1, "dtype": "bfloat16"}),
-            "split32": ("dist_tensors", {"dtype": "bfloat16", "master_format": "split32"}),
-            "split24": (
-                "compact_on_shards",
-                {"moment_format": "bfloat16", "master_format": "split24"},
-            ),
-            "stochastic": ("compact_on_shards", {"master_format": "stochastic"}),
-            "compact-composite": (
-                "compact_on_shards",
-                {"moment_format": "bfloat16", "master_format": "split24", "backend": "composite"},
-            ),
-            "int8-refused": ("int8_on_shards", {}),
-            "pipeline": ("pipeline_meshes", {}),
-            "overflow": ("overflow_on_one_rank", {}),
-            "overflow-stage1-scaler": ("overflow_on_one_rank", {"stage": 1, "scaler": True}),
-            "patched-object": ("patched_gradients", {"form": "object"}),
-            "patched-method": ("patched_gradients", {"form": "method"}),
-            "resume": ("resume_on_mesh", {"stage": 0}),
-            "resume-stage1": ("resume_on_mesh", {"stage": 1}),
-            "save": ("save_from_mesh", {}),
+            "DataParallel": Plan(("clip", "groups"), ("clip", "groups")),
+            "DataParallelExperts": Plan(("clip",), ()),
+            "Stage2": Plan(),
+            "Stage3": Plan(),
         },
+        faults(
+            overflow_on_one_rank="Stage2 Stage3",
+            scaler="Stage2 Stage3",
+            paddles_scaler="Stage2 Stage3",
+            flag_on_one_rank="Stage2",
+            clip_is_fused="Stage2 Stage3",
+            other_ranks_file="Stage2 Stage3",
+            only_own_state="Stage2",
+            adamw_into_mini="Stage3",
+            unknown_stand_ins="DataParallel",
+        ),
     ),
-    "data-parallel": (
-        {"dp_degree": 2},
+    "mesh": Topology(
+        {},
         {
-            "DataParallel": ("data_parallel", {"use_fleet": False}),
-            "fleet": ("data_parallel", {}),
-            "replicas": ("replicas_stay_identical", {}),
-            "stage3-slices": ("flat_slices", {"prefix": "slice@"}),
+            "Parallelize": Plan(("clip", "groups", "caution-norm"), ("clip",), ("flex",)),
+            "ParallelizeStage1": Plan(("clip", "groups"), ("clip",), ("flex",)),
         },
+        faults(overflow_on_one_rank="Parallelize"),
     ),
-    "sharding": (
+    "data": Topology({"dp_degree": 2}, {"Fleet": Plan(("clip", "groups"), ("clip",))}),
+    "sharding": Topology(
         {"sharding_degree": 2},
         {
-            "v1": ("data_parallel", {"caution": True}),
-            "v1-resume": ("data_parallel", {"resume": True}),
-            "v1-MixPrecisionOptimizer": ("data_parallel", {"main_grad": True}),
-            "v1-overflow": ("overflow_under_sharding", {}),
-            "v2-slices": ("flat_slices", {"prefix": ""}),
+            "Fleet": Plan(),
+            "V1Fusion": Plan(("clip", "main_grad"), (), ("files",), ("adamw", "adam", "momentum")),
+            "V1Overlap": Plan(("clip",), ()),
+            "V2": Plan(ALL[2:], ("main_grad",)),
+            "V2Releasing": Plan(USUAL),
+            "Stage2": Plan(USUAL),
         },
+        faults(
+            overflow_on_one_rank="Fleet V2",
+            scaler="Fleet V2",
+            clip_is_fused="Fleet V2 Stage2",
+            other_ranks_file="Fleet V2",
+            only_own_state="Fleet",
+            released_storage="V2",
+            fusion_refuses="V1Fusion",
+            adamw_into_mini="V2",
+        ),
     ),
-    "tensor-parallel": (
+    "tensor": Topology(
         {"mp_degree": 2},
+        {"TensorParallel": Plan()},
+        faults(
+            overflow_on_one_rank="TensorParallel",
+            clip_is_fused="TensorParallel",
+            other_ranks_file="TensorParallel",
+            adamw_into_mini="TensorParallel",
+        ),
+    ),
+    "pipeline": Topology(
+        {"pp_degree": 2},
+        {"Pipeline": Plan((*USUAL, "compact"))},
+        faults(overflow_on_one_rank="Pipeline", clip_is_fused="Pipeline"),
+    ),
+    "sharding-tensor": Topology(
+        {"sharding_degree": 2, "mp_degree": 2},
+        {"V2TensorParallel": Plan(("groups-main_grad", "caution-norm", "compact"), ("main_grad",))},
+        faults(clip_is_fused="V2TensorParallel"),
+        ranks=4,
+    ),
+    "sharding-pipeline": Topology(
+        {"sharding_degree": 2, "pp_degree": 2},
         {
-            "fleet": ("tensor_parallel", {"caution": True}),
-            "unwrapped": ("tensor_parallel", {"wrap": False}),
-            "save": ("save_from_tensor_parallel", {}),
+            "V2Pipeline": Plan(("groups-main_grad", "compact"), ("main_grad",), rules=OURS[:3]),
+            "V2PipelineOverlap": Plan(("main_grad",), ("main_grad",), ("files",), OURS[:3]),
         },
+        ranks=4,
+    ),
+    "experts": Topology(
+        {"sharding_degree": 4},
+        {"V2Experts": Plan(("groups-main_grad", "caution-norm"), ("main_grad",))},
+        ranks=4,
     ),
 }
+
+
+def runs_of(topology):
+    """Each as (setup, rule, variant, forms of checkpoint)."""
+    runs = []
+    for name, plan in TOPOLOGIES[topology].setups.items():
+        # Adam and Momentum have nothing of their own in the later variants.
+        pairs = [(r, v) for r in plan.rules for v in plan.variants if r in OURS[:3] or v in ALL[:4]]
+        runs += [(name, rule, variant, plan.forms) for rule, variant in pairs]
+        runs += [(name, "stock", variant, plan.forms[:1]) for variant in plan.stock]
+    return runs

@@ -1,4 +1,4 @@
-"""Two real gloo ranks against one process."""
+"""DistTensors on two real gloo ranks, against one process."""
 
 import importlib
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import paddle
 import pytest
 from helpers import CLASSES, every_optimizer, needs_paddle, parameter, step_with
-from suites import SUITES
+from mesh_suites import SCENARIOS
 
 from paddle_opt_ext import AdamWCustom, Lamb
 
@@ -18,31 +18,19 @@ sys.path.insert(0, str(HERE.parents[1] / "examples"))
 import ranks  # noqa: E402
 
 pytestmark = [pytest.mark.ranks, needs_paddle(3, 3), pytest.mark.xdist_group("ranks")]
-SCENARIOS = [
-    (suite, f"{name}-{rule}") for suite in SUITES for name in SUITES[suite][1] for rule in CLASSES
-]
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    """Runs a suite once, since starting two ranks takes most of its time."""
-    folders = {}
-
-    def run(suite):
-        if suite not in folders:
-            folders[suite] = folder = tmp_path_factory.mktemp(suite)
-            with open(folder / "log", "w") as log:
-                ranks.launch(
-                    HERE / "scenarios.py", suite, folder, stdout=log, stderr=log, cwd=folder
-                )
-        return folders[suite]
-
-    return run
+def folder(tmp_path_factory):
+    """Runs all scenarios at once, since starting two ranks takes most of the time."""
+    folder = tmp_path_factory.mktemp("meshes")
+    with open(folder / "log", "w") as log:
+        ranks.launch(HERE / "run_meshes.py", folder, stdout=log, stderr=log, cwd=folder)
+    return folder
 
 
-@pytest.mark.parametrize(("suite", "scenario"), SCENARIOS)
-def test_matches_one_process(suite, scenario, folder_of):
-    folder = folder_of(suite)
+@pytest.mark.parametrize("scenario", [f"{name}-{rule}" for name in SCENARIOS for rule in CLASSES])
+def test_matches_one_process(scenario, folder):
     for rank in range(2):
         file = folder / f"rank{rank}.json"
         verdict = json.loads(file.read_text()).get(scenario) if file.exists() else None
@@ -59,22 +47,21 @@ def load_shards(optimizer, names, params, path, **options):
 
 
 @every_optimizer
-@pytest.mark.parametrize(("suite", "name"), [("semi-auto", "mesh"), ("tensor-parallel", "mp")])
-def test_a_checkpoint_of_two_ranks_resumes_on_one(cls, suite, name, folder_of):
-    s = importlib.import_module("scenarios")
-    tensors = s.TENSORS if name == "mesh" else s.EVEN
+def test_a_checkpoint_of_two_ranks_resumes_on_one(cls, folder):
+    s = importlib.import_module("run_meshes")
+    tensors = s.TENSORS
     params = [parameter(param.numpy()) for param in s.alone(cls, [0, 1], tensors)[0]]
     optimizer = s.optimizer_for(cls, params)
     optimizer.set_lr(9.0)  # the saved rate must replace it
-    load_shards(optimizer, tensors, params, folder_of(suite) / f"{name}-{cls.__name__}")
+    load_shards(optimizer, tensors, params, folder / f"mesh-{cls.__name__}")
     step_with(optimizer, params, s.draw(2, tensors))
     s.assert_close(params, s.alone(cls, range(3), tensors)[0])
 
 
-def test_shards_of_another_rule_are_refused_before_the_next_step(folder_of):
-    s = importlib.import_module("scenarios")
+def test_shards_of_another_rule_are_refused_before_the_next_step(folder):
+    s = importlib.import_module("run_meshes")
     params, optimizer = s.alone(AdamWCustom, [])
-    load_shards(optimizer, s.TENSORS, params, folder_of("semi-auto") / f"mesh-{Lamb.__name__}")
+    load_shards(optimizer, s.TENSORS, params, folder / f"mesh-{Lamb.__name__}")
     with pytest.raises(ValueError, match="expected rule AdamWCustom, found Lamb"):
         step_with(optimizer, params, s.draw(0))
 

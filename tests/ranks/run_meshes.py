@@ -1,6 +1,6 @@
-"""What each rank runs: python scenarios.py SUITE FOLDER. Each scenario's verdict goes to a file.
+"""What each rank runs: python run_meshes.py FOLDER. Each scenario's verdict goes to a file.
 
-A scenario trains under a wrapper and also alone, on the whole batch, and compares the two.
+A scenario trains on DistTensors and also alone, on the whole batch, and compares the two.
 """
 
 import json
@@ -18,11 +18,9 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from helpers import CLASSES, Net, make_clip, parameter, step_with
-from paddle.distributed import fleet
-from paddle.distributed.fleet.utils import mix_precision_utils as mix
-from suites import SUITES
+from mesh_suites import SCENARIOS
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, GradScaler, patch_grads_for_step
+from paddle_opt_ext import AdamWMini, GradScaler, patch_grads_for_step
 from paddle_opt_ext.distributed import dist_tensors as shards
 
 RANK = dist.get_rank()
@@ -43,7 +41,6 @@ TENSORS = {
     "norm.weight": ([7], 0),
     "other.weight": ([4, 4], None),
 }
-EVEN = {name: ([2 * -(-n // 2) for n in shape], axis) for name, (shape, axis) in TENSORS.items()}
 
 
 def values(tensor):
@@ -79,9 +76,6 @@ def assert_close(found, expected, atol=1e-5):
         np.testing.assert_allclose(
             values(a) if paddle.is_tensor(a) else a, values(b), rtol=0, atol=atol
         )
-
-
-# Semi-auto parallel
 
 
 def on_mesh(split, dtype="float32"):
@@ -189,7 +183,12 @@ def patched_gradients(cls, form):
     optimizer.step()
     assert all(param.grad.placements == param.placements for param in params)
     expected = [parameter(weight) for weight in draw(99)]
-    step_with(optimizer_for(cls, expected), expected, draw(0)[:-3] + [0 * g for g in draw(0)[-3:]])
+    twin = optimizer_for(cls, expected)
+    step_with(twin, expected, draw(0)[:-3] + [0 * g for g in draw(0)[-3:]])
+    assert_close(params, expected)
+    optimizer.clear_grad(set_to_zero=False)  # which leaves gradients without storage
+    optimizer.step()
+    step_with(twin, expected, [0 * grad for grad in draw(0)])
     assert_close(params, expected)
 
 
@@ -244,9 +243,6 @@ def compact_on_shards(cls, **options):
         np.testing.assert_allclose(values(found), values(wanted), rtol=3 * 2**-7, atol=2e-3)
 
 
-# DataParallel and fleet
-
-
 def batch(step):
     return paddle.to_tensor(np.random.default_rng(step).standard_normal((8, 6)).astype("float32"))
 
@@ -263,27 +259,6 @@ def net_step(model, optimizer, x):
     optimizer.clear_grad()
 
 
-def data_parallel(cls, use_fleet=True, main_grad=False, resume=False, **options):
-    model, twin = Net(), Net()
-    plain = net_optimizer(cls, twin, **options)
-    wrapped = mix.MixPrecisionLayer(model) if main_grad else model
-    wrapped = fleet.distributed_model(wrapped) if use_fleet else paddle.DataParallel(wrapped)
-
-    def build():
-        optimizer = net_optimizer(cls, model, **options)
-        optimizer = mix.MixPrecisionOptimizer(optimizer) if main_grad else optimizer
-        return fleet.distributed_optimizer(optimizer) if use_fleet else optimizer
-
-    optimizer = build()
-    for step in range(3):
-        if resume and step == 2:
-            state, optimizer = optimizer.state_dict(), build()
-            optimizer.set_state_dict(state)
-        net_step(wrapped, optimizer, batch(step)[4 * RANK : 4 * RANK + 4])
-        net_step(twin, plain, batch(step))
-    assert_close(model.parameters(), twin.parameters())
-
-
 def replicas_stay_identical(cls):
     paddle.seed(RANK)
     params, _ = alone(cls, dtype="bfloat16", moment_format="int8", master_format="stochastic")
@@ -292,84 +267,12 @@ def replicas_stay_identical(cls):
     assert gathered[0].equal_all(gathered[1])
 
 
-def overflow_under_sharding(cls):
-    params = [parameter(weight) for weight in draw(99)]
-    optimizer = fleet.distributed_optimizer(
-        optimizer_for(cls, params, grad_clip=None, skip_nonfinite=True)
-    )
-    for step in range(3):
-        grads = draw(step)
-        grads[0][0, 0] = np.inf if step == 1 else grads[0][0, 0]
-        step_with(optimizer, params, grads)
-    assert_close(params, alone(cls, [0, 2], grad_clip=None)[0])
-
-
-def own_half(arrays):
-    axes = [axis for _, axis in EVEN.values()]
-    return [
-        a if axis is None else np.split(a, 2, axis)[RANK].copy() for a, axis in zip(arrays, axes)
-    ]
-
-
-def tensor_parallel(cls, wrap=True, steps=3, **options):
-    params = [parameter(weight) for weight in own_half(draw(99, EVEN))]
-    for param, (_, axis) in zip(params, EVEN.values()):
-        param.is_distributed, param.split_axis = axis is not None, axis
-    inner = optimizer_for(cls, params, **options)
-    optimizer = fleet.distributed_optimizer(inner) if wrap else inner
-    for step in range(steps):
-        step_with(optimizer, params, own_half(draw(step, EVEN)))
-    expected = alone(cls, range(steps), EVEN, **options)[0]
-    assert_close(own_half([values(param) for param in expected]), params)
-    return params, inner
-
-
-def save_from_tensor_parallel(cls):
-    params, optimizer = tensor_parallel(cls, steps=2)
-    layouts = [
-        (shape, [RANK * n // 2 * (i == axis) for i, n in enumerate(shape)])
-        for shape, axis in EVEN.values()
-    ]
-    save_shards(cls, "mp", params, optimizer, layouts)
-
-
-def flat_slices(cls, prefix):
-    """Sharding V2 and stage 3 need a GPU, so this hands over slices the way that they do."""
-    params = [parameter(weight) for weight in draw(99, EVEN)]
-    options = {"grad_clip": None, "grouped": True, "skip_nonfinite": True}
-    optimizer = optimizer_for(cls, params, **options)
-
-    def own_slices(arrays):
-        return [np.split(array.reshape(-1), 2)[RANK] for array in arrays]
-
-    slices = [
-        parameter(w, name=prefix + p.name) for w, p in zip(own_slices(draw(99, EVEN)), params)
-    ]
-    optimizer._parameter_list = optimizer._param_groups = slices
-    if cls is not AdamWCustom:
-        with pytest.raises(ValueError, match="cannot work on a flat slice"):
-            step_with(optimizer, slices, own_slices(draw(0, EVEN)))
-        return
-    for step in range(3):
-        grads = draw(step, EVEN)
-        grads[0][0, 0] = np.inf if step == 1 else grads[0][0, 0]
-        step_with(optimizer, slices, own_slices(grads))
-        optimizer.set_state_dict(optimizer.state_dict())
-    assert_close(own_slices([values(p) for p in alone(cls, [0, 2], EVEN, **options)[0]]), slices)
-
-
 if __name__ == "__main__":
-    degrees, scenarios = SUITES[sys.argv[1]]
-    FOLDER = Path(sys.argv[2])
+    FOLDER = Path(sys.argv[1])
     paddle.set_device("cpu")
-    if degrees:
-        strategy = fleet.DistributedStrategy()
-        strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, **degrees}
-        fleet.init(is_collective=True, strategy=strategy)
-    else:
-        dist.init_parallel_env()
+    dist.init_parallel_env()
     verdicts = {}
-    for name, (function, options) in scenarios.items():
+    for name, (function, options) in SCENARIOS.items():
         for rule, cls in CLASSES.items():
             try:
                 globals()[function](cls, **options)

@@ -1,0 +1,181 @@
+"""Things that have gone wrong under a wrapper. Each function runs on every rank, and asserts."""
+
+import types
+from unittest import mock
+
+import cpu_wrappers
+import model as m
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
+
+from paddle_opt_ext import GradScaler, Lamb
+
+RANK = dist.get_rank()
+PLAIN, MAIN_GRAD, BFLOAT16 = (m.VARIANTS[name] for name in ("clip", "main_grad", "bfloat16"))
+
+
+def assert_same(found, expected, atol=0.0):
+    for key in expected:
+        np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=atol, err_msg=key)
+
+
+def trained(setup, steps, rule="adamw", variant=PLAIN, **options):
+    run = setup(rule, variant, **options)
+    for step in steps:
+        run.step(step)
+    return run
+
+
+def poison_after_reduction(run, key):
+    """An inf in rank 1's gradient for that parameter, as the optimizer is about to read it."""
+    engine = run.inner._engine
+    to_update = engine.adapter.to_update
+
+    def poisoning(params, grads):
+        params, grads = to_update(params, grads)
+        rows = [(engine.find(p), g) for p, g in zip(params, grads) if g is not None]
+        rows = [(s, g) for s, g in rows if s.piece.held and (s.piece.slice or [True])[0]]
+        own = [grad for slot, grad in rows if key in slot.structured_name]
+        if RANK == 1:
+            grad = own[0]._local_value() if own[0].is_dist() else own[0]
+            grad.detach().flatten()[0] = np.inf
+        return params, grads
+
+    return mock.patch.object(engine.adapter, "to_update", poisoning)
+
+
+def overflow_on_one_rank(setup, folder):
+    """Stage 3 has the biases as replicas, and so has tensor parallelism that of `down`."""
+    meshes = "Parallelize" in setup.__name__
+    for key in ("weight", "bias" if "Tensor" not in setup.__name__ else "down.bias"):
+        for variant in (PLAIN,) if meshes else (PLAIN, MAIN_GRAD):
+            run = trained(setup, [0], variant=variant, skip_nonfinite=True)
+            with poison_after_reduction(run, key):
+                run.step(1)
+            assert run.inner.last_step.skipped
+            run.step(2)
+            assert_same(run.weights(), trained(setup, [0, 2], variant=variant).weights())
+
+
+def scaler(setup, folder):
+    """Ours, with and without unscale_, and Paddle's, which looks at this rank alone."""
+    expected = trained(setup, [0, 3]).weights()
+    kinds = [(GradScaler, PLAIN, False), (GradScaler, MAIN_GRAD, False)]
+    kinds += [(GradScaler, PLAIN, True), (GradScaler, MAIN_GRAD, True)]
+    for cls, variant, unscales in kinds:
+        run, scaler = setup("adamw", variant), cpu_wrappers.scaler(cls)
+        for step in range(4):
+            factor = np.inf if step in (1, 2) and step - 1 == RANK else 1.0
+            run.backward(step, lambda loss: scaler.scale(loss) * factor)  # noqa: B023
+            if unscales:
+                scaler.unscale_(run.optimizer)
+            scaler.step(run.optimizer)
+            scaler.update()
+            run.optimizer.clear_grad()
+        assert scaler._scale.item() == 256, (variant, unscales)
+        assert_same(run.weights(), expected, atol=1e-6)
+
+
+def paddles_scaler(setup, folder):
+    run = setup("adamw", PLAIN)
+    scaler = GroupShardedScaler(cpu_wrappers.scaler(paddle.amp.GradScaler))
+    for step in range(2):
+        run.backward(step, scaler.scale)
+        scaler.step(run.optimizer)
+        scaler.update()
+        run.optimizer.clear_grad()
+    assert_same(run.weights(), trained(setup, range(2)).weights(), atol=1e-6)
+
+
+def flag_on_one_rank(setup, folder):
+    run = trained(setup, [0])
+    run.optimizer._set_auxiliary_var("found_inf", paddle.to_tensor([RANK == 1]))
+    run.step(1)
+    assert_same(run.weights(), trained(setup, [0]).weights())
+
+
+def clip_is_fused(setup, folder):
+    """The wrapper's clip is never called, a step takes few collectives, and a hook sees the norm."""
+    run, seen = trained(setup, [0], "lamb", caution=True), []
+    clip = run.inner._grad_clip
+    assert type(clip) is not paddle.nn.ClipGradByGlobalNorm
+    with (
+        mock.patch.object(type(clip), "_dygraph_clip", side_effect=AssertionError),
+        mock.patch("paddle_opt_ext.distributed.exchange.dist", wraps=dist) as ours,
+    ):
+        run.step(1)
+    assert 1 <= ours.all_reduce.call_count <= 3 * dist.get_world_size() // 2
+    if original := getattr(clip, "_global_norm", None):
+
+        def hook(_, *sums):  # as PaddleFormers' Trainer has it
+            original(*sums)
+            seen.append(sum(sums).sqrt().item())
+
+        clip._global_norm = types.MethodType(hook, clip)
+        run.step(2)
+        assert seen == [pytest.approx(run.inner.last_step.grad_norm, rel=1e-6)]
+
+
+def other_ranks_file(setup, folder):
+    run = trained(setup, [0])
+    paddle.save(run.optimizer.state_dict(), str(folder / f"{RANK}.pdopt"))
+    dist.barrier()
+    with pytest.raises(ValueError, match=r"another rank's|no entry for|expected shape"):
+        run.optimizer.set_state_dict(paddle.load(str(folder / f"{1 - RANK}.pdopt")))
+
+
+def only_own_state(setup, folder):
+    run, counts = setup("adamw", PLAIN), []
+    dist.all_gather_object(counts, sum("moment1" in key for key in run.optimizer.state_dict()))
+    assert sum(counts) == len(m.named(run.model)) and min(counts) > 0
+
+
+def released_storage(setup, folder):
+    class Colored(setup):
+        def build(self):
+            model = super().build()
+            model.up.weight.color = model.down.weight.color = {"color": "fp8"}
+            return model
+
+    run = Colored("lamb", BFLOAT16)
+    for step in range(3):
+        run.backward(step)
+        run.optimizer.clear_param_storage("fp8")
+        assert sum("master" in key for key in run.optimizer.state_dict()) > 1
+        run.optimizer.step()
+        run.optimizer.clear_grad()
+    assert_same(run.weights(), trained(Colored, range(3), "lamb", BFLOAT16).weights())
+    with pytest.raises(ValueError, match="released before each step"):
+        Colored("adamw", m.VARIANTS["compact"]).optimizer.clear_param_storage("fp8")
+
+
+def fusion_refuses(setup, folder):
+    for rule, options, cause in [
+        ("adamw", {"lr_ratio": lambda param: 0.5}, "lr_ratio cannot work"),
+        ("lamb", {}, "trust ratio cannot work"),
+        ("mini", {}, "blocks cannot work"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            trained(setup, [0], rule, **options)
+    with pytest.raises(ValueError, match="groups, rates and regularizers are lost"):
+        trained(setup, [0], variant=m.VARIANTS["groups"])
+
+
+def adamw_into_mini(setup, folder):
+    """Each block's mean spans the ranks, so a second load of the export changes nothing."""
+    run, twin = setup("mini", PLAIN), trained(setup, [0, 1], "mini")
+    run.optimizer.set_state_dict(twin.inner.export_float32_state())
+    for key, expected in twin.inner.state_dict().items():
+        if "moment" in key:
+            np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
+
+
+def unknown_stand_ins(setup, folder):
+    param = paddle.create_parameter([4, 4], "float32")
+    optimizer, stand_in = Lamb(parameters=[param]), paddle.zeros([8])
+    stand_in.name, stand_in.stop_gradient = param.name, False
+    with pytest.raises(ValueError, match="an unknown wrapper"):
+        optimizer.apply_gradients([(stand_in, paddle.ones([8]))])

@@ -1,0 +1,75 @@
+"""What each rank runs: python run_setups.py TOPOLOGY FOLDER (first | resume).
+
+The first run trains, evaluates, saves and trains on. The second goes on from what that saved.
+"""
+
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import cpu_wrappers
+import faults
+import model as m
+import paddle
+import paddle.distributed as dist
+import setups
+from suites import TOPOLOGIES, runs_of
+
+RANK = dist.get_rank()
+
+
+def first(name, rule, variant, forms, folder):
+    run, norms = getattr(setups, name)(rule, m.VARIANTS[variant]), []
+    for step in range(m.STEPS):
+        run.step(step)
+        norms.append(rule != "stock" and run.inner.last_step.grad_norm)
+        if step + 1 == m.SAVED_AFTER:
+            run.evaluate()
+            saved = run.weights()
+            if "files" in forms:
+                paddle.save(run.optimizer.state_dict(), str(folder / f"{RANK}.pdopt"))
+            if "flex" in forms:
+                state = run.optimizer.sharded_state_dict(m.sharded(run.model))
+                dist.save_state_dict(state, str(folder / "flex"))
+    return {"saved": saved, "weights": run.weights(), "norms": norms}
+
+
+def resume(name, rule, variant, forms, folder):
+    saved, results = pickle.loads((folder / f"first{RANK}").read_bytes())["saved"], {}
+    for form in forms:
+        run = getattr(setups, name)(rule, m.VARIANTS[variant], saved)
+        if form == "files":
+            run.optimizer.set_state_dict(paddle.load(str(folder / f"{RANK}.pdopt")))
+        else:
+            state = run.optimizer.sharded_state_dict(m.sharded(run.model))
+            dist.load_state_dict(state, str(folder / "flex"))
+        for step in range(m.SAVED_AFTER, m.STEPS):
+            run.step(step)
+        results[form] = run.weights()
+    return results
+
+
+def record(file, work, *arguments):
+    file.parent.mkdir(exist_ok=True)
+    try:
+        result = work(*arguments)
+    except BaseException:
+        result = traceback.format_exc()
+        print(file, result, flush=True)
+    file.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    topology, root, phase = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+    cpu_wrappers.install()
+    setups.start(TOPOLOGIES[topology].degrees)
+    for run in runs_of(topology):
+        folder = root / "-".join(run[:3])
+        record(folder / f"{phase}{RANK}", globals()[phase], *run, folder)
+    for fault, name in TOPOLOGIES[topology].faults if phase == "first" else ():
+        folder = root / f"{fault}-{name}"
+        record(folder / f"{phase}{RANK}", getattr(faults, fault), getattr(setups, name), folder)
+    dist.barrier()

@@ -1,0 +1,251 @@
+"""Paddle's real wrappers around the model. Each setup is built as Paddle's docs or Trainers do."""
+
+import model as m
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+from paddle.distributed.fleet.meta_parallel.sharding import (
+    group_sharded_optimizer_stage2,
+    group_sharded_stage2,
+    group_sharded_stage3,
+)
+from paddle.distributed.fleet.utils import mix_precision_utils as mix
+
+SHARDING_DEFAULTS = dict.fromkeys(
+    ("split_param", "tensor_fusion", "comm_overlap", "use_reduce_avg", "release_gradients"), False
+)
+
+
+def start(degrees):
+    paddle.set_device("cpu")
+    if not degrees:
+        return dist.init_parallel_env()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, **degrees}
+    strategy.pipeline_configs = {"accumulate_steps": 2, "enable_partial_send_recv": False}
+    strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
+    fleet.init(is_collective=True, strategy=strategy)
+
+
+def topology():
+    return fleet.get_hybrid_communicate_group()
+
+
+class Setup:
+    """With no wrapper, and the whole batch."""
+
+    tied = needs_main_grad = False
+
+    def __init__(self, rule, variant, weights=None, **options):
+        with paddle.utils.unique_name.guard():  # stock's checkpoints go by generated names
+            self.model = self.wrapped = self.build()
+        for key, param in m.named(self.model).items() if weights else ():
+            param.set_value(weights[key].astype("float32"))
+        if variant.dtype != "float32":
+            self.model.to(dtype=variant.dtype)
+        self.optimizer = self.inner = m.optimizer_for(rule, variant, self.model, **options)
+        if variant.main_grad or self.needs_main_grad:
+            mix.MixPrecisionLayer(self.model, "bfloat16")
+            self.optimizer = mix.MixPrecisionOptimizer(self.optimizer)
+        self.wrap()
+
+    def build(self):
+        return m.Model(tied=self.tied)
+
+    def wrap(self):
+        pass
+
+    def share(self):
+        """This rank's place among those that share a batch, and their number."""
+        return 0, 1
+
+    def backward(self, step, scale=lambda loss: loss):
+        ids, targets = m.batch(step, *self.share())
+        scale(m.loss_of(self.wrapped(ids), targets)).backward()
+
+    def step(self, step):
+        self.backward(step)
+        self.optimizer.step()
+        self.optimizer.clear_grad()
+
+    def evaluate(self):
+        with paddle.no_grad():
+            self.wrapped(m.batch(0)[0])
+
+    def weights(self):
+        return m.weights(self.model)
+
+
+class Tied(Setup):
+    tied = True
+
+
+class DataParallel(Setup):
+    def share(self):
+        return dist.get_rank(), dist.get_world_size()
+
+    def wrap(self):
+        self.wrapped = paddle.DataParallel(self.model)
+
+
+def mark_experts(model, share, **attributes):
+    """An expert's gradient is averaged over fewer ranks, which Trainers make up for."""
+    for param in model.experts.parameters():
+        vars(param).update(attributes, is_moe_param=True, is_distributed=True, gradient_share=share)
+
+
+class DataParallelExperts(DataParallel):
+    def build(self):
+        mark_experts(model := m.Model(experts=[dist.get_rank()]), 0.5, no_sync=True)
+        return model
+
+
+class Fleet(Setup):
+    sharding = {}  # noqa: RUF012
+
+    def share(self):
+        hcg = topology()
+        ranks = hcg.get_data_parallel_world_size() * hcg.get_sharding_parallel_world_size()
+        return hcg.get_data_parallel_rank() + hcg.get_sharding_parallel_rank(), ranks
+
+    def wrap(self):
+        configs = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+        for name, value in {**SHARDING_DEFAULTS, "accumulate_steps": 1, **self.sharding}.items():
+            setattr(configs, name, value)
+        self.wrapped = fleet.distributed_model(self.model)
+        self.optimizer = fleet.distributed_optimizer(self.optimizer)
+
+
+class V1Fusion(Fleet):
+    sharding = {"tensor_fusion": True}  # noqa: RUF012
+
+
+class V1Overlap(Fleet):
+    sharding = {"comm_overlap": True}  # noqa: RUF012
+
+
+class V2(Fleet):
+    sharding = {"split_param": True}  # noqa: RUF012
+    needs_main_grad = True  # a cleared `grad` leaves the wrapper's buffer, also for stock AdamW
+
+
+class V2Releasing(Fleet):
+    sharding = {"split_param": True, "release_gradients": True}  # noqa: RUF012
+
+
+class V2Experts(V2):
+    groups = ()
+
+    def build(self):
+        V2Experts.groups = self.groups or [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+        number = dist.get_rank() % 2
+        color = {"color": "moe_expert", "group": self.groups[number]}
+        mark_experts(model := m.Model(experts=[number]), 0.5, no_sync=True, color=color)
+        return model
+
+
+class TensorParallel(Fleet):
+    def build(self):
+        model = m.Model(cut=True, experts=[topology().get_model_parallel_rank()])
+        model.experts.gathers = True
+        mark_experts(model, 1.0)
+        return model
+
+    def wrap(self):
+        super().wrap()
+        self.wrapped = self.model
+
+
+class V2TensorParallel(TensorParallel, V2):
+    pass
+
+
+def described(build, *arguments):
+    return LayerDesc(type("Built", (paddle.nn.Layer,), {"__new__": lambda _: build(*arguments)}))
+
+
+class Pipeline(Fleet):
+    tied = True
+
+    def build(self):
+        embedding = described(m.embedding, False).layer_func
+        layers = [
+            SharedLayerDesc("embed", embedding),
+            described(m.Experts),
+            described(m.linear, "q_proj", m.WIDTH, 36),
+            described(m.norm),
+            described(m.linear, "up", 36, 54),
+            described(m.linear, "down", 54, m.WIDTH),
+            SharedLayerDesc("embed", embedding, forward_func=m.head),
+        ]
+        configs = fleet.fleet._user_defined_strategy.pipeline_configs
+        configs["micro_batch_size"] = 8 // self.share()[1]
+        fleet.fleet._user_defined_strategy.pipeline_configs = configs
+        return PipelineLayer(layers, topology=topology().topology(), loss_fn=m.loss_of)
+
+    def step(self, step):
+        self.wrapped.train_batch(m.batch(step, *self.share()), self.optimizer)
+
+    def evaluate(self):
+        self.wrapped.eval_batch(m.batch(0, *self.share()))
+
+
+class V2Pipeline(Pipeline, V2):
+    def wrap(self, overlap=False):
+        configs = fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"]
+        configs.sharding_comm_overlap = overlap
+        super().wrap()
+
+
+class V2PipelineOverlap(V2Pipeline):
+    def wrap(self):
+        super().wrap(overlap=True)
+
+
+class Stage2(DataParallel):
+    def wrap(self):
+        group = dist.collective._get_global_group()
+        self.optimizer = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2(
+            self.model.parameters(), self.optimizer, group=group, device="cpu"
+        )
+        self.wrapped = group_sharded_stage2.GroupShardedStage2(
+            self.model, self.optimizer, group=group, device="cpu"
+        )
+
+
+class Stage3(DataParallel):
+    def wrap(self):
+        group = dist.collective._get_global_group()
+        self.wrapped = group_sharded_stage3.GroupShardedStage3(
+            self.model, self.optimizer, group=group, device="cpu", segment_size=100, sync_comm=True
+        )
+
+    def weights(self):
+        self.wrapped.get_all_parameters()
+        return super().weights()
+
+
+class Parallelize(Setup):
+    """It builds `dist.shard_optimizer`."""
+
+    level = 0
+
+    def wrap(self):
+        dist.auto_parallel.set_mesh(dist.ProcessMesh([0, 1], dim_names=[self.axis]))
+        self.wrapped, self.optimizer = dist.parallelize(
+            self.model, self.inner, config=self.config()
+        )
+
+    axis = "mp"
+
+    def config(self):
+        plan = {"q_proj": dist.ColWiseParallel(), "down": dist.RowWiseParallel()}
+        return {"mp_config": {"parallelize_plan": plan}}
+
+
+class ParallelizeStage1(Parallelize):
+    axis = "dp"
+
+    def config(self):
+        return {"dp_config": {"sharding_level": 1}}

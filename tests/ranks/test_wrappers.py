@@ -1,0 +1,130 @@
+"""Paddle's real wrappers on gloo ranks, against one process."""
+
+import functools
+import importlib
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from helpers import needs_paddle
+from suites import TOPOLOGIES, runs_of
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parents[1] / "examples"))
+import ranks  # noqa: E402
+
+pytestmark = [pytest.mark.ranks, needs_paddle(3, 3), pytest.mark.timeout(900)]
+RUNS = {f"{t}-{'-'.join(run[:3])}": (t, *run) for t in TOPOLOGIES for run in runs_of(t)}
+FAULTS = [(name, *fault) for name, topology in TOPOLOGIES.items() for fault in topology.faults]
+
+
+def runs(wanted=lambda *run: True):
+    chosen = {name: run for name, run in RUNS.items() if wanted(*run)}
+    return pytest.mark.parametrize(
+        ("topology", "setup", "rule", "variant", "forms"), chosen.values(), ids=chosen
+    )
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Returns a run's folder and each rank's result. Starting the ranks takes most of the time."""
+
+    @functools.cache
+    def launch(topology, phase):
+        root = launch(topology, "first") if phase != "first" else tmp_path_factory.mktemp(topology)
+        with open(root / phase, "w") as log:
+            options = {"ranks": TOPOLOGIES[topology].ranks, "stdout": log, "stderr": log}
+            ranks.launch(HERE / "run_setups.py", topology, root, phase, cwd=root, **options)
+        return root
+
+    def read(topology, phase, *names):
+        root = launch(topology, phase)
+        files = [root / "-".join(names) / f"{phase}{n}" for n in range(TOPOLOGIES[topology].ranks)]
+        found = [pickle.loads(file.read_bytes()) for file in files if file.exists()]
+        errors = [each for each in found if isinstance(each, str)]
+        if errors or len(found) < len(files):
+            pytest.fail([*errors, (root / phase).read_text()[-3000:]][0], pytrace=False)
+        return files[0].parent, found
+
+    return read
+
+
+def one_process(setup, rule, variant, weights=None):
+    setups, model = map(importlib.import_module, ("setups", "model"))
+    alone = setups.Tied if getattr(setups, setup).tied else setups.Setup
+    return alone(rule, model.VARIANTS[variant], weights), model
+
+
+def joined(parts):
+    """The whole model from each rank's weights. Replicas must be identical."""
+    axes = {"embed.weight": 0, "q_proj.weight": 1, "up.weight": 1, "down.weight": 0}
+    weights = {}
+    for key in {key for part in parts for key in part}:
+        copies = list({part[key].tobytes(): part[key] for part in parts if key in part}.values())
+        is_cut = len(copies) > 1 and copies[0].size < SIZES[key]
+        weights[key] = np.concatenate(copies, axes.get(key, 0)) if is_cut else copies[0]
+        assert len(copies) == 1 + is_cut, f"the copies of {key} differ"
+    return weights
+
+
+class Sizes(dict):
+    def __missing__(self, key):
+        model = importlib.import_module("model")
+        self.update({k: int(p.size) for k, p in model.named(model.Model()).items()})
+        return self.get(key)
+
+
+SIZES = Sizes()
+
+
+def assert_close(found, expected, variant):
+    """A bfloat16 weight may land on the next value, and int8's groups follow the shards."""
+    atol = {"bfloat16": 2**-7, "compact": 0.02}.get(variant, 1e-5)
+    assert found.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=atol, err_msg=key)
+        assert np.abs(found[key] - expected[key]).mean() <= atol / 10, key
+
+
+@runs()
+def test_matches_one_process(topology, setup, rule, variant, forms, results):
+    _, parts = results(topology, "first", setup, rule, variant)
+    (alone, model), norms = one_process(setup, rule, variant), []
+    for step in range(model.STEPS):
+        alone.step(step)
+        norms.append(rule != "stock" and alone.inner.last_step.grad_norm)
+    assert_close(joined([part["weights"] for part in parts]), alone.weights(), variant)
+    rtol = 0.02 if variant in ("bfloat16", "compact") else 1e-5
+    for part in parts:
+        assert part["norms"] == pytest.approx(norms, rel=rtol)
+
+
+@runs()
+def test_resumes_in_new_processes(topology, setup, rule, variant, forms, results):
+    _, unbroken = results(topology, "first", setup, rule, variant)
+    for resumed, expected in zip(results(topology, "resume", setup, rule, variant)[1], unbroken):
+        for form in forms:
+            np.testing.assert_equal(resumed[form], expected["weights"], err_msg=form)
+
+
+@runs(lambda topology, setup, rule, variant, forms: "flex" in forms)
+def test_a_flex_checkpoint_resumes_on_one_rank(topology, setup, rule, variant, forms, results):
+    folder, parts = results(topology, "first", setup, rule, variant)
+    alone, model = one_process(setup, rule, variant, joined([part["saved"] for part in parts]))
+    state = alone.optimizer.sharded_state_dict(model.sharded(alone.model))
+    if variant == "compact" and "Tensor" in setup:  # int8's groups follow the shards
+        with pytest.raises((AssertionError, ValueError), match="shape"):
+            paddle.distributed.load_state_dict(state, str(folder / "flex"))
+        return
+    paddle.distributed.load_state_dict(state, str(folder / "flex"))
+    for step in range(model.SAVED_AFTER, model.STEPS):
+        alone.step(step)
+    assert_close(alone.weights(), joined([part["weights"] for part in parts]), variant)
+
+
+@pytest.mark.parametrize(("topology", "fault", "setup"), FAULTS)
+def test_fault(topology, fault, setup, results):
+    assert results(topology, "first", fault, setup)[1] == [None] * TOPOLOGIES[topology].ranks
