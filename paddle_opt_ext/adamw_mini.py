@@ -18,7 +18,10 @@ from .engine.options import MasterFormat, MomentFormat
 from .engine.parameters import Slot
 from .optimizer import FusedOptimizer
 from .rules.adam_mini import AdamMini
-from .rules.partition import KINDS_WITH_HEADS, read_model
+from .rules.layers import read_model
+from .rules.partition import KINDS_WITH_HEADS
+
+_LARGE_MATRIX = 256 * 256  # elements
 
 
 @documented
@@ -36,6 +39,8 @@ class AdamWMini(FusedOptimizer):
         n_kv_heads: The number of key heads, if it differs.
         partition: "auto"; "tensor" for one block in each tensor, as in PaddleNLP; or a function
             of (name, parameter) that returns a kind of partition, or None for the automatic one.
+        value_blocks: "column" for a block in each output neuron of a value weight, or "matrix" for
+            one in all, which Adam-mini's authors advise for runs under 10,000 to 20,000 steps.
 
     Example:
         >>> import paddle
@@ -75,6 +80,7 @@ class AdamWMini(FusedOptimizer):
         n_heads: int | None = None,
         n_kv_heads: int | None = None,
         partition: Literal["auto", "tensor"] | Callable[[str, Tensor], str | None] = "auto",
+        value_blocks: Literal["column", "matrix"] = "column",
     ) -> None:
         arguments = dict(locals())
         for key in ("n_heads", "n_kv_heads"):
@@ -84,28 +90,47 @@ class AdamWMini(FusedOptimizer):
             raise ValueError(f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})")
         if not callable(partition):
             checks.choice("partition", partition, ("auto", "tensor"))
+        checks.choice("value_blocks", value_blocks, ("column", "matrix"))
         model = self.__dict__.pop("model", paddle.nn.Layer())
         layers = {name: tuple(layer) for name, layer in read_model(model).items()}
-        super().__init__({**arguments, "layers": layers, "kinds": {}})
+        super().__init__({**arguments, "layers": layers, "kinds": {}, "guesses": {}})
 
         engine, names = self._engine, {p.name: name for name, p in model.named_parameters()}
         kinds = set()
         for slot in engine.registry.slots:
             slot.structured_name = slot.structured_name or names.get(slot.name)
             # Fleet may be set up later, and only then is a split weight's whole shape known.
-            kinds.add(self._rule.kind_of(slot))
-            if not getattr(slot.param, "is_distributed", False):
-                self._describe(slot)
+            split = getattr(slot.param, "is_distributed", False)
+            kinds.add(self._rule.kind_of(slot) if split else self._describe(slot)[2])
         if n_heads and kinds and kinds.isdisjoint(KINDS_WITH_HEADS):
             warnings.warn(
-                "n_heads has no effect, since no query or key weight was found by name. Pass "
-                "model.named_parameters() or a partition function; see partition_summary().",
+                "n_heads has no effect, since no query or key weight that fits it was found by "
+                "name. Pass model.named_parameters() or a partition function; see "
+                "partition_summary().",
                 stacklevel=2,
+            )
+        self._warn_of_undivided_matrices()
+
+    def _warn_of_undivided_matrices(self) -> None:
+        found = []
+        for slot in self._engine.registry.slots:
+            if self._rule.guesses.get(slot.name) == "tensor":
+                axes = [length for length in slot.param.shape if length != 1]
+                if len(axes) > 1 and math.prod(axes) >= _LARGE_MATRIX:
+                    found.append(f"{slot.label} {list(slot.param.shape)}")
+        if found:
+            more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+            warnings.warn(
+                "Adam-mini does not know the layout of these large weights, and keeps only one "
+                f"second moment for each: {', '.join(found[:3])}{more}. Name their kinds in a "
+                "partition function; see partition_summary().",
+                stacklevel=3,
             )
 
     @staticmethod
     def _make_rule(arguments: Mapping[str, Any]) -> AdamMini:
-        return AdamMini(**{field.name: arguments[field.name] for field in fields(AdamMini)})
+        names = {field.name for field in fields(AdamMini)}  # older pickles lack the newer ones
+        return AdamMini(**{name: value for name, value in arguments.items() if name in names})
 
     @property
     def _rule(self) -> AdamMini:
@@ -139,4 +164,5 @@ class AdamWMini(FusedOptimizer):
         except ValueError as error:
             raise ValueError(f"parameter {slot.label}: {error}") from None
         number = blocks.number if blocks else math.prod(shape)
-        return slot.structured_name or slot.name, str(shape), rule.kind_of(slot), str(number)
+        kind = rule.fitted_kind(slot, shape)
+        return slot.structured_name or slot.name, str(shape), kind, str(number)

@@ -12,7 +12,8 @@ from .. import checks
 from ..request import Blocks, Buffer, State
 from .adam import AdamW, advance_first, advance_second, preconditioner
 from .base import Constants, Named, Rule
-from .partition import KINDS, LayerInfo, blocks_of, choose_kind
+from .layers import LayerInfo, role_of
+from .partition import KINDS, blocks_of, choose_kind, fit_guess
 
 
 @dataclass
@@ -30,28 +31,48 @@ class AdamMini(AdamW):
     n_kv_heads: int | None = None
     # By generated name. Plain values, since they are pickled.
     layers: dict[str, tuple] = field(default_factory=dict)  # the fields of a LayerInfo
-    kinds: dict[str, str] = field(default_factory=dict)  # as first chosen
+    kinds: dict[str, str] = field(default_factory=dict)  # as first chosen, and binding
+    guesses: dict[str, str] = field(default_factory=dict)  # likewise, but dropped if they misfit
+    value_blocks: str = "column"
 
     def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
-        blocks = blocks_of(self.kind_of(named), shape, self._layer_of(named))
+        kind, info = self.fitted_kind(named, shape), self._layer_of(named)
+        blocks = blocks_of(kind, shape, info, pool_values=self.value_blocks == "matrix")
         return self if blocks else AdamW(), blocks
 
     def kind_of(self, named: Named) -> str:
-        if named.name not in self.kinds:
+        """The user's choice, or else a guess that is still to be checked against the shape."""
+        name = named.name
+        if name not in self.kinds and name not in self.guesses:
             kind: str | None = "tensor" if self.partition == "tensor" else None
             if callable(self.partition):
-                kind = self.partition(named.structured_name or named.name, named.param)
+                kind = self.partition(named.structured_name or name, named.param)
             if kind in (None, "auto"):
-                shape = list(named.param.shape)
-                kind = choose_kind(named.name, named.structured_name, shape, self._layer_of(named))
-            self.kinds[named.name] = checks.choice(f"the partition of {named.label}", kind, KINDS)
-        return self.kinds[named.name]
+                self._guess(named)
+            else:
+                self.kinds[name] = checks.choice(f"the partition of {named.label}", kind, KINDS)
+        return self.kinds.get(name) or self.guesses[name]
+
+    def fitted_kind(self, named: Named, shape: list[int]) -> str:
+        """Never stored, since a split weight's whole `shape` is known only once fleet is set up."""
+        kind = self.kind_of(named)
+        return kind if named.name in self.kinds else fit_guess(kind, shape, self._layer_of(named))
+
+    def _guess(self, named: Named) -> None:
+        shape, info = list(named.param.shape), self._layer_of(named)
+        role = role_of(named.name, named.structured_name, shape, info)
+        if role == "value" and self.value_blocks == "matrix":
+            self.kinds[named.name] = "tensor"
+        else:
+            self.guesses[named.name] = choose_kind(role, named.name, shape, info)
 
     def _layer_of(self, named: Named) -> LayerInfo:
         layer = LayerInfo(*self.layers.get(named.name, ()))
-        n_heads = self.n_heads or layer.n_heads
-        of_model = layer.n_kv_heads if n_heads == layer.n_heads else None
-        return layer._replace(n_heads=n_heads, n_kv_heads=self.n_kv_heads or of_model)
+        if self.n_heads not in (None, layer.n_heads):  # the model's other figures go with its count
+            layer = layer._replace(
+                n_heads=self.n_heads, n_kv_heads=None, head_dim=None, head_shards=1
+            )
+        return layer._replace(n_kv_heads=self.n_kv_heads or layer.n_kv_heads)
 
     advance = staticmethod(advance_first)
 
