@@ -21,6 +21,7 @@ from .groups import decay_groups, layerwise_groups
 from .integrations.trainer import use_in_trainer
 from .lamb import Lamb
 from .momentum import Momentum
+from .muon import Muon
 from .quantization import PerChannelInt8, QuantizedWeight, WeightCodec
 from .threads import get_num_threads, set_num_threads
 
@@ -34,6 +35,7 @@ __all__ = [
     "Lamb",
     "LoadReport",
     "Momentum",
+    "Muon",
     "OptimizerLogger",
     "PerChannelInt8",
     "QuantizedWeight",

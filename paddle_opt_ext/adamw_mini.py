@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, Literal, cast
 
-import paddle
 from paddle import Tensor
 
 from . import checks
@@ -16,16 +15,15 @@ from .arguments import GradClip, Number, Parameters, Rate, documented
 from .backends import BackendName
 from .engine.options import MasterFormat, MomentFormat
 from .engine.parameters import Slot
-from .optimizer import FusedOptimizer
+from .from_model import ModelAware, as_table
 from .rules.adam_mini import AdamMini
-from .rules.layers import read_model
 from .rules.partition import KINDS_WITH_HEADS
 
 _LARGE_MATRIX = 256 * 256  # elements
 
 
 @documented
-class AdamWMini(FusedOptimizer):
+class AdamWMini(ModelAware):
     """Adam-mini (Zhang et al., arXiv 2406.16793): AdamW with one second moment for each block.
 
         m ← β₁m + (1−β₁)g        v ← β₂v + (1−β₂)·mean(g² over the block)
@@ -91,14 +89,10 @@ class AdamWMini(FusedOptimizer):
         if not callable(partition):
             checks.choice("partition", partition, ("auto", "tensor"))
         checks.choice("value_blocks", value_blocks, ("column", "matrix"))
-        model = self.__dict__.pop("model", paddle.nn.Layer())
-        layers = {name: tuple(layer) for name, layer in read_model(model).items()}
-        super().__init__({**arguments, "layers": layers, "kinds": {}, "guesses": {}})
+        super().__init__({**arguments, "kinds": {}, "guesses": {}, "kept": {}})
 
-        engine, names = self._engine, {p.name: name for name, p in model.named_parameters()}
         kinds = set()
-        for slot in engine.registry.slots:
-            slot.structured_name = slot.structured_name or names.get(slot.name)
+        for slot in self._engine.registry.slots:
             # Fleet may be set up later, and only then is a split weight's whole shape known.
             split = getattr(slot.param, "is_distributed", False)
             kinds.add(self._rule.kind_of(slot) if split else self._describe(slot)[2])
@@ -129,32 +123,17 @@ class AdamWMini(FusedOptimizer):
 
     @staticmethod
     def _make_rule(arguments: Mapping[str, Any]) -> AdamMini:
-        names = {field.name for field in fields(AdamMini)}  # older pickles lack the newer ones
+        names = {field.name for field in fields(AdamMini)}  # older pickles lack some
         return AdamMini(**{name: value for name, value in arguments.items() if name in names})
 
     @property
     def _rule(self) -> AdamMini:
         return cast(AdamMini, self._engine.config.rule)
 
-    @classmethod
-    def from_model(cls, model: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> AdamWMini:
-        """Reads names, layer types and head counts from `model`; the rest is as in the constructor.
-
-        `parameters` defaults to all of the model's, and may be some of them, or groups.
-        """
-        optimizer = cls.__new__(cls)
-        optimizer.model = model  # until the constructor has read it
-        if len(arguments) < 5:
-            keywords.setdefault("parameters", model.parameters())
-        cls.__init__(optimizer, *arguments, **keywords)
-        return optimizer
-
     def partition_summary(self) -> str:
         """A table of each parameter's partition and number of blocks."""
         header = ("parameter", "shape", "partition", "blocks")
-        rows = [header, *map(self._describe, self._engine.registry.slots)]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return as_table([header, *map(self._describe, self._engine.registry.slots)])
 
     def _describe(self, slot: Slot) -> tuple[str, str, str, str]:
         self._engine.inspect(slot)
@@ -164,5 +143,5 @@ class AdamWMini(FusedOptimizer):
         except ValueError as error:
             raise ValueError(f"parameter {slot.label}: {error}") from None
         number = blocks.number if blocks else math.prod(shape)
-        kind = rule.fitted_kind(slot, shape)
+        kind = "as saved" if slot.name in rule.kept else rule.fitted_kind(slot, shape)
         return slot.structured_name or slot.name, str(shape), kind, str(number)

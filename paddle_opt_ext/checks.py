@@ -16,14 +16,19 @@ Check = Callable[[str, Any], Any]  # of a name and a value
 
 def number(name: str, value: Any, below: float = math.inf) -> float:
     """A finite number from 0 up, given as a Python, NumPy or one-element Paddle value."""
-    if isinstance(value, (paddle.Tensor, np.ndarray)) and math.prod(value.shape) == 1:
-        value = value.astype("float64").item()
+    value = by_value(value)
     if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= float(value) < below:
         limit = "finite" if below == math.inf else f"below {below:g}"
         raise ValueError(f"{name} must be at least 0 and {limit}, not {value}")
     return float(value)
+
+
+def by_value(value: Any) -> Any:
+    """A tensor as the number that it holds now, so that a change in place shows in a comparison."""
+    is_array = isinstance(value, (paddle.Tensor, np.ndarray)) and math.prod(value.shape) == 1
+    return value.astype("float64").item() if is_array else value
 
 
 def beta(name: str, value: Any) -> float:

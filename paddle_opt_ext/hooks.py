@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
@@ -12,8 +13,31 @@ from .engine.gradients import ParamsGrads, fused_clip, unzip, with_gradients
 from .engine.step import Engine
 from .paddle_api import compat
 
+# A subclass may override these as in Paddle. Its parameters are then stepped one at a time.
+_CALLED = ("_create_accumulators", "_append_optimize_op", "_finish_update")
+_NEVER_CALLED = (
+    "_add_accumulator",
+    "_add_moments_pows",
+    "_add_param_group",
+    "_create_optimization_pass",
+    "_create_param_lr",
+    "_create_regularization_of_grad",
+    "_get_accumulator",
+    "_get_accumulator_master",
+    "_update_param_group",
+    "append_regularization_ops",
+)
 
-class PassHooks(paddle.optimizer.AdamW):
+
+@functools.cache
+def overridden(cls: type) -> frozenset[str]:
+    """What a user's subclasses define."""
+    packages = ("paddle", "paddle_opt_ext", "builtins")
+    foreign = (base for base in cls.__mro__ if base.__module__.partition(".")[0] not in packages)
+    return frozenset(name for base in foreign for name in vars(base))
+
+
+class PassHooks(paddle.optimizer.adamw.AdamW):
     """The part of FusedOptimizer that wrappers use.
 
     `dist.shard_optimizer` runs Paddle's own pass, which hands over one parameter at a time. They
@@ -23,6 +47,35 @@ class PassHooks(paddle.optimizer.AdamW):
 
     _engine: Engine
     _queue: ParamsGrads
+
+    def _refuse_idle_overrides(self) -> None:
+        for name in overridden(type(self)).intersection(_NEVER_CALLED):
+            raise TypeError(
+                f"{type(self).__name__} overrides {name}, which a fused step never calls. "
+                f"It honours step, _apply_optimize, {', '.join(_CALLED)}."
+            )
+
+    def _is_hooked(self) -> bool:
+        return not (
+            overridden(type(self)).isdisjoint(_CALLED) and vars(self).keys().isdisjoint(_CALLED)
+        )
+
+    def _refuse_hooks(self, where: str) -> None:
+        if self._is_hooked():
+            raise ValueError(f"{type(self).__name__} overrides Paddle's hooks, which {where}")
+
+    def _step_through_hooks(self, pairs: ParamsGrads | None) -> None:
+        block = paddle.static.default_main_program().global_block()
+        with paddle.no_grad():
+            self._create_global_learning_rate()
+            self._create_accumulators(block, [param for param, _ in pairs or ()])
+            for pair in pairs or ():
+                group = self._groups[self._engine.find(pair[0]).group]
+                self._append_optimize_op(
+                    block, {**group, "params": pair} if self._grouped else pair
+                )
+            self._finish_update(block, pairs or [])
+        self._engine.report_only(skipped=pairs is None)
 
     def append_regularization_ops(
         self, parameters_and_grads: ParamsGrads, regularization: Any = None
@@ -58,6 +111,12 @@ class PassHooks(paddle.optimizer.AdamW):
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
         is_dict = isinstance(param_and_grad, dict)
         param, grad = param_and_grad["params"] if is_dict else param_and_grad
+        if self._is_hooked():
+            edited = {self._engine.find(param).group: param_and_grad} if is_dict else {}
+            groups = [{**group, "grad_clip": None} for group in self._resolve_groups(edited)]
+            return self._engine.step(
+                [param], [grad], groups, self._checked_rate(), None, alone=True
+            )
         self._queue.append((param, grad))
         if getattr(param, "last_idx", None) == 0:
             # With sharding overlap, this buffer is gathered as soon as we return.
@@ -67,6 +126,8 @@ class PassHooks(paddle.optimizer.AdamW):
             self._finish_update(block, [])
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
+        if self._is_hooked():
+            return
         queue, self._queue = self._queue, []
         groups = self._resolve_groups()
         if not self._hides_clip():  # so Paddle has applied it
@@ -117,6 +178,7 @@ class PassHooks(paddle.optimizer.AdamW):
         self._notice_wrapper()
         if not self._engine.adapter.runs_paddles_pass:
             raise RuntimeError("this optimizer cannot find the dist.shard_optimizer that wraps it")
+        self._refuse_hooks("does not work under dist.shard_optimizer")
         self._sharding_stage = stage
         self._param_groups = self._parameter_list  # one pass, so one norm, for all groups
 

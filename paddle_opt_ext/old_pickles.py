@@ -51,6 +51,9 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         {k: v for k, v in vars(s).items() if k not in _GONE_FROM_SLOTS} for s in slots
     ]
     state.pop("_own_parameter_list", None)
+    state.pop("_group_sizes", None)
+    state["_members"] = [list(group["params"]) for group in state["_groups"]]
+    state["_format_version"], state["_grouped"] = 1, state["_param_groups"] is state["_groups"]
     for gone in ("_attributes", "_lent", "_planner", "_stepper", "_store", "_model_names"):
         state.pop(gone, None)
     shared = ("backend", "skip_nonfinite", "capturable", "rounding_seed")
@@ -63,6 +66,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         "n_kv_heads": heads.get("n_kv_heads"),
         "partition": state.pop("_partition", "auto"),
         "kinds": state.pop("_kinds", {}),
+        "guesses": {},
+        "kept": {},
         "layers": {name: clues.fields for name, clues in layers.items()},
     }
     return state

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import operator
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
 from . import backends, checks, old_pickles
-from .checkpoint import load, save, sharded
+from .checkpoint import format1, load, read, record, save, sharded
 from .engine import options, static
 from .engine.gradients import ParamsGrads, unzip, with_gradients
 from .engine.parameters import Registry, as_groups, read_group
 from .engine.report import StepReport
-from .engine.state import Filing, StateStore
+from .engine.state import Filing, StateStore, finish
 from .engine.step import Engine
-from .hooks import PassHooks
+from .hooks import PassHooks, overridden
 from .paddle_api import compat, optimizers
 from .rules.base import Group, Rule
 
-_NOT_PICKLED = ("_engine", "_resolver", "_pending_loads", "helper", "_learning_rate_map")
+_NOT_PICKLED = (
+    "_engine",
+    "_resolver",
+    "_pending_loads",
+    "_fresh_entries",
+    "helper",
+    "_learning_rate_map",
+)
 
 
 class FusedOptimizer(PassHooks):
@@ -33,6 +42,7 @@ class FusedOptimizer(PassHooks):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of the subclass's constructor."""
+        self._refuse_idle_overrides()
         arguments = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
         rate, name, parameters = map(arguments.pop, ("learning_rate", "name", "parameters"))
         if not isinstance(rate, LRScheduler):
@@ -80,6 +90,7 @@ class FusedOptimizer(PassHooks):
         self._resolver = options.GroupResolver(rule)
         self._pending_loads: list[sharded.PendingLoad] = []
         self._waiting_load: tuple[dict[str, Any], bool] | None = None
+        self._fresh_entries: tuple[object, dict[str, Any]] = None, {}
 
     def _filings(self) -> tuple[dict[str, Filing], Filing]:
         return self._accumulators, self._master_weights
@@ -89,12 +100,16 @@ class FusedOptimizer(PassHooks):
         # that know no groups work, and each parameter still finds its group's options.
         self._parameter_list = []
         self._groups: list[dict[str, Any]] = []
-        self._group_sizes: list[int] = []
+        self._members: list[list[Tensor]] = []  # of each group, as it was given
+        self._grouped = False
         if parameters is None and not paddle.in_dynamic_mode():
             self._parameter_list = self._param_groups = None
             return self._register({"params": []}, registry, rule, fill_in=False)
         groups, grouped = as_groups([] if parameters is None else parameters)
-        self._param_groups = self._groups if grouped else self._parameter_list
+        self._grouped, self._param_groups = (
+            grouped,
+            self._groups if grouped else self._parameter_list,
+        )
         for group in groups:
             self._register(group, registry, rule, fill_in=grouped)
         if not registry.slots:
@@ -104,11 +119,17 @@ class FusedOptimizer(PassHooks):
         engine = self._engine
         if engine.adapter.group is not None:
             raise ValueError("a sharding wrapper has dealt out the parameters: add groups before")
-        self._register(read_group(param_group), engine.registry, engine.config.rule, fill_in=True)
+        group = read_group(param_group)
+        self._register(group, engine.registry, engine.config.rule, fill_in=True, late=True)
         engine.adapt(type(engine.adapter), engine.adapter.wrapper)
 
     def _register(
-        self, group: dict[str, Any], registry: Registry, rule: Rule, fill_in: bool
+        self,
+        group: dict[str, Any],
+        registry: Registry,
+        rule: Rule,
+        fill_in: bool,
+        late: bool = False,
     ) -> None:
         if "weight_decay" in group and rule.decay_option not in group:
             group[rule.decay_option] = group.pop("weight_decay")
@@ -118,25 +139,51 @@ class FusedOptimizer(PassHooks):
         for key in ("beta1", "beta2", "epsilon", rule.decay_option) if fill_in else ():
             if key in rule.options:
                 group.setdefault(key, getattr(self, _attribute(key)))  # as Paddle does
+        if late:
+            options.check_combinations(self._resolve_groups({len(self._groups): group}))
         group["params"] = registry.add(group["params"], len(self._groups))
         self._groups.append(group)
-        self._group_sizes.append(len(group["params"]))
+        self._members.append(list(group["params"]))
         if self._parameter_list is not None:
             self._parameter_list.extend(group["params"])
 
-    def _resolve_groups(self) -> list[Group]:
-        if [len(group["params"]) for group in self._groups] != self._group_sizes:
-            raise ValueError(
-                "a group's parameters were changed after construction. Add parameters with "
-                "_add_param_group(), and leave one out with stop_gradient=True."
-            )
+    def _resolve_groups(self, edited: Mapping[int, dict[str, Any]] | None = None) -> list[Group]:
+        """`edited` has groups to take in place of those with their numbers, or after them."""
+        self._follow_groups()
         keys = options.options_of(self._engine.config.rule)
         defaults = {key: getattr(self, _attribute(key)) for key in keys}
         defaults |= {"learning_rate": 1.0, "multi_precision": self._multi_precision}
         defaults |= {"regularization": self.regularization, **self._engine.adapter.own_options}
         scheduled = isinstance(self._learning_rate, LRScheduler)
         rate = self._learning_rate if scheduled else self._first_rate
-        return [self._resolver.resolve(i, g, defaults, rate) for i, g in enumerate(self._groups)]
+        groups = {**dict(enumerate(self._groups)), **(edited or {})}
+        return [self._resolve(index, group, defaults, rate) for index, group in groups.items()]
+
+    def _resolve(self, index: int, group: Group, defaults: Group, rate: Any) -> Group:
+        return self._resolver.resolve(index, group, defaults, rate)
+
+    def _follow_groups(self) -> None:
+        """Options may be edited in any way, but state and options go by a parameter's group."""
+        is_wrapped, listed = self._engine.adapter.wrapper is not None, self._param_groups
+        has_dicts = bool(listed) and isinstance(listed[0], dict)
+        if has_dicts and not is_wrapped:
+            groups, same = listed, self._grouped
+        else:
+            groups = self._groups
+            same = (
+                is_wrapped or listed is self._parameter_list or _same(listed, self._parameter_list)
+            )
+        if self._grouped and same:
+            found = [group["params"] for group in groups]
+            # Group-sharded stage 3 puts its slices in the place of the parameters.
+            agree = (lambda a, b: len(a) == len(b)) if is_wrapped else _same
+            same = len(found) == len(self._members) and all(map(agree, found, self._members))
+        if not same:
+            raise ValueError(
+                "the groups or their parameters were changed after construction. Add parameters "
+                "with _add_param_group(), and leave one out with stop_gradient=True."
+            )
+        self._groups = groups
 
     # The public interface.
 
@@ -151,19 +198,23 @@ class FusedOptimizer(PassHooks):
             self._declarative_step()
         elif not paddle.in_dynamic_mode():
             raise RuntimeError("step() is for dygraph; in a static graph call minimize(loss)")
-        elif optimizers.needs_paddles_own_pass():
+        elif optimizers.needs_paddles_own_pass() or "_apply_optimize" in overridden(type(self)):
             self._apply_optimize(None, None, with_gradients(params))
         else:
             self._step(params, compat.gradients_of(params), self._resolve_groups())
         return loss
 
     def _step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
-        self._finish_pending_loads()
-        scaled = self._engine.loss_scale is not None
-        found_inf = self._get_auxiliary_var("found_inf")
-        self._engine.step(params, grads, groups, self._checked_rate(), found_inf)
-        if scaled:
-            self._set_auxiliary_var("found_inf", self._engine.skipped())
+        engine, found_inf = self._engine, self._get_auxiliary_var("found_inf")
+        with engine.lock:
+            self._finish_pending_loads()
+            scaled = engine.loss_scale is not None
+            if self._is_hooked():
+                self._step_through_hooks(engine.prepare(params, grads, groups, found_inf))
+            else:
+                engine.step(params, grads, groups, self._checked_rate(), found_inf)
+            if scaled:
+                self._set_auxiliary_var("found_inf", engine.skipped())
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `grad` and also `main_grad`."""
@@ -205,10 +256,29 @@ class FusedOptimizer(PassHooks):
 
         As in Paddle, the tensors are views that later steps change; save or copy them first.
         """
-        with paddle.no_grad():
+        with paddle.no_grad(), self._engine.lock:
             if optimizers.is_asked_by_a_trainer():
                 return save.stock_state_dict(self._snapshot(), copy=False)
-            return save.state_dict(self._snapshot())
+            if not self._engine.is_fresh or not paddle.in_dynamic_mode():
+                return save.state_dict(self._snapshot(), self._first_rate)
+            # PaddleDetection's resume asks once for each entry.
+            if self._fresh_entries[0] != self._fresh_key():
+                entries = save.state_dict(self._snapshot(), self._first_rate)
+                self._fresh_entries = self._fresh_key(), entries
+            entries = dict(self._fresh_entries[1])
+            run = save.Run(self._engine, [], [], self._learning_rate)
+            return save.with_extras(run, entries, dict(entries.get("master_weights", {})))
+
+    def _fresh_key(self) -> object:
+        engine, params = self._engine, optimizers.parameters_of(self)
+        there = [(id(param), param.stop_gradient, param._is_initialized()) for param in params]
+        return (
+            engine.store.revision,
+            engine.adapter,
+            self._learning_rate,
+            self._resolve_groups(),
+            there,
+        )
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> load.LoadReport:
         """Copies a checkpoint in, or raises and changes nothing.
@@ -216,16 +286,37 @@ class FusedOptimizer(PassHooks):
         With strict=False it loads the parameters that match, and reports the rest. A saved
         constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
         """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
         if not self._engine.adapter.is_ready:  # as in Paddle, it then waits for the first step
             self._waiting_load = dict(state_dict), strict
             return load.LoadReport()
-        with paddle.no_grad():
-            report, rate = load.load(self._run(), state_dict, strict)
-        self._pending_loads, self._waiting_load = [], None
-        if rate is not None:
-            self.set_lr(rate)
-        self.refresh_lr()
-        return report
+        with paddle.no_grad(), self._engine.lock:
+            state_dict = read.without_own_filling(state_dict, self._fresh_entries[1])
+            loaded = load.prepare(self._run(), state_dict, strict)
+            self._commit(loaded)
+        return loaded.report
+
+    def _commit(self, loaded: load.Loaded) -> None:
+        rate, is_constant = loaded.rate, not isinstance(self._learning_rate, LRScheduler)
+        if is_constant and rate is not None and rate != self._learning_rate:
+            warnings.warn(
+                f"the checkpoint's learning rate, {rate:g}, replaces this optimizer's "
+                f"{self._learning_rate:g}. Call set_lr afterwards to keep your own.",
+                stacklevel=3,
+            )
+
+        def commit() -> None:
+            loaded.commit(self._engine)
+            self._pending_loads, self._waiting_load, self._fresh_entries = [], None, (None, {})
+            if isinstance(rate, dict):
+                cast(LRScheduler, self._learning_rate).set_state_dict(rate)
+            elif is_constant and rate is not None:
+                self._first_rate = loaded.peak_rate or max(self._first_rate, rate)
+                self.set_lr(rate)
+            self.refresh_lr()
+
+        finish(commit)
 
     load_state_dict = set_state_dict
 
@@ -241,17 +332,15 @@ class FusedOptimizer(PassHooks):
         `stock_keys` gives stock Paddle's entries, in float32, to exchange checkpoints with it.
         `saved_at` is the folder that is about to be loaded; the entries are then made to fit it.
         """
-        if saved_at is not None:
-            stock_keys = not any(k.endswith(".record_0") for k in sharded.saved_entries(saved_at))
-        with paddle.no_grad():
+        with paddle.no_grad(), self._engine.lock:
             entries, self._pending_loads = sharded.sharded_state_dict(
-                self._snapshot(), model_sharded_state_dict, stock_keys
+                self._snapshot(), model_sharded_state_dict, stock_keys, saved_at
             )
         return entries
 
     def export_float32_state(self) -> dict[str, Any]:
         """A plain float32 copy of the state, as the stock optimizer would have saved it."""
-        with paddle.no_grad():
+        with paddle.no_grad(), self._engine.lock:
             return save.stock_state_dict(self._snapshot(), copy=True)
 
     def memory_summary(self) -> dict[str, int]:
@@ -287,6 +376,7 @@ class FusedOptimizer(PassHooks):
     ) -> list[Any]:
         params_grads = params_grads["params"] if isinstance(params_grads, dict) else params_grads
         if not paddle.in_dynamic_mode():
+            self._refuse_hooks("does not work in a static graph")
             inputs = (
                 self._resolve_groups(),
                 self._rate_in_graph,
@@ -294,6 +384,7 @@ class FusedOptimizer(PassHooks):
             )
             return static.append_step(self._engine, params_grads, startup_program, *inputs)
         if optimizers.needs_paddles_own_pass():
+            self._refuse_hooks("does not work under auto-parallel data parallelism")
             with paddle.no_grad():
                 return super()._apply_optimize(loss, startup_program, params_grads)
         self._step(*unzip(params_grads), self._resolve_groups())
@@ -322,12 +413,8 @@ class FusedOptimizer(PassHooks):
             self.set_state_dict(*self._waiting_load)
         if self._pending_loads:
             with paddle.no_grad():
-                rate = sharded.finish_loads(
-                    self._engine, self._resolve_groups(), self._pending_loads
-                )
-            self._pending_loads = []
-            if rate is not None and not isinstance(self._learning_rate, LRScheduler):
-                self._learning_rate = rate
+                groups = self._resolve_groups()
+                self._commit(sharded.finish_loads(self._engine, groups, self._pending_loads))
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a pickle depends on no inner class."""
@@ -337,13 +424,26 @@ class FusedOptimizer(PassHooks):
             )
         self._finish_pending_loads()
         state = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
-        return {**state, "_slots": self._engine.registry.as_data()}
+        return {
+            **state,
+            "_slots": self._engine.registry.as_data(),
+            "_format_version": record.VERSION,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = old_pickles.upgraded(state)
+        record.check_version(version := state.pop("_format_version"), "the pickle")
         registry = Registry(state.pop("_slots"))
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         self._start_engine(registry, self._make_rule(self._arguments))
+        store, self._engine.is_fresh = self._engine.store, False
+        for slot in [*registry.slots, *registry.stand_ins.values()] if version == 1 else ():
+            if any(role.endswith("_scale") for role in slot.state):
+                store.set(slot, format1.recoded(store.get(slot)))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return len(one or ()) == len(other or ()) and all(map(operator.is_, one or (), other or ()))
 
 
 def _attribute(option: str) -> str:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple, Optional
 if TYPE_CHECKING:
     from paddle import Tensor
 
-GROUP = 32  # elements that share an int8 scale
+GROUP = 32  # elements that share an int8 header
+WAVE = 1 << 25  # elements that Muon orthogonalizes at a time, unless one parameter has more
 MOST_BUFFERS, MOST_CONSTANTS = 3, 6
 STATE_COLUMNS = 2 + 2 * MOST_BUFFERS
 
@@ -74,7 +75,7 @@ class Clip(NamedTuple):
 
 
 class Stage(IntEnum):
-    """The parts of a step. Run one by one, only the last writes to parameters and state."""
+    """The parts of a step. Run one by one, only the last writes, except for Muon."""
 
     MEASURE = 0
     COUNT = 1
@@ -130,16 +131,38 @@ class Lines(NamedTuple):
     # For a flat slice: the matrix's width, and the column at which the slice begins.
     width: int = 0
     first_column: int = 0
+    # For stacked matrices: the first that is here, and the elements that the shard has of each.
+    first_stack: int = 0
+    stack_size: int = 0
 
     def sliced(self, blocks: Blocks, shard_size: int, elements: range) -> Lines:
         """Those that a flat slice of the shard touches."""
-        if blocks.lines == 1 or not elements:
+        if (blocks.lines == 1 and not self.stack_size) or not elements:
             return self
+        if self.stack_size:
+            stack, begin = divmod(elements.start, self.stack_size)
+            return Lines(*self[:2], self.number, begin, self.first_stack + stack, self.stack_size)
         width = self.number if blocks.by_column else shard_size // self.number
         row, column = divmod(elements.start, width)
         if blocks.by_column:
             return Lines(self.first, self.number, width, column)
         return Lines(self.first + row, -(-elements.stop // width) - row, width, column)
+
+
+class Matrices(NamedTuple):
+    """A tensor as the matrices that Muon orthogonalizes, one by one. The kernels never see this."""
+
+    shape: tuple[int, int, int]  # how many, and their rows and columns
+    outputs_first: bool = False
+    # Fused weights take turns along the outputs, each with so many, again and again.
+    widths: tuple[int, ...] = ()
+    # In their place, Paddle's split_concat_func, and the shape that it expects.
+    split: tuple[Callable[..., Tensor], tuple[int, ...]] | None = None
+    version: int = 1
+    scale: float = 1.0
+    coefficients: tuple[tuple[float, ...], ...] = ()  # of each Newton-Schulz step
+    epsilon: float = 0.0
+    in_float32: bool = False  # also on a GPU that has bfloat16
 
 
 @dataclass(frozen=True)
@@ -166,22 +189,24 @@ class Settings:
     clip: Clip = Clip()  # noqa: RUF009
     blocks: Blocks | None = None
     lines: Lines = Lines()  # noqa: RUF009
+    matrices: Matrices | None = None
 
     @cached_property
     def packed(self) -> bytes:
         return struct.pack(
-            "2q6d 6q6d2q 2q2d 9q",
+            "2q6d 6q6d2q 2q2d 13q",
             *(self.rule, len(self.buffers), *(*self.constants, *[0] * 6)[:MOST_CONSTANTS]),
             *(self.weights, self.moments, self.total_size, self.noise_key),
             *(self.first_element, self.padding, self.rate_scale),
             *(self.weight_decay, self.peak_rate, self.grad_factor, self.l1, self.l2),
-            *(self.caution, self.adapt, *self.clip, *(self.blocks or [0] * 5)[:5], *self.lines),
+            *(self.caution, self.adapt, *self.clip, *(self.blocks or [0] * 7), *self.lines),
         )
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
         """The role in each of the kernels' columns of state; "" where there is none."""
         pairs = [role for b in self.buffers for role in (b.name, f"{b.name}_scale")]
+        pairs += ["direction"] if self.matrices else []
         return ("master", "step", *pairs, *[""] * STATE_COLUMNS)[:STATE_COLUMNS]
 
     @cached_property
@@ -233,6 +258,20 @@ class SettingsColumn(tuple[Settings, ...]):
     @cached_property
     def block_count(self) -> int:
         return sum(settings.block_count for settings in self)
+
+    @cached_property
+    def waves(self) -> list[tuple[Matrices, list[int], SettingsColumn]]:
+        """Muon's rows, in sets that are orthogonalized together."""
+        alike: dict[tuple[Matrices, str], list[int]] = {}
+        for row, settings in enumerate(self):
+            if settings.matrices:
+                alike.setdefault((settings.matrices, settings.real), []).append(row)
+        waves = []
+        for (matrices, _), rows in alike.items():
+            most = max(1, WAVE // math.prod(matrices.shape))
+            for some in (rows[first : first + most] for first in range(0, len(rows), most)):
+                waves.append((matrices, some, SettingsColumn(self[row] for row in some)))
+        return waves
 
 
 Column = Optional[list[Optional["Tensor"]]]  # None if no update has that role

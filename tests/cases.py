@@ -83,6 +83,11 @@ PARTITIONS = (
     Tensor((40, 1), "row"),
     Tensor((6, 3, 3, 3), "row"),
     Tensor((0, 4), "column"),
+    Tensor((3, 5, 40), "expert_column"),
+    Tensor((5, 2, 3), "expert_column"),  # a pack spans several experts
+    Tensor((3, 260, 24), "expert_column"),
+    Tensor((1, 4, 6), "expert_column"),
+    Tensor((4, 3, 1), "expert_column"),
 )
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 PAIRS = tuple(Tensor((9, 36), "column", p, g) for p in DTYPES for g in DTYPES)
@@ -109,6 +114,9 @@ CASES = [
         Options(moment_format="int8", master_format="split24"),
     ),
     Case("partitions", PARTITIONS, rules=("mini",)),
+    Case(
+        "pooled-values", PARTITIONS[:4] + PARTITIONS[8:9], Options(value_blocks="matrix"), ("mini",)
+    ),
     Case("tall", (Tensor((1600, 531), "row"),), rules=("mini",)),  # the CPU takes it in bands
     Case("partitions-options", PARTITIONS, Options(amsgrad=True, **EVERYTHING), ("mini",)),
     Case("dtype-pairs", PAIRS, Options(clip=("norm", 3.0))),
@@ -160,8 +168,33 @@ CASES = [
     Case("int8-options", model(grad_scale=1e-6), Options(moment_format="int8", caution=True)),
     Case("int8-amsgrad", model(), Options(moment_format="int8", amsgrad=True, beta2=0.5), NOT_LAMB),
 ]
+MATRICES = tuple(
+    Tensor(s) for s in [(40, 9), (9, 40), (24, 24), (1, 7), (3, 5, 8), (150, 130), (5,)]
+)
+MUON = {"momentum": 0.95, "use_nesterov": True}
+CASES += [
+    Case(f"matrices-{name}", tensors, Options(**{**MUON, **options}), ("muon",))
+    for name, (tensors, options) in {
+        "plain": (MATRICES + MATRICES[:2], {}),
+        "heavy-ball": (MATRICES, {"use_nesterov": False, "muon_version": 2}),
+        "global-clip": (MATRICES, {"clip": ("global", 0.5), "muon_version": 3, "l2": 0.01}),
+        "norm-clip": (MATRICES * 2, {"clip": ("norm", 30.0), "maximize": True}),
+        "value-clip": (MATRICES, {"clip": ("value", -0.3, 0.8), "l1": 0.1}),
+        "zero-gradients": (model(grad_scale=0.0), {}),
+        "dtype-pairs": (PAIRS, {}),
+        **{
+            f"{moment}-{name}": (tensors, {"moment_format": moment, **options})
+            for moment, name in zip(["int8", "bfloat16", "float32"] * 2, WEIGHT_FORMATS)
+            for tensors, options in [WEIGHT_FORMATS[name]]
+        },
+        "int8-split24": (BFLOAT16, {"moment_format": "int8", "master_format": "split24"}),
+    }.items()
+]
 TABLE = [(case, rule) for case in CASES for rule in case.rules]
 IDS = [f"{case.name}-{rule}" for case, rule in TABLE]
+SLICED = [
+    (c, r) for c, r in TABLE if c.name.startswith(("partitions", "pooled", "sizes-clip", "tall"))
+]
 # AdamW's. Caution counts, but a count is exact in any order.
 WITHOUT_REDUCTIONS = [c for c in CASES if "adamw" in c.rules and {*c.options.clip[:1]} <= {"value"}]
 
@@ -190,8 +223,9 @@ def gradients(case, step):
 
 def expected_parameters(case, rule):
     partitions = [t.partition if rule == "mini" else "element" for t in case.tensors]
+    pooled = case.options.value_blocks == "matrix"
     weights = map(reference.from_stored, initial_weights(case))
-    return [reference.Parameter(w, partition) for w, partition in zip(weights, partitions)]
+    return [reference.Parameter(w, kind, pooled) for w, kind in zip(weights, partitions)]
 
 
 def check(case, rule, runner, steps=STEPS):
@@ -217,14 +251,20 @@ def check_step(case, rule, runner, expected, grads):
     for index, (p, stored) in enumerate(zip(expected, runner.read())):
         error = max(errors) if "global" in case.options.clip else errors[index]
         if p.w.size and p.t:
-            compare(options, p, *before[index], stored, error, f"tensor {index}, step {p.t}")
+            # Each of Muon's five iterations may stretch an error by a = 3.4, in a few directions.
+            stretch = 20 if rule == "muon" and reference.is_matrix(p.w.shape) else 1
+            compare(
+                options, p, *before[index], stored, error, f"tensor {index}, step {p.t}", stretch
+            )
 
 
-def compare(options, p, old_weight, old_moment, stored, error, where):
+def compare(options, p, old_weight, old_moment, stored, error, where, stretch=1):
     assert stored["step"].tolist() == [p.t], where
 
     weight = reference.decode_weight(stored["param"], stored.get("master"))
-    allowed = 2 * error * np.abs(p.w - old_weight).max() + _weight_spacing(options, stored, p.w)
+    allowed = 2 * error * stretch * np.abs(p.w - old_weight).max() + _weight_spacing(
+        options, stored, p.w
+    )
     _within(weight - old_weight, p.w - old_weight, allowed, f"weight change, {where}")
     if "master" in stored and stored["master"].dtype == np.float32:
         dtype = "bfloat16" if stored["param"].dtype == np.uint16 else "float16"
@@ -232,6 +272,9 @@ def compare(options, p, old_weight, old_moment, stored, error, where):
     p.w = weight
 
     moments = {"velocity": "m"} if "velocity" in stored else {"moment1": "m", "moment2": "v"}
+    moments = {
+        role: name for role, name in moments.items() if name == "m" or p.v.any() or role in stored
+    }
     moments |= {"moment2_max": "v_max"} if options.amsgrad else {}
     for role, name in moments.items():
         wanted, scale = getattr(p, name), stored.get(f"{role}_scale")
@@ -239,10 +282,8 @@ def compare(options, p, old_weight, old_moment, stored, error, where):
         terms = np.abs(wanted) + np.abs(old_moment) if name == "m" else wanted
         # A regularizer's term may cancel the gradient.
         allowed = error * (terms.max() if options.l1 or options.l2 else terms)
-        if scale is not None:  # one code, in the domain of the root
-            unit = reference.group_scales(scale, stored[role]).reshape(wanted.shape)
-            code = np.sqrt(unit) / 127 if name == "m" else unit / 255
-            allowed = allowed + code * (2 * np.sqrt(np.abs(wanted)) + code)
+        if scale is not None:
+            allowed = allowed + reference.code_error(wanted, signed=name == "m")
         elif stored[role].dtype == np.uint16:
             allowed = allowed + np.abs(wanted) * 2.0**-7
         _within(found, wanted, allowed, f"{role}, {where}")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import cases
@@ -13,7 +14,7 @@ import paddle
 import pytest
 import reference
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon
 
 CLASSES = {"adamw": AdamWCustom, "mini": AdamWMini, "lamb": Lamb}
 ALL_CLASSES = {**CLASSES, "adam": Adam, "momentum": Momentum}
@@ -111,9 +112,11 @@ class Runner:
             )
         weights = zip(cases.initial_weights(case), case.tensors)
         self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
-        shared = "learning_rate caution maximize multi_precision"
+        shared = "learning_rate maximize multi_precision" + " caution" * (rule != "muon")
         own = {
             "lamb": "beta1 beta2 epsilon trust_clip weight_norm_bounds",
+            "mini": "beta1 beta2 epsilon amsgrad value_blocks",
+            "muon": "momentum muon_version",
             "momentum": "momentum use_nesterov rescale_grad",
         }.get(rule, "beta1 beta2 epsilon amsgrad")
         names = f"{shared} moment_format master_format {own}".split()
@@ -125,10 +128,18 @@ class Runner:
             keywords["partition"] = lambda name, _: kinds[name]
             if any(kind[0] in "qk" for kind in kinds.values()):
                 keywords |= {"n_heads": reference.N_HEADS, "n_kv_heads": reference.N_KV_HEADS}
-        self.optimizer = ALL_CLASSES[rule](
+        if rule == "muon":
+            keywords |= {f"adam_{name}": getattr(o, name) for name in ("beta1", "beta2", "epsilon")}
+            keywords["nesterov"] = o.use_nesterov
+            keywords["muon_param_info_map"] = {
+                p.name: types.SimpleNamespace(use_muon=reference.is_matrix(p.shape))
+                for p in self.params
+            }
+        cls = {**ALL_CLASSES, "muon": Muon}[rule]
+        self.optimizer = cls(
             parameters=self.params,
             grad_clip=make_clip(*o.clip) if o.clip else None,
-            **decay(ALL_CLASSES[rule], o.weight_decay),
+            **decay(cls, o.weight_decay),
             **keywords,
         )
 

@@ -27,6 +27,8 @@ class Options:
     l2: float = 0.0
     trust_clip: bool = False
     weight_norm_bounds: tuple = None
+    value_blocks: str = "column"
+    muon_version: int = 1
     multi_precision: bool = True
     moment_format: str = "float32"
     master_format: str = "float32"
@@ -39,12 +41,15 @@ def in_effect(rule, o):
     return replace(o, weight_decay=0.0, l2=o.l2 if o.l1 or o.l2 else o.weight_decay)
 
 
-def block_labels(partition, shape):
+def block_labels(partition, shape, pooled=False):
     """For each element, the number of its Adam-mini block."""
     if partition == "element" or 0 in shape:
         return np.arange(math.prod(shape)).reshape(shape)
     if partition == "tensor":
         return np.zeros(shape, int)
+    if partition == "expert_column":
+        expert, _, column = np.indices(shape)
+        return expert * shape[2] + column
     if partition in ("row", "column"):
         return np.indices(shape)[int(partition == "column")]
     sharing = N_HEADS // N_KV_HEADS
@@ -55,13 +60,17 @@ def block_labels(partition, shape):
         "qkv_concatenated": "q" * N_HEADS + "k" * N_KV_HEADS + "v" * N_KV_HEADS,
     }[partition]
     starts = [head == "v" or i == 0 for head in layout for i in range(shape[1] // len(layout))]
-    return np.broadcast_to(np.cumsum(starts) - 1, shape)
+    labels = np.cumsum(starts) - 1
+    if pooled:
+        is_value = np.repeat([head == "v" for head in layout], shape[1] // len(layout))
+        labels = np.unique(np.where(is_value, shape[1], labels), return_inverse=True)[1]
+    return np.broadcast_to(labels, shape)
 
 
 class Parameter:
-    def __init__(self, weight, partition="element"):
+    def __init__(self, weight, partition="element", pooled=False):
         self.w = np.array(weight, "float64")
-        self.labels = block_labels(partition, self.w.shape).reshape(-1)
+        self.labels = block_labels(partition, self.w.shape, pooled).reshape(-1)
         self.m = np.zeros_like(self.w)
         self.v = np.zeros(self.labels.max(initial=-1) + 1)
         self.v_max = np.zeros_like(self.v)
@@ -86,6 +95,27 @@ def momentum_direction(p, g, o):
     return g + o.momentum * p.m if o.use_nesterov else p.m
 
 
+def is_matrix(shape):
+    """Those of the table's tensors that go to Muon."""
+    return len(shape) > 1 and 0 not in shape
+
+
+def muon_momentum(p, g, o):
+    p.m = o.momentum * p.m + (1 - o.momentum) * g
+    return (1 - o.momentum) * g + o.momentum * p.m if o.use_nesterov else p.m
+
+
+def orthogonalized(u, version=1, coefficients=((3.4445, -4.7750, 2.0315),) * 5, epsilon=1e-8):
+    """Through the singular values, on which alone the iteration acts."""
+    left, values, right = np.linalg.svd(u, full_matrices=False)
+    values = values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), epsilon)
+    for a, b, c in coefficients:
+        values = a * values + b * values**3 + c * values**5
+    inputs, outputs = u.shape[-2:]
+    scale = {1: max(1, outputs / inputs), 2: outputs / inputs, 3: max(inputs, outputs)}[version]
+    return 0.2 * math.sqrt(scale) * (left * values[..., None, :]) @ right
+
+
 def step(rule, parameters, grads, o):
     """A gradient of None leaves its parameter alone."""
     o = in_effect(rule, o)
@@ -101,7 +131,11 @@ def step(rule, parameters, grads, o):
         g = o.rescale_grad * ((-g if o.maximize else g) + o.l1 * np.sign(p.w)) + o.l2 * p.w
 
         p.t += 1
-        r = (momentum_direction if rule == "momentum" else adam_direction)(p, g, o)
+        if rule.startswith("muon") and is_matrix(g.shape):
+            r = muon_momentum(p, g, o)
+            r = orthogonalized(r, o.muon_version, epsilon=o.epsilon) if rule == "muon" else r
+        else:
+            r = (momentum_direction if rule == "momentum" else adam_direction)(p, g, o)
         if o.caution and g.size:
             agreeing = p.m * g > 0
             r = r * agreeing / max(agreeing.mean(), 1e-3)
@@ -138,13 +172,40 @@ def decode_weight(param, master):
     return bits.view("float32").astype("float64")
 
 
-def group_scales(scale, moment):
-    return np.repeat(from_stored(scale), 32)[: moment.size].reshape(moment.shape)
+def for_each_element(headers, moment):
+    return np.repeat(headers, 32)[: moment.size].reshape(moment.shape).astype("int64")
 
 
-def decode_moment(moment, scale):
-    if scale is None:
+def decode_moment(moment, headers):
+    if headers is None:
         return from_stored(moment)
+    code, header = moment.astype("int64"), for_each_element(headers, moment)
     if moment.dtype == np.uint8:
-        return (group_scales(scale, moment) * moment / 255) ** 2
-    return group_scales(scale, moment) * np.sign(moment) * (moment / 127) ** 2
+        bits = (code + (header & 0x3FFF) - 255) << (17 + (header >> 14))
+        return np.where(code == 0, 0, from_stored(np.asarray(bits, "uint32").view("float32")))
+    binade, eighths = np.divmod(np.abs(code), 8)
+    bottom = 2.0 ** ((header >> 7) - 127 - 15)
+    return (
+        np.sign(code) * bottom * np.where(binade, 2.0**binade / 2 * (1 + eighths / 8), eighths / 8)
+    )
+
+
+def code_error(wanted, signed):
+    """What the 8-bit code may cost each element: one code, or the way up to the lowest."""
+    groups = np.abs(np.append(wanted, np.zeros(-wanted.size % 32))).reshape(-1, 32)
+    peak = groups.max(1, keepdims=True)
+    if signed:  # the power of two is at most 2.14 times the peak
+        errors = np.maximum(groups / 8, np.maximum(2.14 * peak, 2.0**-107) * 2.0**-18)
+    else:
+        least = np.where(groups > 0, groups, np.inf).min(1, keepdims=True)
+        binades = np.log2(np.maximum(peak / least, 1))
+        share = np.select([binades < 3.8, binades < 7.7, binades < 15.6], [64, 32, 16], 8)
+        errors = np.maximum(groups / share, np.maximum(peak * 2.0**-31.5, 2.0**-126) * (groups > 0))
+    return errors.reshape(-1)[: wanted.size].reshape(wanted.shape)
+
+
+def decode_moment_of_format_1(moment, scales):
+    scale = np.repeat(from_stored(scales), 32)[: moment.size].reshape(moment.shape)
+    if moment.dtype == np.uint8:
+        return (scale * moment / 255) ** 2
+    return scale * np.sign(moment) * (moment / 127) ** 2

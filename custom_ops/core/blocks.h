@@ -17,6 +17,28 @@ OPTEXT_INLINE Real* partials_of(const Item& item, int64_t segment) {
          segment * round_up(job.lines.count, kGroup);
 }
 
+// For sums of columns: one segment of what a shard holds of one matrix. Its rows begin where that
+// part does, which in a flat slice may be at any column.
+struct Segment {
+  OPTEXT_INLINE Segment(const Item& item, int64_t stack, int64_t number) {
+    const Job& job = item.job();
+    const Settings& s = job.settings;
+    const LinePlan& p = job.lines;
+    int64_t begin = 0, size = job.size;
+    if (item.kind.stacked) {
+      begin = larger<int64_t>(stack * s.stack_size - s.first_column, 0);
+      size = smaller((stack + 1) * s.stack_size - s.first_column, job.size) - begin;
+    }
+    const int64_t whole_rows = size / p.count;
+    const bool is_rest = s.width && number == p.segments - 1;
+    const int64_t top = is_rest ? whole_rows : number * p.segment_length;
+    first = begin + top * p.count;
+    rows = is_rest ? 1 : smaller(p.segment_length, whole_rows - top);
+    columns = is_rest ? size - whole_rows * p.count : rows > 0 ? p.count : 0;
+  }
+  int64_t first, rows, columns;
+};
+
 template <class Rule>
 struct SumLines {
   static constexpr Domain kOver = kLineTiles;
@@ -66,22 +88,20 @@ struct SumLines {
     const LinePlan p = item.job().lines;
     const int64_t width = p.count;
     const int64_t panels = ceil_div(width, kPanel), segment = item.number / panels;
-    const bool ragged = p.ragged > 0 && segment == p.segments - 1;
+    const Segment own(item, segment / p.segments, segment % p.segments);
     const int64_t left = item.number % panels * kPanel;
-    const int64_t right = clamp(ragged ? p.ragged : width, left, left + kPanel);
-    const int64_t top = ragged ? p.length : segment * p.segment_length;
-    const int64_t bottom = ragged ? top + 1 : smaller(top + p.segment_length, p.length);
+    const int64_t right = clamp(own.columns, left, left + kPanel);
     Real* partials = partials_of<Real>(item, segment);
     Operands<Real> tensor(item);
-    tensor.aligned = tensor.aligned && width % Whole::kSize == 0;
-    const int64_t spread = ceil_div(bottom - top, kRowsAtOnce);
-    for (int64_t row = top; row < top + spread; ++row) {
-      const int64_t height = ceil_div(bottom - row, spread);
+    tensor.aligned = tensor.aligned && (width | own.first) % Whole::kSize == 0;
+    const int64_t spread = ceil_div(own.rows, kRowsAtOnce);
+    for (int64_t row = 0; row < spread; ++row) {
+      const int64_t height = ceil_div(own.rows - row, spread);
       tensor.sweep(left, right, team(), [&](auto at) OPTEXT_LAMBDA {
         using At = decltype(at);
         const At running{at.index};  // the partial sums have room for whole groups
-        auto sum = row == top ? Pack<Real, At>{} : load<Real>(partials, running);
-        at.index += row * width;
+        auto sum = row == 0 ? Pack<Real, At>{} : load<Real>(partials, running);
+        at.index += own.first + row * width;
         OPTEXT_UNROLL_BY(4)
         for (int64_t i = 0; i < height; ++i, at.index += spread * width) {
           auto g = tensor.gradient(at, s);
@@ -93,32 +113,49 @@ struct SumLines {
   }
 };
 
+// `runs` runs of `length` lines, a period apart. Only a pooled block has more than one.
 struct Block {
-  OPTEXT_INLINE Block(const Settings& s, int64_t block) : number(block) {
-    int64_t start = block;
-    lines = 1;
-    if (s.head_width > 1) {
-      const int64_t pattern = s.heads + s.singles, place = block % pattern;
-      start = block / pattern * (s.heads * s.head_width + s.singles) + place +
-              smaller(place, s.heads) * (s.head_width - 1);
-      lines = place < s.heads ? s.head_width : 1;
+  OPTEXT_INLINE Block(const Item& item, int64_t block) : number(block), s(item.job().settings) {
+    if (s.stacks > 1) {
+      stack = block / blocks_in_stack(s) - s.first_stack;
+      block %= blocks_in_stack(s);
     }
-    begin = larger<int64_t>(start - s.first_line, 0);
-    end = smaller(start + lines - s.first_line, s.local_lines);
+    is_here = stack >= 0 && stack < item.job().lines.stacks;
+    const int64_t in_heads = s.heads * s.head_width;
+    period = in_heads + s.singles;
+    start = block;
+    if (s.pooled && block == blocks_in_stack(s) - 1) {
+      start = in_heads, length = s.singles, runs = s.lines / period;
+    } else if (s.head_width > 1 || s.pooled) {
+      const int64_t pattern = s.heads + (s.pooled ? 0 : s.singles), place = block % pattern;
+      start = block / pattern * period + place + smaller(place, s.heads) * (s.head_width - 1);
+      length = place < s.heads ? s.head_width : 1;
+    }
   }
-  int64_t number, lines;  // over all shards
-  int64_t begin, end;     // its lines in this shard
+
+  // Those in this shard, counted from its first.
+  template <class Body>
+  OPTEXT_INLINE void for_each_line(Body body) const {
+    for (int64_t run = 0; is_here && run < runs; ++run) {
+      const int64_t first = start + run * period - s.first_line;
+      const int64_t end = smaller(first + length, s.local_lines);
+      for (int64_t line = larger<int64_t>(first, 0); line < end; ++line) body(line);
+    }
+  }
+
+  int64_t number;  // over all shards
+  const Settings& s;
+  int64_t stack = 0;  // counted from this shard's first
+  int64_t start, period, length = 1, runs = 1;
+  bool is_here;
 };
 
 template <class Body>
 OPTEXT_INLINE void for_each_block(const Item& item, Body body) {
-  const Job& job = item.job();
-  const int64_t first = item.number * kBlockTile;
-  const int64_t last = smaller(first + kBlockTile, job.lines.blocks);
+  const LinePlan& p = item.job().lines;
+  const int64_t first = item.number * kBlockTile, last = smaller(first + kBlockTile, p.blocks);
   for (int64_t number = first + team().rank; number < last; number += team().count) {
-    Block block(job.settings, number);
-    if (job.size == 0) block.end = block.begin;
-    body(block, item.context.sums[job.lines.block_sums + number]);
+    body(Block(item, number), item.context.sums[p.block_sums + number]);
   }
 }
 
@@ -130,17 +167,18 @@ struct FoldLines {
   OPTEXT_INLINE static void run(const Item& item) {
     const LinePlan p = item.job().lines;
     const Settings& s = item.job().settings;
-    // The sums of columns count from the slice's first one.
-    const int64_t local_lines = s.local_lines, shift = s.by_column ? s.first_column : 0;
+    const int64_t local_lines = s.local_lines;
+    const bool is_slice = s.by_column && s.width;
     for_each_block(item, [&](const Block& block, double& sum) OPTEXT_LAMBDA {
+      const int64_t shift = is_slice && block.stack == 0 ? s.first_column % s.width : 0;
       double total = 0;
-      for (int64_t segment = 0; segment < p.segments; ++segment) {
-        const Real* partials = partials_of<Real>(item, segment);
-        const int64_t count = p.ragged > 0 && segment == p.segments - 1 ? p.ragged : p.count;
-        for (int64_t line = block.begin; line < block.end; ++line) {
+      for (int64_t segment = 0; block.is_here && segment < p.segments; ++segment) {
+        const Real* partials = partials_of<Real>(item, block.stack * p.segments + segment);
+        const int64_t count = is_slice ? Segment(item, block.stack, segment).columns : p.count;
+        block.for_each_line([&](int64_t line) OPTEXT_LAMBDA {
           const int64_t first = line - shift + (line < shift ? local_lines : 0);
           for (int64_t i = first; i < count; i += local_lines) total += partials[i];
-        }
+        });
       }
       sum = total;
     });
@@ -157,7 +195,8 @@ struct AdvanceBlocks {
     const Job& job = item.job();
     const auto s = item.scalars<Rule, Real>();
     const int64_t local_lines = job.settings.local_lines;
-    const double line_length = static_cast<double>(job.settings.total_size) / job.settings.lines;
+    const double line_length =
+        static_cast<double>(job.settings.total_size) / (job.settings.stacks * job.settings.lines);
     constexpr Declaration kDeclared = Rule::kDeclaration;
     Real* buffers[kMostBuffers];
     OPTEXT_UNROLL
@@ -170,16 +209,18 @@ struct AdvanceBlocks {
       State<Real> x{{}, item.kind.last_buffer};
       OPTEXT_UNROLL
       for (int i = 0; i < kMostBuffers; ++i) x[i] = buffers[i] ? buffers[i][block.number] : 0;
-      const auto mean = static_cast<Real>(sum / (block.lines * line_length));
+      const auto mean = static_cast<Real>(sum / (block.runs * block.length * line_length));
       const Real factor = Rule::advance_block(mean, x, s.rule);
       OPTEXT_UNROLL
       for (int i = 0; i < kMostBuffers; ++i) {
         if (buffers[i]) buffers[i][block.number] = x[i];
       }
-      for (int64_t line = block.begin; line < block.end; ++line) {
-        // Repeated past the end, for the packs that run on into the next row.
-        for (int64_t i = line; i < local_lines + kGroup; i += local_lines) factors[i] = factor;
-      }
+      // The last are repeated past the end, for the packs that run on into the next row.
+      const int64_t end = local_lines + (block.stack == job.lines.stacks - 1 ? kGroup : 0);
+      Real* own = factors + (block.is_here ? block.stack * local_lines : 0);
+      block.for_each_line([&](int64_t line) OPTEXT_LAMBDA {
+        for (int64_t i = line; i < end; i += local_lines) own[i] = factor;
+      });
     });
   }
 };
@@ -202,6 +243,7 @@ class BlockFactors<true, Real> {
   OPTEXT_INLINE explicit BlockFactors(const Item& item)
       : factors_(in_workspace<Real>(item.context, item.job().lines.factors)),
         by_column_(item.job().settings.by_column),
+        stacked_(item.kind.stacked),
         width_(by_column_ ? item.job().settings.local_lines : item.job().lines.length),
         job_(item.job()) {
     const int stride = team().count * Whole::kSize;
@@ -233,6 +275,7 @@ class BlockFactors<true, Real> {
   // The factors past the last line are there, so padding may read them.
   template <class At>
   OPTEXT_INLINE Pack<Real, At> current(At at) const {
+    if (stacked_) return in_stack(at);
     if (by_column_ && (!kNeedsAlignment || uint64_t(column_) % At::kSize == 0)) {
       return load<Real>(factors_, At{column_});
     }
@@ -249,8 +292,25 @@ class BlockFactors<true, Real> {
     });
   }
 
+  template <class At>
+  OPTEXT_INLINE Pack<Real, At> in_stack(At at) const {
+    const int64_t size = job_.settings.stack_size,
+                  last = job_.settings.first_column + job_.size - 1;
+    int64_t index = row_ * width_ + column_;
+    const int64_t place = smaller(index, last) / size * width_ + column_;
+    if (column_ + At::kSize <= width_ && (!kNeedsAlignment || place % At::kSize == 0)) {
+      return load<Real>(factors_, At{place});
+    }
+    return each(at, [&](int) OPTEXT_LAMBDA {
+      return lane_of<Real>([&]() OPTEXT_LAMBDA {
+        const int64_t element = smaller(index++, last);
+        return factors_[element / size * width_ + element % width_];
+      });
+    });
+  }
+
   const Real* factors_;
-  bool by_column_;
+  bool by_column_, stacked_;
   int64_t width_;
   const Job& job_;
   int64_t row_, column_;

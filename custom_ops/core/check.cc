@@ -91,10 +91,19 @@ struct Checker {
   void expect_blocks(const Settings& s, int64_t size) const {
     const int64_t period = s.heads * s.head_width + s.singles;
     const bool pattern_fits = s.heads >= 0 && s.singles >= 0 && s.head_width > 0 && period > 0 &&
-                              s.lines > 0 && s.lines % period == 0;
+                              s.lines > 0 && s.lines % period == 0 && s.stacks > 0;
     const bool lines_fit =
         s.first_line >= 0 && s.local_lines >= (size > 0) && s.first_line + s.local_lines <= s.lines;
+    auto stacks_fit = [&] {
+      const bool is_whole = s.first_column == 0 && size % s.stack_size == 0;
+      return s.by_column && s.stack_size > 0 && s.stack_size % s.local_lines == 0 &&
+             (s.width ? s.width == s.local_lines : is_whole) && s.first_column >= 0 &&
+             s.first_column < s.stack_size && s.first_stack >= 0 &&
+             s.first_stack + ceil_div(s.first_column + size, s.stack_size) <= s.stacks;
+    };
     auto elements_fit = [&] {
+      if (s.stack_size != 0) return stacks_fit();
+      if (s.stacks != 1 || s.first_stack != 0) return false;
       if (s.width == 0) return s.first_column == 0 && size % s.local_lines == 0;
       return s.first_column >= 0 && s.first_column < s.width &&
              s.local_lines == (s.by_column ? s.width : ceil_div(s.first_column + size, s.width));
@@ -125,7 +134,7 @@ struct Checker {
           s.moments == Moments::kInt8 && (buffer == kSigned || buffer == kNonnegative);
       expect_role(role + 1, scaled ? Dtype::kBfloat16 : Dtype::kAbsent, ceil_div(size, kGroup));
       if (buffer == kNoBuffer) return expect_role(role, Dtype::kAbsent, 0);
-      if (buffer == kForBlocks) return expect_role(role, real, block_count(s));
+      if (buffer == kForBlocks) return expect_role(role, real, s.stacks * blocks_in_stack(s));
       if (scaled) return expect_elementwise(role, buffer == kSigned ? Dtype::kInt8 : Dtype::kUint8);
       expect_elementwise(role, s.moments == Moments::kBfloat16 ? Dtype::kBfloat16 : real);
     };
@@ -146,7 +155,14 @@ struct Checker {
         rule->buffers[s.buffers - 1] == kNoBuffer) {
       refuse("rule", "has another number of buffers");
     }
+    const Dtype direction = rule->needs == kOrthogonal ? views[kDirection].dtype : Dtype::kAbsent;
+    if (direction != Dtype::kAbsent) {
+      expect_role(kDirection,
+                  direction == Dtype::kBfloat16 && real == Dtype::kFloat32 ? direction : real,
+                  size);
+    }
     for (int i = 0; i < kMostBuffers; ++i) {
+      if (kFirstBuffer + 2 * i == kDirection && direction != Dtype::kAbsent) continue;
       expect_buffer(kFirstBuffer + 2 * i, i < s.buffers ? rule->buffers[i] : kNoBuffer);
     }
     expect_role(kStep, Dtype::kInt64, 1);

@@ -8,8 +8,8 @@ namespace optext {
 // A buffer has a value for each element, in any moment format, or one for each block.
 enum Buffer { kNoBuffer, kSigned, kNonnegative, kForBlocks };
 
-// The sums that a step must take before it can apply the rule.
-enum Needs { kNothing, kBlockMeans, kLayerNorms };
+// What a step must work out before it can apply the rule.
+enum Needs { kNothing, kBlockMeans, kLayerNorms, kOrthogonal };
 
 struct Declaration {
   const char* names[kMostBuffers];  // for errors

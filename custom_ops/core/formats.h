@@ -5,34 +5,6 @@
 namespace optext {
 namespace {
 
-OPTEXT_INLINE uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
-  return x ^ (x >> 31);
-}
-
-// Rounding noise, uniform in [0, 65536). One scalar hash serves a group of 32 elements, each of
-// which flips its own fixed pattern of bits in it. Each element's noise is independent from step to
-// step, and that is all that unbiased rounding needs. The weight takes the hash's first 16 bits,
-// and each buffer the next.
-struct Noise {
-  template <class At>
-  OPTEXT_INLINE Noise(uint64_t key, At at)
-      : hash(mix(key + uint64_t(at.index) / kGroup)),
-        first(At::kSize < kGroup ? uint64_t(at.index) % kGroup : 0) {}
-  OPTEXT_INLINE Noise for_buffer(int buffer) const {
-    Noise noise = *this;
-    noise.hash >>= 16 * (1 + buffer);
-    return noise;
-  }
-  OPTEXT_INLINE Bits operator[](int k) const {
-    const Bits place = lane_index() + static_cast<uint32_t>(first + k * kWidth);
-    return (static_cast<uint32_t>(hash) & 0xffffu) ^ (place * 0x9e3779b9u >> 16);
-  }
-  uint64_t hash;
-  uint32_t first;
-};
-
 // bfloat16 is the upper half of a float32. The rounding functions return float32 bits whose upper
 // half is the result. A NaN is made canonical first, or adding to it could carry into the sign.
 OPTEXT_INLINE Bits bits_of(Floats x) { return x == x ? bit_cast<Bits>(x) : splat(0x7fc00000u); }
@@ -48,6 +20,11 @@ OPTEXT_INLINE void store_upper_half(void* base, At at, Function bits_at) {
 template <class At>
 OPTEXT_INLINE void store_stochastic(void* base, At at, const Pack<float, At>& x, Noise noise) {
   store_upper_half(base, at, [&](int k) OPTEXT_LAMBDA { return bits_of(x[k]) + noise[k]; });
+}
+
+template <class At>
+OPTEXT_INLINE void store_nearest(void* base, At at, const Pack<float, At>& x) {
+  store_upper_half(base, at, [&](int k) OPTEXT_LAMBDA { return round_to_even(bits_of(x[k])); });
 }
 
 // A split master is the bfloat16 weight plus a signed Rest, counted in steps of the last bit kept.
@@ -126,68 +103,25 @@ OPTEXT_INLINE void store_weight(Weights format, void* param, void* master, At at
     case Weights::kStochastic:
       return store_stochastic(param, at, w, noise);
     default:
-      return store_upper_half(param, at,
-                              [&](int k) OPTEXT_LAMBDA { return round_to_even(bits_of(w[k])); });
+      return store_nearest(param, at, w);
   }
-}
-
-// int8 moments. Both keep a square root, which spends the codes on small values:
-//   m = scale (code / 127) |code / 127|        v = (scale code / 255)^2
-// A group's scale is its peak rounded up to bfloat16, which has float32's range.
-template <class At>
-OPTEXT_INLINE float load_scale(const void* scales, At at) {
-  if (!At::kWhole && at.count == 0) return 0;
-  const uint32_t upper = static_cast<const uint16_t*>(scales)[uint64_t(at.index) / kGroup];
-  return bit_cast<float>(upper << 16);
-}
-
-// Returns the inverse of the scale.
-template <class At>
-OPTEXT_INLINE float store_scale(void* scales, At at, const Pack<float, At>& magnitudes) {
-  // Compared as integers, a NaN is the largest value, so it is not lost.
-  const uint32_t peak = group_max(
-      each(at, [&](int k) OPTEXT_LAMBDA { return bit_cast<Ints>(magnitude(magnitudes[k])); }));
-  const uint32_t upper = clamp((peak + 0xffffu) >> 16, 0x0080u, 0x7fc0u);
-  if (At::kSize == kGroup || uint64_t(at.index) % kGroup == 0) {
-    static_cast<uint16_t*>(scales)[uint64_t(at.index) / kGroup] = static_cast<uint16_t>(upper);
-  }
-  return 1 / bit_cast<float>(upper << 16);
-}
-
-// Rounds fraction * top stochastically, in 16.16 fixed point.
-OPTEXT_INLINE Ints to_code(Floats fraction, float top, Bits noise) {
-  const Floats bounded = smaller(splat(1.0f), fraction);  // a NaN becomes 1
-  return (convert<int32_t>(bounded * (top * 65536)) + bit_cast<Ints>(noise)) >> 16;
 }
 
 template <bool kSecond, class At>
-OPTEXT_INLINE Pack<float, At> load_moment(Moments format, const void* data, const void* scales,
+OPTEXT_INLINE Pack<float, At> load_moment(Moments format, const void* data, const void* headers,
                                           At at) {
   if (format == Moments::kFull) return load<float>(data, at);
   if (format == Moments::kBfloat16) return load<Bfloat16>(data, at);
-  const float unit = load_scale(scales, at) * (kSecond ? 1.0f / 255 : 1.0f / (127 * 127));
-  auto code = load_as<float, std::conditional_t<kSecond, uint8_t, int8_t>>(data, at);
-  return each(at, [&](int k) OPTEXT_LAMBDA {
-    const Floats scaled = code[k] * unit;
-    return scaled * (kSecond ? scaled : magnitude(code[k]));
-  });
+  return kSecond ? load_second(data, headers, at) : load_first(data, headers, at);
 }
 
 template <bool kSecond, class At>
-OPTEXT_INLINE void store_moment(Moments format, void* data, void* scales, At at,
+OPTEXT_INLINE void store_moment(Moments format, void* data, void* headers, At at,
                                 const Pack<float, At>& x, Noise noise) {
   if (format == Moments::kFull) return store<float>(data, at, x);
   // Rounded to nearest, a second moment could not decay by 0.1% a step.
   if (format == Moments::kBfloat16) return store_stochastic(data, at, x, noise);
-  auto size = each(at, [&](int k) OPTEXT_LAMBDA { return kSecond ? root(x[k]) : magnitude(x[k]); });
-  const float inverse = store_scale(scales, at, size);
-  auto code = each(at, [&](int k) OPTEXT_LAMBDA {
-    // Never 0: a second moment of zero under a live first moment would be a huge update.
-    if (kSecond) return larger(to_code(size[k] * inverse, 255, noise[k]), splat(1));
-    const Ints sign = bit_cast<Ints>(x[k]) >> 31;
-    return (to_code(root(size[k] * inverse), 127, noise[k]) ^ sign) - sign;
-  });
-  store<std::conditional_t<kSecond, uint8_t, int8_t>>(data, at, code);
+  kSecond ? store_second(data, headers, at, x, noise) : store_first(data, headers, at, x, noise);
 }
 
 template <class Real, class At>

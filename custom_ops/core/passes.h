@@ -168,6 +168,54 @@ struct Apply {
   }
 };
 
+// Advances the momentum, and hands out the direction.
+template <class Rule>
+struct Propose {
+  static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kGradient;
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    const Operands<Real> tensor(item);
+    const auto s = item.scalars<Rule, Real>();
+    const int state_bytes = sizeof(Real) >> static_cast<int>(item.kind.moments);
+    tensor.sweep(item.begin(), item.end(), team(), [&](auto at) OPTEXT_LAMBDA {
+      const int64_t ahead = smaller(at.index + kFarAhead / 2, tensor.size - 1);
+      tensor.prefetch_gradient(ahead);
+      prefetch(tensor.data[kFirstBuffer], ahead, state_bytes);
+      auto g = tensor.gradient(at, s), m = tensor.template buffer<kSigned, 0>(at);
+      auto r = each(at, [&](int k) OPTEXT_LAMBDA {
+        State<Lane<Real>> x{{m[k]}, false};
+        Rule::advance(g[k], x, s.rule);
+        m[k] = x[0];
+        return Rule::direction(g[k], x, s.rule);
+      });
+      tensor.template set_buffer<kSigned, 0>(at, m, Noise(s.noise_key, at));
+      tensor.set_direction(at, r);
+    });
+  }
+};
+
+// Steps along the direction that the caller has made of it.
+template <class Rule>
+struct Descend {
+  static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kDirectionOnly;
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    const auto s = item.scalars<Rule, Real>();
+    const Access access{false, false, true, false};
+    sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
+      auto r = load_gradient<Real>(item.kind.direction, tensor.data[kDirection], at);
+      auto w = tensor.weight(at);
+      w = each(at,
+               [&](int k) OPTEXT_LAMBDA { return w[k] - s.step_size * (r[k] + s.decay * w[k]); });
+      tensor.set_weight(at, w, Noise(s.noise_key, at));
+    });
+  }
+};
+
 // After MeasureLayers has stored the state.
 template <class Rule>
 struct ApplyStored {

@@ -30,6 +30,9 @@ Kind kind_of(const Update& update, const Request& request) {
             s.caution != 0,
             s.buffers > declaration_of(s.rule)->required,
             s.adapt != 0,
+            s.stack_size != 0,
+            declaration_of(s.rule)->needs == kOrthogonal ? update.views[kDirection].dtype
+                                                         : Dtype::kAbsent,
             false};
   // The same u must come from the stored state alone: so no rounding of it, and no caution, which
   // needs g. And a step taken in stages may be abandoned between them.
@@ -40,21 +43,17 @@ Kind kind_of(const Update& update, const Request& request) {
 
 auto fields(const Kind& k) {
   return std::tie(k.rule, k.grad, k.weights, k.moments, k.l2, k.l1, k.clips_values, k.caution,
-                  k.last_buffer, k.adapt);
+                  k.last_buffer, k.adapt, k.stacked, k.direction);
 }
 
 int64_t line_tiles(const Job& job) {
   const LinePlan& p = job.lines;
   if (p.count == 0) return 0;
-  return job.settings.by_column ? p.segments * ceil_div(p.count, kPanel)
+  return job.settings.by_column ? p.stacks * p.segments * ceil_div(p.count, kPanel)
                                 : ceil_div(p.segments * p.count, p.pieces_per_tile);
 }
 
 }  // namespace
-
-int64_t block_count(const Settings& s) {
-  return s.lines / (s.heads * s.head_width + s.singles) * (s.heads + s.singles);
-}
 
 Plan::Plan(const Request& checked) : request(checked) {
   check_request(request);
@@ -90,13 +89,14 @@ void Plan::add(const Update& update) {
 void Plan::plan_lines(Job& job) {
   const Settings& s = job.settings;
   LinePlan& p = job.lines;
-  p.blocks = block_count(s);
+  p.blocks = s.stacks * blocks_in_stack(s);
   p.block_sums = sums_size_;
   sums_size_ += p.blocks;
   if (job.size == 0) return;
 
   p.count = s.local_lines;
-  p.length = s.width && !s.by_column ? s.width : job.size / p.count;
+  p.stacks = s.stack_size ? ceil_div(s.first_column + job.size, s.stack_size) : 1;
+  p.length = s.width && !s.by_column ? s.width : (s.stack_size ? s.stack_size : job.size) / p.count;
   // Pairs of rows are joined for as long as the rows come in pairs.
   while (s.by_column && p.count < kWideEnough && p.length > kFewRows && p.length % 2 == 0) {
     p.count *= 2;
@@ -105,13 +105,13 @@ void Plan::plan_lines(Job& job) {
   p.segment_length = s.by_column ? std::max(kFewRows, ceil_div(p.length, 16))
                                  : std::max<int64_t>(2048, ceil_div(p.length, 1024));
   p.segment_length = round_up(p.segment_length, kGroup);
-  p.ragged = s.by_column ? job.size - p.length * p.count : 0;
-  p.segments = ceil_div(p.length, p.segment_length) + (p.ragged > 0);
+  // A flat slice may end in a part of a row, which is a last segment of the columns.
+  p.segments = ceil_div(p.length, p.segment_length) + (s.by_column && s.width);
   p.pieces_per_tile =
       std::max<int64_t>(8, kChunk / std::clamp<int64_t>(p.length, 1, p.segment_length));
   const int64_t real = s.weights == Weights::kFloat64 ? sizeof(double) : sizeof(float);
-  p.partials = reserve(p.segments * round_up(p.count, kGroup) * real);
-  p.factors = reserve((s.local_lines + kGroup) * real);
+  p.partials = reserve(p.stacks * p.segments * round_up(p.count, kGroup) * real);
+  p.factors = reserve((p.stacks * s.local_lines + kGroup) * real);
 }
 
 void Plan::take_turns() {

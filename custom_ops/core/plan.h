@@ -39,12 +39,16 @@ struct Kind {
   bool l2, l1, clips_values, caution;
   bool last_buffer;  // whether the rule's optional buffer is there, as with AMSGrad
   bool adapt;
+  bool stacked;
+  Dtype direction;    // of a rule that hands it out
   bool stores_early;  // the pass for layer norms stores the state, so the next needs no gradient
 
   OPTEXT_SHARED bool has_rare_option() const {
-    return l1 || clips_values || caution || last_buffer;
+    return l1 || clips_values || caution || last_buffer || stacked;
   }
-  OPTEXT_SHARED void drop_rare_options() { l1 = clips_values = caution = last_buffer = false; }
+  OPTEXT_SHARED void drop_rare_options() {
+    l1 = clips_values = caution = last_buffer = stacked = false;
+  }
 };
 
 // Adam-mini sums each row or column in segments, and adds those up afterwards.
@@ -52,9 +56,9 @@ struct LinePlan {
   // The lines as they are summed. A narrow matrix is read as a wider one, with several of its rows
   // side by side, so line i adds to the shard's line i % local_lines.
   int64_t count, length;
-  int64_t segments, segment_length;
-  int64_t ragged;  // for columns: the elements of a last, partial row, which is the last segment
-  int64_t pieces_per_tile;  // row segments in an item
+  int64_t segments, segment_length;  // of each matrix
+  int64_t stacks;                    // the matrices that this shard touches
+  int64_t pieces_per_tile;           // row segments in an item
   int64_t blocks;
   int64_t partials, factors;  // byte offsets in the workspace
   int64_t block_sums;         // index in the sums
@@ -134,7 +138,11 @@ class Plan {
   int64_t chunks_ = 0, sums_size_, scalars_, chunk_sums_;
 };
 
-int64_t block_count(const Settings& settings);
+// Of one matrix.
+OPTEXT_SHARED int64_t blocks_in_stack(const Settings& s) {
+  const int64_t periods = s.lines / (s.heads * s.head_width + s.singles);
+  return periods * s.heads + (s.pooled ? 1 : periods * s.singles);
+}
 
 // The one gate between a caller's tensors and the kernels.
 void check_request(const Request& request);

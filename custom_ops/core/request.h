@@ -87,15 +87,23 @@ struct Settings {
   double clip_low, clip_high;  // the two norm clips use clip_high alone
 
   // For a rule with blocks, the tensor is a matrix whose rows or columns are `lines`. Blocks repeat
-  // in a pattern: `heads` blocks of `head_width` lines, then `singles` blocks of one line. This
-  // shard holds `local_lines` from `first_line` on.
-  int64_t by_column, lines, head_width, heads, singles, first_line, local_lines;
-  // For a flat slice, else 0: the matrix's width, and the column at which the slice begins.
+  // in a pattern: `heads` blocks of `head_width` lines, then `singles` blocks of one line, or with
+  // `pooled` one last block for all singles. It may also be `stacks` matrices, each with its own
+  // blocks of columns.
+  int64_t by_column, lines, head_width, heads, singles, pooled, stacks;
+  // This shard holds `local_lines` from `first_line` on.
+  int64_t first_line, local_lines;
+  // For a flat slice, else 0: the matrix's width, and the column at which the slice begins. In a
+  // stack, that counts on through the rows of the slice's first matrix.
   int64_t width, first_column;
+  // For stacks, else 0: this shard's first matrix, and the elements that it holds of each.
+  int64_t first_stack, stack_size;
 };
 
 // Each buffer is followed by its scales, which only int8 has.
 enum Role { kParam, kGrad, kMaster, kStep, kFirstBuffer, kRoles = kFirstBuffer + 2 * kMostBuffers };
+
+constexpr int kDirection = kFirstBuffer + 2;  // Muon's, in the place of a second buffer
 
 struct Update {
   View views[kRoles];
@@ -103,7 +111,8 @@ struct Update {
 };
 
 // A step runs these in order. Only a request that includes the last one writes to parameters and
-// state. Between two stages a distributed caller adds up the sums of all ranks.
+// state, except for a tensor that is given a direction: see rules/muon.h.
+// Between two stages a distributed caller adds up the sums of all ranks.
 enum Stage { kMeasure, kCount, kNorm, kApply };
 
 // The float64 buffer `sums` holds a header, one total of squared gradients for each clip group,

@@ -52,6 +52,7 @@ struct State {
 #include "core/rules/adam_mini.h"
 #include "core/rules/lamb.h"
 #include "core/rules/momentum.h"
+#include "core/rules/muon.h"
 
 namespace optext {
 namespace {
@@ -63,6 +64,7 @@ void with_rule(int64_t number, Action action) {
   if (number == 1) action(AdamMini{});
   if (number == 2) action(Lamb{});
   if (number == 3) action(Momentum{});
+  if (number == 4) action(Muon{});
 }
 
 }  // namespace

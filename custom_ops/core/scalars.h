@@ -50,7 +50,8 @@ struct Decide {
     for (int64_t group = 0; c.measure && group < c.clip_groups; ++group) {
       total += c.clip_total(group);
     }
-    const bool finite = total <= DBL_MAX;
+    // A gradient whose square overflows would leave inf in a second moment for good.
+    const bool finite = total * c.unscale() * c.unscale() <= FLT_MAX;
     c.sums[kGradNorm] = root(total) * c.unscale();
     c.sums[kSkipped] = (c.found_inf && *c.found_inf) || (c.skip_nonfinite && !finite);
   }

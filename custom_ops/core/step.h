@@ -3,6 +3,8 @@
 
 #include "core/rules.h"
 #include "core/pack.h"
+#include "core/noise.h"
+#include "core/int8.h"
 #include "core/formats.h"
 #include "core/sweep.h"
 #include "core/blocks.h"
@@ -90,10 +92,30 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
   }
 }
 
+template <class Rule, class Launch>
+void run_directed(const Request& request, const Run& run, Launch launch) {
+  if (run.kind.direction == Dtype::kAbsent) return;
+  if (request.first_stage <= kNorm && kNorm <= request.last_stage) {
+    launch(Prepare<Rule, kNorm>{}, run);
+    launch(Propose<Rule>{}, run);
+  }
+  if (request.last_stage == kApply) {
+    launch(Prepare<Rule, kApply>{}, run);
+    launch(Descend<Rule>{}, run);
+  }
+}
+
 // The second half may be taken for a few tensors at a time.
 template <class Launch>
 void take_step(const Plan& plan, const Run& run, Launch launch) {
-  with_rule(run.kind.rule, [&](auto rule) { run_rule<decltype(rule)>(plan.request, run, launch); });
+  with_rule(run.kind.rule, [&](auto rule) {
+    using Rule = decltype(rule);
+    if constexpr (Rule::kDeclaration.needs == kOrthogonal) {
+      run_directed<Rule>(plan.request, run, launch);
+    } else {
+      run_rule<Rule>(plan.request, run, launch);
+    }
+  });
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ struct Item {
 };
 
 // What a pass reads of the tensors, and so which of their formats its code depends on.
-enum Reads { kNoElements, kRawGradient, kGradient, kStoredState, kEverything };
+enum Reads { kNoElements, kRawGradient, kGradient, kDirectionOnly, kStoredState, kEverything };
 
 // How many elements ahead the CPU fetches in a pass over the gradient alone.
 constexpr int64_t kFarAhead = 1024;
@@ -136,6 +136,14 @@ struct Operands {
     }
   }
 
+  template <class At>
+  OPTEXT_INLINE void set_direction(At at, const Pack<Real, At>& r) const {
+    if constexpr (!kDouble) {
+      if (kind.direction == Dtype::kBfloat16) return store_nearest(data[kDirection], at, r);
+    }
+    store<Real>(data[kDirection], at, r);
+  }
+
   // Calls body(span) for this worker's packs of [begin, end), in order. CUDA has kAtOnce of them
   // in flight.
   template <int kAtOnce = 1, class Body>
@@ -182,7 +190,7 @@ OPTEXT_INLINE void for_each_buffer(const Kind& kind, Action action) {
 }
 
 struct Access {
-  bool reads_gradient, writes_state, writes_weight;
+  bool reads_gradient, writes_state, writes_weight, reads_state = true;
 };
 
 // Calls body(tensor, span) for this worker's packs of the item's chunk, in order. Each platform

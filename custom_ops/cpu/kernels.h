@@ -97,7 +97,8 @@ struct Launcher {
 void run_wave(const Plan& plan, const Run& wave) {
   const Job& job = plan.jobs[plan.turns[wave.first].tensor];
   const LinePlan& p = job.lines;
-  const bool row_by_row = p.count > 0 && !job.settings.by_column && p.blocks == p.count;
+  const bool row_by_row =
+      p.count > 0 && !job.settings.by_column && p.blocks == p.count && !job.settings.width;
   if (wave.last > wave.first + 1 || !row_by_row || wave.kind.caution) {
     return take_step(plan, wave, Launcher{plan});
   }

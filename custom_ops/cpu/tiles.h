@@ -57,6 +57,7 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
     tiled ? prefetch(param, index, 2) : prefetch(param, index, sizeof(Real));
     if (master) prefetch(master, index, master_bytes);
     if (access.reads_gradient) tensor.prefetch_gradient(index);
+    if (!access.reads_state) return prefetch(tensor.data[kDirection], index, sizeof(Real));
     for_each_buffer<Rule>(item.kind, [&](auto buffer) OPTEXT_LAMBDA {
       prefetch(tensor.data[buffer.kRole], index, state_bytes);
     });

@@ -58,7 +58,9 @@ struct Kernels {
       visit(Variant<kReads, kGrad, kWeights, Moments::kBfloat16>{});
       visit(Variant<kReads, kGrad, kWeights, Moments::kInt8>{});
     };
-    if constexpr (kReads == kStoredState) {
+    if constexpr (kReads == kDirectionOnly) {
+      visit(Variant<kReads, kAnyGrad, kWeights>{});
+    } else if constexpr (kReads == kStoredState) {
       visit(Variant<kReads, kAnyGrad, kWeights, Moments::kFull>{});
     } else {
       with(std::integral_constant<Dtype, Dtype::kFloat32>{});

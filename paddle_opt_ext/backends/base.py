@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import paddle
 from paddle import Tensor
 
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, WEIGHT_DTYPES, Batch, Refused, Spec, Stage
+from ..request import (
+    FLOAT_DTYPES,
+    WEIGHT_DTYPES,
+    Batch,
+    ClipKind,
+    Matrices,
+    Refused,
+    SettingsColumn,
+    Spec,
+    Stage,
+    Table,
+    TensorSum,
+)
+from . import orthogonal
 
 
 class Backend:
@@ -27,11 +41,49 @@ class Backend:
         sums = self.buffer("sums", batch.sums_size, batch, place)
         if batch.exchange is None:
             self.run_stages(batch, sums, Stage.MEASURE, Stage.APPLY)
-            return sums
-        for stage in Stage:
-            self.run_stages(batch, sums, stage, stage)
-            batch.exchange(batch, stage, sums)
+        else:
+            for stage in Stage:
+                self.run_stages(batch, sums, stage, stage)
+                batch.exchange(batch, stage, sums)
+        for wave in batch.table.settings.waves:
+            with paddle.amp.auto_cast(enable=False):
+                self._run_wave(batch, sums, place, *wave)
         return sums
+
+    def _run_wave(
+        self,
+        batch: Batch,
+        all_sums: Tensor,
+        place: compat.Place,
+        layout: Matrices,
+        rows: list[int],
+        settings: SettingsColumn,
+    ) -> None:
+        """Muon's passes for some matrices, which the step has so far only checked and measured."""
+        columns = [column and [column[row] for row in rows] for column in batch.table.columns]
+        wave = dataclasses.replace(batch, table=Table(columns, settings), exchange=None)
+        shared = compat.flat_view(all_sums, 0, batch.index_of(0))
+        own = [compat.zeros([wave.sums_size - shared.shape[0]], "float64", all_sums.place)]
+        if any(each.clip.kind is ClipKind.NORM for each in settings):
+            own[:0] = [
+                compat.flat_view(all_sums, at, at + 1)
+                for at in map(batch.index_of, [TensorSum.GRAD_SQUARES] * len(rows), rows)
+            ]
+        sums, size = paddle.concat([shared, *own]), math.prod(layout.shape)
+
+        def run(stage: Stage, directions: Tensor) -> None:
+            views = [
+                compat.flat_view(directions, i * size, (i + 1) * size) for i in range(len(rows))
+            ]
+            columns[2 + settings[0].roles.index("direction")] = views
+            self.run_stages(dataclasses.replace(wave), sums, stage, stage)
+
+        dtype = settings[0].real
+        if dtype == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place):
+            dtype = "bfloat16"
+        directions = paddle.empty([len(rows) * size], dtype)
+        run(Stage.NORM, directions := compat.moved(directions, place))
+        run(Stage.APPLY, orthogonal.orthogonalized(directions, layout))
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         raise NotImplementedError

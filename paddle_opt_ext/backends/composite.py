@@ -19,6 +19,7 @@ from ..request import Batch, ClipKind, Stage, State, TensorSum, Update
 from ..rules.blocks import block_sizes, spread_blocks, sum_blocks
 from . import formats
 from .base import Backend
+from .bits import Noise
 
 
 class Composite(Backend):
@@ -37,6 +38,9 @@ class Composite(Backend):
             block_sums = batch.block_sums
             for index, update in enumerate([] if host[Batch.SKIPPED] else batch.updates):
                 tensor = _TensorStep(batch, host, index, block_sums)
+                if update.settings.matrices:
+                    tensor.take_directed(stages)
+                    continue
                 if Stage.COUNT in stages:
                     tensor.count()
                 if Stage.NORM in stages:
@@ -81,9 +85,10 @@ def _measure(batch: Batch, sums: np.ndarray) -> None:
 
 def _decide(batch: Batch, sums: np.ndarray) -> None:
     total = sums[Batch.CLIP_TOTALS : Batch.CLIP_TOTALS + batch.clip_groups].sum()
+    finite = total * _unscale(batch) ** 2 <= np.finfo("float32").max
     overflow = batch.found_inf is not None and batch.found_inf.item()
     sums[Batch.GRAD_NORM] = math.sqrt(total) * _unscale(batch)
-    sums[Batch.SKIPPED] = overflow or (batch.skip_nonfinite and not math.isfinite(total))
+    sums[Batch.SKIPPED] = overflow or (batch.skip_nonfinite and not finite)
 
 
 class _TensorStep:
@@ -181,18 +186,38 @@ class _TensorStep:
         self.sums[self.at(TensorSum.TRUST_RATIO)] = trust
         values = {} if self.empty else self.state
         values = values | (self.block_state_and_factors[0] if s.blocks else {})
-        new = {"step": self.stored["step"] + 1}
-        for stream, (name, *_) in enumerate(s.buffers, 1):
+        change = None if self.empty else scaled(self.u, self.rate * s.rate_scale * trust)
+        self.store_state(values)
+        self.store_step(change)
+
+    def take_directed(self, stages: range) -> None:
+        """As in custom_ops/core/rules/muon.h."""
+        s, direction = self.settings, self.stored.get("direction")
+        if direction is not None and Stage.NORM in stages:
+            r = self.rule.direction(self.g, self.state, s.constants, self.t)
+            compat.overwrite(direction, r.astype(direction.dtype))
+            self.store_state(self.state)
+        if direction is not None and Stage.APPLY in stages:
+            r = compat.cast(direction, s.real).reshape(self.w.shape)
+            self.store_step(scaled(r + scaled(self.w, s.weight_decay), self.rate * s.rate_scale))
+
+    def store_state(self, values: State) -> None:
+        for stream, (name, *_) in enumerate(self.settings.buffers, 1):
             if name in values:
-                dtype, noise = (
-                    compat.dtype_name(self.stored[name]),
-                    formats.Noise(s, self.t, stream),
+                dtype = compat.dtype_name(self.stored[name])
+                noise = Noise(self.settings, self.t, stream)
+                self.store(
+                    (name, f"{name}_scale"), formats.encode_moment(values[name], dtype, noise)
                 )
-                new[name], new[f"{name}_scale"] = formats.encode_moment(values[name], dtype, noise)
-        if not self.empty:
-            w = self.w - scaled(self.u, self.rate * s.rate_scale * trust)
-            noise = formats.Noise(s, self.t, 0)
-            new["param"], new["master"] = formats.encode_weight(w, s.weights, noise)
-        for role, target in {**self.stored, "param": self.param}.items():
-            if role in new:
-                compat.overwrite(target, new[role])
+
+    def store_step(self, change: Tensor | None) -> None:
+        if change is not None:
+            noise = Noise(self.settings, self.t, 0)
+            new = formats.encode_weight(self.w - change, self.settings.weights, noise)
+            self.store(("param", "master"), new)
+        self.store(("step",), (self.stored["step"] + 1,))
+
+    def store(self, roles: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> None:
+        for role, tensor in zip(roles, tensors):
+            if tensor is not None:
+                compat.overwrite(self.param if role == "param" else self.stored[role], tensor)

@@ -49,7 +49,8 @@ class Native(Fused):
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         place = sums.place
-        workspace, has_table = self._buffers.get("workspace"), first is not Stage.MEASURE
+        workspace = self._buffers.get("workspace")
+        has_table = first is not Stage.MEASURE and batch.exchange is not None
         try:
             while needed := kernels.run(
                 compat.VIEWER,

@@ -8,11 +8,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import paddle
 from paddle.optimizer import lr
 
 from .. import checks
 from ..engine.parameters import Slot
+from ..paddle_api import compat
 from ..request import FLOAT_DTYPES, GROUP, Blocks, Settings
+from ..rules import powers_of
 from ..rules.base import Rule
 from . import record
 from .read import Entry, Saved
@@ -22,6 +25,10 @@ _SPLIT_DTYPES = {"split32_0": "int16", "split24_0": "int8"}  # by the end of a m
 
 def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int:
     """Raises unless the saved state can become the slot's. Returns its step count."""
+    powers = powers_of(settings)
+    unused = [r for r, e in saved.entries.items() if e.value is None and not saved.record]
+    for role in set(unused) - {*settings.roles, *powers}:  # Muon's matrices have only a momentum
+        del saved.entries[role]
     entries, first, shape = saved.entries, saved.first, slot.piece.state_shape
     for role, entry in entries.items():
         if not (saved.record and role.endswith("_pow_acc")):
@@ -31,7 +38,8 @@ def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int
         raise first.mismatch(f"state of {rule.name}", f"state of {saved_rule}")
     if first.shape != shape:
         raise first.mismatch(f"shape {shape}", first.shape)
-    if (location := saved.record.get("location", slot.piece.location)) != slot.piece.location:
+    location = saved.record.get("location")
+    if saved.record.get("version", 1) > 1 and location != slot.piece.location:
         expected = f"this rank's part of the parameter, which lies at {slot.piece.location}"
         raise first.mismatch(expected, f"another rank's, from {location}")
     for name in (buffer.name for buffer in rule.declared):
@@ -66,9 +74,22 @@ def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int
         expect("master", (_SPLIT_DTYPES.get(ending, "float32"),), shape)
     if "step" in entries:
         expect("step", ("int64",), [1])
-    return _steps(
-        saved, {role: settings.constants[at] for role, at in reversed([*rule.powers.items()])}
-    )
+    check_values(saved, settings)
+    return _steps(saved, {role: settings.constants[at] for role, at in reversed([*powers.items()])})
+
+
+def check_values(saved: Saved, settings: Settings) -> None:
+    """A second moment of inf is what a huge gradient leaves, so a run can go on with it."""
+    signs = {buffer.name: buffer.signed for buffer in settings.buffers}
+    if "master" in saved.entries and saved.entries["master"].dtype == "float32":
+        signs["master"] = True
+    for role, signed in signs.items():
+        for part in saved.parts(role, compat.default_place(), whole=False):
+            if not (paddle.isfinite(part) if signed else part >= 0).all():
+                expected = "finite values" if signed else "values from 0 up"
+                raise saved.entries[role].mismatch(expected, "others, or NaN")
+    if "step" in saved.entries and not 0 <= (steps := saved.entries["step"].number()) < 2**53:
+        raise saved.entries["step"].mismatch("a count from 0 up to 2**53", steps)
 
 
 def saved_blocks(saved: Saved, rule: Rule, shape: list[int]) -> Blocks | None:
@@ -84,8 +105,6 @@ def _steps(saved: Saved, betas: dict[str, float]) -> int:
     entries = saved.entries
     if saved.record:
         steps = int(entries["step"].numpy()[0])
-        if steps < 0:
-            raise entries["step"].mismatch("a count from 0 up", steps)
         if steps or not saved.record["beta2"] or entries["beta2_pow_acc"].value is None:
             return steps
         # dist.load_state_dict may have filled our entries from a stock checkpoint, powers only.
@@ -128,7 +147,7 @@ def check_rate(
         return None
     try:
         _stand_in(scheduler).set_state_dict(dict(saved))
-    except (KeyError, RuntimeError, TypeError) as error:
+    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
         raise entry.mismatch(f"the state of {type(scheduler).__name__}", list(saved)) from error
     return copy.deepcopy(dict(saved))
 

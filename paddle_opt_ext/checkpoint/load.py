@@ -1,37 +1,37 @@
-"""Loading a checkpoint: first check everything, then copy."""
+"""Loading a checkpoint: first check and convert everything, then put it in place."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-import numpy as np
-from paddle.optimizer.lr import LRScheduler
-
+from .. import checks
 from ..distributed import dist_tensors
-from ..distributed.exchange import Reduction, Share
 from ..engine.parameters import Slot
-from ..engine.state import decoded
 from ..engine.step import Engine
 from ..paddle_api import compat
-from ..request import Lines, Settings, State
-from ..rules.base import Group
-from ..rules.blocks import block_sizes, sum_blocks
-from .check import check_rate, check_state, saved_blocks
+from ..request import State
+from . import format1, record
+from .check import check_rate, check_state
+from .conform import converted
 from .match import match
-from .read import Saved, read
+from .read import Entry, Saved, read
 from .save import Run
 
 
 @dataclass
 class LoadReport:
-    """What `set_state_dict` left out. With strict=True all three are empty.
+    """What `set_state_dict` left out.
+
+    With strict=True only `missing` can have entries, for a checkpoint of stock Paddle.
 
     Attributes:
         missing: Parameters, or the scheduler, of which the checkpoint has nothing.
         unexpected: Entries that belong to no parameter.
-        mismatched: For each parameter whose saved state does not fit, the reason.
+        mismatched: For each parameter or scheduler whose saved state does not fit, the reason.
     """
 
     missing: list[str] = field(default_factory=list)
@@ -39,149 +39,130 @@ class LoadReport:
     mismatched: dict[str, str] = field(default_factory=dict)
 
 
-def load(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[LoadReport, float | None]:
-    """Also returns the saved constant rate, for the caller to set."""
-    engine, local, groups, scheduler = run
-    rule = engine.config.rule
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state_dict must be a dict, not {type(state).__name__}")
+class Loaded(NamedTuple):
+    """A checkpoint that is checked and converted, but not yet in the optimizer."""
+
+    report: LoadReport
+    states: dict[Slot, State]  # an empty one resets its parameter
+    noise_keys: dict[Slot, int]
+    rate: dict[str, Any] | float | None = None  # a scheduler's state, or the constant
+    peak_rate: float | None = None
+
+    def commit(self, engine: Engine) -> None:
+        """It allocates nothing, and may be repeated."""
+        engine.validate, engine.is_fresh = True, False
+        for slot, state in self.states.items():
+            if engine.config.capturable:
+                state = _into_old_storage(engine.store.get(slot), state)
+            engine.store.set(slot, state)
+        for slot, key in self.noise_keys.items():
+            slot.noise_key = key
+
+
+def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
+    engine, rule = run.engine, run.engine.config.rule
     saved, unused = read(state, engine.store.prefix, rule)
-    if strict and local and not saved:
+    if strict and run.slots and not saved:
         raise ValueError(
             f"the checkpoint has no optimizer state: expected entries such as "
-            f"'{local[0].name}_{rule.declared[0].name}_0', "
+            f"'{run.slots[0].name}_{rule.declared[0].name}_0', "
             f"found {list(state)[:3] or 'an empty dict'}"
         )
     # Under sharding, the entries of other ranks' parameters are known, and passed over.
-    own = {slot.origin or slot for slot in local}
+    own = {slot.origin or slot for slot in run.slots}
     others = [slot for slot in engine.registry.slots if slot not in own]
     for slot in others:
         engine.inspect(slot)
-    slots = sorted(local + others, key=lambda slot: slot.position)
-    pairs = match(saved, slots, strict) if saved else {}
-
+    slots = sorted(run.slots + others, key=lambda slot: slot.position)
+    pairs, local = match(saved, slots, strict) if saved else {}, set(run.slots)
     report = LoadReport(unexpected=unused + [each.label for each in saved if each not in pairs])
-    # Stock Paddle saves nothing for a parameter that has had no gradient yet.
-    absent = set(local) - set(pairs.values())
-    if not strict or (saved and saved[0].record):
-        report.missing = [s.label for s in local if s in absent and not s.param.stop_gradient]
-    restores, is_local = [], set(local)
-    for each, slot in pairs.items():
-        if slot not in is_local:
-            continue
-        if not each.entries:
-            absent.add(slot)
-            continue
-        if not (slot.adapter.group or compat.has_storage(slot.param)):
+    found = {slot: each for each, slot in pairs.items() if slot in local}
+
+    kept = dict(getattr(rule, "kept", {}))
+    try:
+        format1.keep_blocks(engine, {slot: each.record for slot, each in found.items()})
+        return _prepared(run, state, strict, found, saved[0].record if saved else None, report)
+    except BaseException:
+        if getattr(rule, "kept", {}) != kept:
+            rule.kept.clear()
+            rule.kept.update(kept)
+            for slot in found:
+                slot.settings = None
+        raise
+
+
+def _prepared(
+    run: Run,
+    state: Mapping[str, Any],
+    strict: bool,
+    found: dict[Slot, Saved],
+    first: dict[str, Any] | None,
+    report: LoadReport,
+) -> Loaded:
+    """`first` is the checkpoint's first record, which is empty in stock Paddle's."""
+    (engine, local, groups, _), rule = run, run.engine.config.rule
+    steps: dict[Slot, int] = {}
+    for slot, each in found.items():
+        if each.entries and not (slot.adapter.group or compat.has_storage(slot.param)):
             raise ValueError(f"parameter {slot.label} has no storage: initialize it before loading")
-        settings = engine.settings(slot, groups)
-        try:
-            restores.append((each, slot, settings, check_state(rule, each, slot, settings)))
-        except ValueError as error:
-            if strict:
-                raise
-            report.mismatched[slot.label] = str(error)
-    constant_rate = saved[0].record.get("rate") if saved else None
-    rate = check_rate(scheduler, state.get("LR_Scheduler"), constant_rate, report.missing)
+        settings = each.entries and engine.settings(slot, groups)
+        with _reporting(report, slot.label, strict):
+            steps |= {slot: check_state(rule, each, slot, settings)} if settings else {}
+
+    absent = [slot for slot in local if slot not in found]
+    lacking = [slot.label for slot in absent if not slot.param.stop_gradient]
+    # Stock Paddle saves nothing for a parameter that has had no gradient yet.
+    report.missing, rate = lacking[:] if first else [], None
+    with _reporting(report, "LR_Scheduler", strict):
+        constant = (first or {}).get("rate")
+        rate = check_rate(run.rate, state.get("LR_Scheduler"), constant, report.missing)
     if strict and (report.unexpected or report.missing):
         faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
         faults += [f"there is no entry for {label}" for label in report.missing[:3]]
         raise ValueError(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
+    if lacking and not first:
+        report.missing[:0] = lacking
+        if strict:
+            warnings.warn(
+                f"the checkpoint has no state for {len(lacking)} of the trainable parameters, such "
+                f"as {lacking[0]}. They start afresh.",
+                stacklevel=4,
+            )
+    peak = state.get(record.PEAK_RATE)
+    if peak is not None:
+        peak = Entry.of(record.PEAK_RATE, peak).number()
+        peak = checks.number(f"checkpoint entry {record.PEAK_RATE!r}", peak)
 
-    states = {
-        slot: _copied(each, slot, settings, steps) for each, slot, settings, steps in restores
-    }
-    by_element = [
-        s for each, s, *_ in restores if not saved_blocks(each, rule, s.piece.state_shape)
-    ]
-    foreign = saved[0].record.get("rule") != rule.name if saved else "format_version" not in state
-    restore(engine, groups, states, by_element if foreign else None)
-    for each, slot, *_ in restores:
-        slot.noise_key = each.record.get("noise_key", slot.noise_key)
-    matched = set(pairs.values())
-    for slot in absent:
-        if strict or slot in matched:
-            _reset(engine, slot)
-    if isinstance(rate, dict):
-        cast(LRScheduler, scheduler).set_state_dict(rate)
-        return report, None
-    return report, rate
-
-
-def _copied(saved: Saved, slot: Slot, settings: Settings, steps: int) -> State:
-    place = compat.place_of(slot.weight)
-    roles = [role for role in saved.entries if role in settings.roles and role != "step"]
-    state = {role: saved.entries[role].copy_to(place) for role in roles}
-    return {**state, "step": compat.from_numpy([steps], "int64", place)}
+    for slot in steps if engine.is_fresh and not engine.config.capturable else ():
+        if compat.has_storage(slot.weight):
+            engine.store.drop(slot)  # zeros, which need not take room beside the new state
+    is_foreign = first.get("rule") != rule.name if first else "format_version" not in state
+    states = converted(engine, groups, {s: (found[s], steps[s]) for s in steps}, is_foreign)
+    states |= {slot: {} for slot, each in found.items() if not each.entries}
+    states |= {slot: {} for slot in absent if strict}
+    keys = {slot: found[slot].record["noise_key"] for slot in steps if found[slot].record}
+    return Loaded(report, states, keys, rate, peak)
 
 
-def restore(
-    engine: Engine,
-    groups: list[Group],
-    states: dict[Slot, State],
-    by_element: Sequence[Slot] | None,
-) -> None:
-    """Converts each state and puts it in place.
-
-    `by_element` have a number for each element where the rule may keep one for each block. It is
-    None for the rule's own state, on every rank.
-    """
-    store = engine.store
-    for buffer in engine.config.rule.declared if by_element is not None else ():
-        if buffer.for_blocks:
-            _average(engine, groups, {slot: states[slot] for slot in by_element or ()}, buffer.name)
-    for slot, given in states.items():
-        settings = engine.settings(slot, groups)
-        state = store.converted(slot, settings, given)
-        if "master" in given:
-            # Converting a master takes the weights, which may be loaded later. The next step does.
-            state["master"] = store.put_in_place(slot, settings, "master", given["master"])
-        store.set(
-            slot, _into_old_storage(store.get(slot), state) if engine.config.capturable else state
-        )
-    engine.validate = True
-
-
-def _average(engine: Engine, groups: list[Group], states: dict[Slot, State], role: str) -> None:
-    """Replaces that buffer by its mean over each block, of which other ranks may hold parts."""
-    means: dict[Slot, np.ndarray] = {}
-    for slot, state in states.items():
-        settings = engine.settings(slot, groups)
-        if role in state and (blocks := settings.blocks):
-            values = decoded(state, role, compat.place_of(slot.weight)).reshape([-1])
-            values = compat.flat_view(values, 0, values.shape[0] - settings.padding)
-            lines = Lines(0, blocks.lines) if slot.piece.mesh else settings.lines
-            sums = sum_blocks(values, blocks, lines) if values.shape[0] else 0
-            means[slot] = sums / block_sizes(blocks, settings.total_size)
-    starts = np.cumsum([0, *map(len, means.values())])
-    shares = [
-        Share(piece, np.full(blocks, -1) if row is None else starts[row] + np.arange(blocks))
-        for piece, blocks, row in engine.members(list(means))
-        if blocks and not piece.mesh
-    ]
-    totals = compat.from_numpy(
-        np.concatenate([*means.values(), [0]]), "float64", compat.default_place()
-    )
-    Reduction(shares, totals.place)(totals)
-    for slot, start, end in zip(means, starts, starts[1:]):
-        states[slot][role] = totals[start:end].astype(engine.settings(slot, groups).real).clone()
-        states[slot].pop(f"{role}_scale", None)
-
-
-def _reset(engine: Engine, slot: Slot) -> None:
-    """It had no state then, so it has none now."""
-    if not engine.config.capturable:
-        return engine.store.drop(slot)
-    for tensor in engine.store.get(slot).values():
-        dist_tensors.local(tensor).zero_()
+@contextlib.contextmanager
+def _reporting(report: LoadReport, label: str, strict: bool) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if strict:
+            raise
+        report.mismatched[label] = str(error)
 
 
 def _into_old_storage(old: State, new: State) -> State:
     """A captured graph holds the addresses of the state."""
-    fitting = [role for role in new if role in old and old[role].dtype == new[role].dtype]
-    for role in fitting:
-        compat.overwrite(dist_tensors.local(old[role]), dist_tensors.local(new[role]))
-    if "master" in old and "master" not in new:
-        dist_tensors.local(old["master"]).zero_()  # the parameter then counts alone
-        fitting.append("master")
-    return {**new, **{role: old[role] for role in fitting}}
+    kept = {r: t for r, t in old.items() if r not in new or t.dtype == new[r].dtype}
+    kept = {r: t for r, t in kept.items() if r in new or r == "master" or not new}
+    for role, tensor in kept.items():
+        if role in new:
+            compat.overwrite(dist_tensors.local(tensor), dist_tensors.local(new[role]))
+        else:
+            dist_tensors.local(
+                tensor
+            ).zero_()  # beside a master of zeros the parameter counts alone
+    return {**new, **kept}

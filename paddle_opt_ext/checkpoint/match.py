@@ -23,6 +23,7 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> dict[S
     by_generated = {name: slot for slot in slots for name in (slot.name, slot.alias)}
     by_name = {each: by_generated[each.name] for each in saved if each.name in by_generated}
     if len(by_name) == len(saved):
+        _refuse_shifted_names(saved, slots, by_name)
         return by_name
     try:
         return _by_position(saved, slots)
@@ -36,6 +37,21 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> dict[S
             f"position fails too: {error}. Passing model.named_parameters() on both sides makes "
             "checkpoints independent of order."
         ) from None
+
+
+def _refuse_shifted_names(
+    saved: Sequence[Saved], slots: Sequence[Slot], by_name: dict[Saved, Slot]
+) -> None:
+    """Stock Paddle saves nothing for a frozen layer, so shifted names may all be known ones."""
+    frozen = [slot for slot in by_name.values() if slot.param.stop_gradient]
+    trained = [slot for slot in slots if not slot.param.stop_gradient]
+    fits = [each.shape for each in saved] == [slot.piece.state_shape for slot in trained]
+    if frozen and fits and not saved[0].record:
+        raise ValueError(
+            f"the checkpoint has state for the frozen parameter {frozen[0].label} by name, and "
+            "for just the trainable ones by position, so its names may be shifted. Build the model "
+            "under paddle.utils.unique_name.guard(), or freeze layers after loading."
+        )
 
 
 def _can_identify(names: list[str | None]) -> bool:

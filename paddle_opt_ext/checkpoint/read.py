@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
+from ..backends import convert, formats
 from ..distributed import dist_tensors
 from ..paddle_api import compat
 from ..rules.base import Rule
-from . import record
+from . import format1, record
 
-_NOT_STATE = ("LR_Scheduler", "master_weights", "format_version", "StructuredToParameterName@@")
+_NOT_STATE = (
+    "LR_Scheduler",
+    "master_weights",
+    "format_version",
+    record.PEAK_RATE,
+    "StructuredToParameterName@@",
+)
 
 
 class Entry(NamedTuple):
@@ -48,7 +55,7 @@ class Entry(NamedTuple):
     def dtype(self) -> str:
         if isinstance(self.value, paddle.Tensor):
             return compat.dtype_name(self.value)
-        return "bfloat16" if self.value.dtype == np.uint16 else self.value.dtype.name
+        return "bfloat16" if self.value.dtype.name == "uint16" else self.value.dtype.name
 
     def numpy(self) -> np.ndarray:
         self.check_present()
@@ -57,9 +64,21 @@ class Entry(NamedTuple):
             value = paddle.to_tensor(value).astype("float32")
         return value if isinstance(value, np.ndarray) else value.numpy()
 
+    def number(self) -> float:
+        if (array := self.numpy()).size != 1:
+            raise self.mismatch("one number", f"shape {self.shape}")
+        return array.item()
+
+    def source(self, whole: bool = True) -> convert.Source:
+        if isinstance(self.value, np.ndarray):
+            return self.value
+        return (dist_tensors.whole if whole else dist_tensors.local)(self.value)
+
     def copy_to(self, place: compat.Place) -> paddle.Tensor:
         if isinstance(self.value, np.ndarray):
-            return paddle.to_tensor(self.value.copy(order="C"), place=place)
+            return paddle.to_tensor(
+                self.value.astype(self.value.dtype.newbyteorder("="), "C"), place=place
+            )
         if self.value.is_dist():
             return dist_tensors.copy_as(self.value, self.dtype)
         return compat.copied(self.value, place)
@@ -83,6 +102,17 @@ class Saved:
         return self.record["shape"] if self.record else self.first.shape
 
     @property
+    def has_old_code(self) -> bool:
+        return self.record.get("version") == 1
+
+    def parts(self, role: str, place: compat.Place, whole: bool = True) -> Iterator[paddle.Tensor]:
+        """A buffer's values, a part at a time."""
+        headers = self.entries.get(f"{role}_scale")
+        decode = format1.decode_moment if self.has_old_code else formats.decode_moment
+        source = self.entries[role].source(whole)
+        return convert.decoded_parts(source, headers and headers.source(), place, decode)
+
+    @property
     def label(self) -> str:
         return self.first.key if self.entries else self.name
 
@@ -90,7 +120,8 @@ class Saved:
 def read(state: Mapping[str, Any], prefix: str, rule: Rule) -> tuple[list[Saved], list[str]]:
     """The saved parameters in their order, and the keys that belong to none of them."""
     if "format_version" in state:
-        record.check_version(Entry.of("format_version", state["format_version"]).numpy().item())
+        version = Entry.of("format_version", state["format_version"])
+        record.check_version(version.number(), version.key)
     masters = state.get("master_weights") or {}
     if not isinstance(masters, Mapping):
         raise Entry("master_weights", masters).mismatch("a dict", type(masters).__name__)
@@ -152,3 +183,16 @@ def _read_stock(
             saved[name] = Saved(name, entries=entries)
         saved[name].entries[match["role"]] = Entry.of(key, value)
     return list(saved.values())
+
+
+def without_own_filling(state: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """PaddleDetection appends to a file whatever else `own`, a fresh state_dict(), has."""
+
+    def is_own(key: str) -> bool:
+        if key == "master_weights" and key in own and isinstance(state[key], Mapping):
+            return any(own[key].get(name) is value for name, value in state[key].items())
+        return state[key] is own.get(key)
+
+    flags = [is_own(key) for key in state if key != "LR_Scheduler"]
+    is_appended = flags == sorted(flags) and not all(flags) and list(state) != list(own)
+    return {key: state[key] for key in state if not is_own(key)} if is_appended else state

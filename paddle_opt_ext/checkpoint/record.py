@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from paddle import Tensor
 from ..paddle_api import compat
 from ..request import Blocks
 
-VERSION = 1
+VERSION = 2
 SUFFIX = "_record_0"
+PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a constant rate
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 
@@ -34,12 +36,59 @@ def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, A
     try:
         record = json.loads(data.tobytes())
         version = record["version"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
-    check_version(version)
-    if lacking := [field for field in required if field not in record]:
+    check_version(version, key)
+    if "entries" in record:
+        required = [*required, "entries", "blocks", "beta2", "noise_key"]
+    elif "blocks" in record:
+        required = [*required, "entries"]
+    if lacking := [field for field in (*required, "rate") if field not in record]:
         raise ValueError(f"checkpoint entry {key!r} is damaged: it lacks {', '.join(lacking)}")
+    for field in record.keys() & _FIELDS.keys():
+        if not _FIELDS[field](record[field]):
+            raise ValueError(f"checkpoint entry {key!r} is damaged: its {field} is not valid")
     return record
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) in (int, bool) and 0 <= value < 2**63
+
+
+def _are_counts(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_count, value))
+
+
+def _are_blocks(value: Any) -> bool:
+    if not (_are_counts(value) and len(value) in (5, 7)):
+        return value in (None, [])
+    _, lines, head_width, heads, singles, _, stacks = Blocks(*value)
+    return min(lines, head_width, heads, stacks) > 0 and lines % (heads * head_width + singles) == 0
+
+
+def _are_entries(value: Any) -> bool:
+    """Keys by role, or in a sharded checkpoint a list."""
+    names = value.values() if isinstance(value, dict) else value
+    has_step = isinstance(value, list) or (isinstance(value, dict) and "step" in value)
+    return has_step and len(value) > 1 and all(isinstance(name, str) for name in names)
+
+
+def _is_rate(value: Any) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"-?\d\.\d+e[+-]\d+", value) is not None
+
+
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "rule": lambda value: isinstance(value, str),
+    "name": lambda value: value is None or isinstance(value, str),
+    "position": _is_count,
+    "shape": _are_counts,
+    "location": _are_counts,
+    "rate": lambda value: value is None or _is_rate(value),
+    "blocks": _are_blocks,
+    "beta2": lambda value: value is None or (type(value) in (int, float) and 0 <= value < 1),
+    "noise_key": _is_count,
+    "entries": _are_entries,
+}
 
 
 def listed(blocks: Blocks | None) -> list[int] | None:
@@ -47,8 +96,10 @@ def listed(blocks: Blocks | None) -> list[int] | None:
     return blocks and list(blocks if blocks.pooled or blocks.stacks > 1 else blocks[:5])
 
 
-def check_version(version: object) -> None:
-    if version not in range(1, VERSION + 1):
+def check_version(version: object, key: str) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"checkpoint entry {key!r} is damaged: its version is not valid")
+    if version > VERSION:
         raise ValueError(
             f"the checkpoint has format version {version}, and this paddle_opt_ext reads up to "
             f"version {VERSION}. Upgrade paddle_opt_ext."

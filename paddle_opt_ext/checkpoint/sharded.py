@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 import paddle
@@ -18,11 +19,15 @@ from ..engine.parameters import Slot
 from ..engine.state import entry_name
 from ..engine.step import Engine
 from ..paddle_api import compat
-from ..request import GROUP, Moments, Settings, State
+from ..request import GROUP, Moments, Settings, State, Weights
 from ..rules.base import Group
-from . import load, record, save
+from . import format1, load, record, save
+from .check import check_values
+from .conform import converted
+from .read import Entry, Saved
 
 Shape = tuple[int, ...]
+Folder = Union[str, os.PathLike]
 
 
 class PendingLoad(NamedTuple):
@@ -34,38 +39,57 @@ class PendingLoad(NamedTuple):
     slot: Slot
     facts: dict[str, Any]  # which the record must still show
     record: Tensor
-    rate_then: str | None
+    then: tuple[bytes, int, float | None]  # what `now` gave at first
     stock: State  # with stock's keys, what was handed out in place of the state
     power: Tensor | None  # and what then gives the step count
-    power_then: float | None
+
+    def now(self) -> tuple[bytes, int, float | None]:
+        power = None if self.power is None else self.power.item()
+        return self.record.numpy().tobytes(), self.slot.state["step"].item(), power
 
 
 def sharded_state_dict(
-    run: save.Run, model: Mapping[str, Any], stock_keys: bool
+    run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folder | None
 ) -> tuple[dict[str, Any], list[PendingLoad]]:
     # Of a tied weight's names, Paddle uses the first in the alphabet.
     keys = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
-    rule, result, pending = run.engine.config.rule, {}, []
+    engine, rule, result, pending = run.engine, run.engine.config.rule, {}, []
+
+    def key_of(slot: Slot) -> str:
+        return keys.get(slot.param.name) or slot.structured_name or ""
+
+    if saved_at is not None:
+        records = {k: v for k, v in saved_entries(saved_at).items() if k.endswith(".record_0")}
+        stock_keys = not records
+        if records and hasattr(rule, "kept"):
+            found = _read_records(saved_at, records)
+            slots = {f"{key_of(slot)}.record_0": slot for slot in engine.registry.slots}
+            format1.keep_blocks(engine, {slots[k]: found[k] for k in found if k in slots})
+            for slot in run.slots if engine.is_fresh else ():
+                engine.store.drop(slot)  # a Trainer has made it with the other blocks
+    engine.is_fresh = False
     for slot, state in save.current_state(run):
         if not state or (slot.piece.slice and not slot.piece.slice.elements):
             continue
-        settings = run.engine.settings(slot, run.groups)
+        settings = engine.settings(slot, run.groups)
         check_supported(slot, settings)
-        if (key := keys.get(slot.param.name) or slot.structured_name or "") not in model:
+        if (key := key_of(slot)) not in model:
             raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
+        if settings.weights >= Weights.FLOAT16_MASTER and compat.has_storage(slot.weight):
+            state = engine.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
         names = sorted(entry_name(role, tensor) for role, tensor in state.items())
         facts = {
             "rule": rule.name,
             "blocks": record.listed(settings.blocks) or [],
             "entries": names,
         }
-        carried = {**save.carried_facts(rule, settings), "rate": run.constant_rate}
+        carried = {**save.carried_facts(rule, slot, settings), "rate": run.constant_rate}
         own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
-        powers = save.powers(rule, settings, state["step"], "")
-        stock = save.as_stock(slot, settings, state) if stock_keys else {}
+        powers, place = save.powers(settings, state["step"], ""), compat.place_of(slot.weight)
+        stock = save.as_stock(slot, settings, state, place) if stock_keys else {}
         power = powers.get("beta2_pow_acc_0") if stock_keys else None
-        then = None if power is None else power.item()
-        pending.append(PendingLoad(slot, facts, own_record, run.constant_rate, stock, power, then))
+        handed = PendingLoad(slot, facts, own_record, (b"", 0, None), stock, power)
+        pending.append(handed._replace(then=handed.now()))
 
         layouts = _Layouts(slot, model[key])
         for role, tensor in (stock or state).items():
@@ -83,11 +107,19 @@ def sharded_state_dict(
     return result, pending
 
 
-def saved_entries(folder: str | os.PathLike[str]) -> dict[str, list[Any]]:
+def saved_entries(folder: Folder) -> dict[str, list[Any]]:
     """By key, Paddle's description of each saved part."""
     if not (files := list(Path(folder).glob("*.metadata"))):
         raise ValueError(f"there is no sharded checkpoint in {folder}")
     return {k: v for file in files for k, v in paddle.load(str(file)).state_dict_metadata.items()}
+
+
+def _read_records(folder: Folder, saved: Mapping[str, list[Any]]) -> dict[str, dict[str, Any]]:
+    tensors = {
+        key: paddle.zeros(list(parts[0].local_shape), "uint8") for key, parts in saved.items()
+    }
+    dist.load_state_dict({key: _Layouts.shared(key, t) for key, t in tensors.items()}, str(folder))
+    return {key: record.decode(key, tensor.numpy(), ["rule"]) for key, tensor in tensors.items()}
 
 
 def check_supported(slot: Slot, settings: Settings) -> None:
@@ -156,28 +188,38 @@ def _weight(
     return dist.ShardedWeight(name, part, local, whole, offsets)
 
 
-def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]) -> float | None:
-    """Refuses state that was loaded from the wrong checkpoint, and completes a stock one.
-
-    Returns the loaded constant rate, if there is a new one.
-    """
-    rate, states = None, {}
-    for slot, facts, saved_record, rate_then, stock, power, power_then in pending:
-        found = record.decode(saved_record.name, saved_record.numpy(), facts)
-        for name, expected in facts.items():
-            if found.get(name) != expected:
-                raise ValueError(
-                    f"the state loaded for {slot.label} does not fit: expected {name} {expected}, "
-                    f"found {found.get(name)}. Resume with the optimizer and formats that saved it."
-                )
-        slot.noise_key = found["noise_key"]
-        if found["rate"] and found["rate"] != rate_then:
+def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]) -> load.Loaded:
+    """Refuses state that is damaged or from the wrong checkpoint, and completes other formats."""
+    rate, states, noise_keys, from_stock = None, {}, {}, {}
+    for each in pending:
+        slot, (text, steps, power) = each.slot, each.now()
+        was_loaded = (text, steps, power) != each.then
+        found = record.decode(each.record.name, each.record.numpy(), each.facts)
+        for name in (name for name in each.facts if found[name] != each.facts[name]):
+            raise ValueError(
+                f"the state loaded for {slot.label} does not fit: expected {name} "
+                f"{each.facts[name]}, found {found[name]}. Resume with the optimizer and formats "
+                "that saved it, and give sharded_state_dict the folder as saved_at."
+            )
+        state = each.stock or engine.store.get(slot)
+        entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in state.items()}
+        saved = Saved(slot.name, {} if each.stock else found, entries)
+        if was_loaded:
+            check_values(saved, engine.settings(slot, groups))
+            noise_keys[slot] = found["noise_key"]
+        if found["rate"] and found["rate"] != json.loads(each.then[0])["rate"]:
             rate = float(found["rate"])
-        if stock:
-            states[slot] = {**stock, "step": slot.state["step"]}
-        if power is not None and power.item() != power_then and found["beta2"]:
-            steps = record.steps_from_power(power.numpy(), found["beta2"])
-            steps = record.LONG_AGO if steps is None else steps
-            states[slot]["step"] = compat.from_numpy([steps], "int64", slot.state["step"].place)
-    load.restore(engine, groups, states, list(states) or None)
-    return rate
+        if power != each.then[2] and each.power is not None:
+            counted = record.steps_from_power(each.power.numpy(), found["beta2"])
+            steps = record.LONG_AGO if counted is None else counted
+        if saved.has_old_code:
+            states[slot] = format1.recoded(state)
+        elif any(tensor is not engine.store.get(slot).get(r) for r, tensor in each.stock.items()):
+            from_stock[slot] = saved, steps
+        elif each.stock:
+            states[slot] = {
+                **state,
+                "step": compat.from_numpy([steps], "int64", slot.state["step"].place),
+            }
+    states |= converted(engine, groups, from_stock, any(each.stock for each in pending))
+    return load.Loaded(load.LoadReport(), states, noise_keys, rate)

@@ -11,6 +11,8 @@ from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 
+from ..checks import by_value
+from ..distributed import dist_tensors
 from ..distributed.adapter import Adapter
 from ..distributed.topology import hybrid_group, leads
 from ..paddle_api import compat
@@ -36,24 +38,34 @@ def fused_clip(clip: GradientClipBase | None) -> Clip | None:
         return Clip()
     if type(clip) is paddle.nn.ClipGradByGlobalNorm:
         spans_ranks = getattr(clip, "should_comm_on_shard_dim", False)
-        return None if spans_ranks else Clip(ClipKind.GLOBAL_NORM, 1, 0.0, clip.clip_norm)
+        return None if spans_ranks else Clip(ClipKind.GLOBAL_NORM, 1, 0.0, _limit(clip))
     if type(clip) is paddle.nn.ClipGradByNorm:
-        return Clip(ClipKind.NORM, 0, 0.0, clip.clip_norm)
+        return Clip(ClipKind.NORM, 0, 0.0, _limit(clip))
     if type(clip) is paddle.nn.ClipGradByValue:
-        return Clip(ClipKind.VALUE, 0, clip.min, clip.max)
+        return Clip(ClipKind.VALUE, 0, by_value(clip.min), by_value(clip.max))
     return None
 
 
+def _limit(clip: GradientClipBase) -> float:
+    if not (limit := by_value(clip.clip_norm)) >= 0:
+        raise ValueError(f"the clip_norm of grad_clip must be at least 0, not {limit}")
+    return limit
+
+
+def _sharing(group: Group) -> int:
+    """Groups that share a clip share its norm, unless each has a `clip_key` of its own."""
+    return group.get("clip_key", id(group["grad_clip"]))
+
+
 def fused_clips(groups: Sequence[Group], adapter: Adapter) -> list[Clip | None]:
-    """Groups that share a global clip share its norm."""
     numbers: dict[int, int] = {}
     fused = []
-    for clip in (group["grad_clip"] for group in groups):
-        found = fused_clip(clip)
+    for group in groups:
+        found = fused_clip(clip := group["grad_clip"])
         if found is None and adapter.fuses_clip(clip):
-            found = Clip(ClipKind.GLOBAL_NORM, 0, 0.0, clip.clip_norm)
+            found = Clip(ClipKind.GLOBAL_NORM, 0, 0.0, _limit(clip))
         if found and found.kind is ClipKind.GLOBAL_NORM:
-            found = found._replace(group=numbers.setdefault(id(clip), len(numbers) + 1))
+            found = found._replace(group=numbers.setdefault(_sharing(group), len(numbers) + 1))
         fused.append(found)
     return fused
 
@@ -133,13 +145,13 @@ def call_unfused(
     if not all(map(fused_regularizer, regularizers)):  # the clips go first
         clips = [Clip() if group["grad_clip"] is None else None for group in groups]
     # A clip is called even with no parameters, since other ranks may be waiting for it.
-    to_call = {id(g["grad_clip"]): g["grad_clip"] for g, clip in zip(groups, clips) if not clip}
+    to_call = {_sharing(g): g["grad_clip"] for g, clip in zip(groups, clips) if not clip}
     shares: dict[int, ParamsGrads] = defaultdict(list)
     for slot, (param, grad) in zip(slots, params_grads):
         if loss_scale is not None:
             grad = _computable(dense(param, grad), always=True)
             grad = grad / loss_scale.reshape([]).astype(grad.dtype)
-        shares[id(groups[slot.group]["grad_clip"])].append((param, grad))
+        shares[_sharing(groups[slot.group])].append((param, grad))
     for key, clip in to_call.items():
         shares[key] = _call_clip(clip, shares[key], keep_overflow)
 
@@ -154,6 +166,15 @@ def call_unfused(
             grad = grad - term if groups[slot.group]["maximize"] else grad + term
         pairs.append((param, grad))
     return pairs, [clip or Clip() for clip in clips]
+
+
+def overflows(pairs: ParamsGrads) -> bool:
+    """As the kernels decide it."""
+    grads = (dist_tensors.whole(dense(param, grad)) for param, grad in pairs)
+    total = sum(
+        _computable(g, always=True).square().sum().item() for g in grads if 0 not in g.shape
+    )
+    return not total <= float(np.finfo("float32").max)
 
 
 def _call_clip(clip: GradientClipBase, pairs: ParamsGrads, keep_overflow: bool) -> ParamsGrads:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol, get_args
 
+import numpy as np
 from paddle import Tensor
 from paddle.optimizer import lr
 
@@ -60,7 +61,7 @@ class Config:
 
 
 def options_of(rule: Rule) -> dict[str, checks.Check]:
-    return {**rule.options, **SHARED_OPTIONS}
+    return {**SHARED_OPTIONS, **rule.options}
 
 
 def check_group(group: Mapping[str, Any], rule: Rule) -> None:
@@ -85,8 +86,6 @@ def checked(values: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
 
 def check_combinations(groups: Iterable[Mapping[str, Any]]) -> None:
     groups = list(groups)
-    if any(g["master_format"] != "float32" and not g["multi_precision"] for g in groups):
-        raise ValueError("a master_format other than 'float32' needs multi_precision=True")
     corrects = any(group.get("corrected_weight_decay") for group in groups)
     if not corrects and any(group.get("max_learning_rate") for group in groups):
         raise ValueError("max_learning_rate has no effect without corrected_weight_decay=True")
@@ -131,10 +130,12 @@ class GroupResolver:
                 raise ValueError(
                     "corrected_weight_decay needs max_learning_rate when the rate is 0"
                 )
-        # A tensor can change in place.
-        values |= checked({k: v for k, v in values.items() if hasattr(v, "shape")}, self._rule)
+        mutable = (Tensor, np.ndarray, list, tuple)  # a change in place must show
+        values |= checked({k: v for k, v in values.items() if isinstance(v, mutable)}, self._rule)
         if index not in self._known or self._known[index][0] != values:
             check_group(group, self._rule)
+            if values["master_format"] != "float32" and not values["multi_precision"]:
+                raise ValueError("a master_format other than 'float32' needs multi_precision=True")
             calls = any(
                 check is checks.function and values[k] for k, check in self._rule.options.items()
             )

@@ -18,6 +18,7 @@ class StepReport:
     Attributes:
         grad_norm: The L2 norm of all gradients before clipping. None unless the step took it,
             which it does for a fused clip by norm, for `skip_nonfinite` and for our GradScaler.
+            None also if the step had to call a clip or a regularizer of your own.
         skipped: Whether the step changed nothing because of an overflow.
         trust_ratios: Lamb's ratio for each updated parameter, by name. None for the other rules.
     """
@@ -36,8 +37,9 @@ class PendingReport(NamedTuple):
     slots: Sequence[Slot]
 
     @classmethod
-    def of(cls, batch: Batch, sums: Tensor, slots: Sequence[Slot]) -> PendingReport:
-        return cls(sums, batch.measure, batch.index_of(TensorSum.TRUST_RATIO), slots)
+    def of(cls, batch: Batch, sums: Tensor, slots: Sequence[Slot], raw: bool) -> PendingReport:
+        """`raw`: no clip or regularizer was called on the gradients before they were measured."""
+        return cls(sums, batch.measure and raw, batch.index_of(TensorSum.TRUST_RATIO), slots)
 
     def read(self, with_trust_ratios: bool) -> StepReport:
         sums = self.sums.numpy()

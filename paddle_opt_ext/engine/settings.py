@@ -43,10 +43,11 @@ def settings_of(slot: Slot, group: Group, clip: Clip, config: Config) -> Setting
         slot.piece,
         _noise_key(slot, config),
         clip if getattr(param, "need_clip", True) else Clip(),
-        (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0),
+        checks.by_value((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)),
         fused_regularizer(regularizer) or (0.0, 0.0),
     )
     if slot.settings is None or inputs != slot.inputs:
+        slot.inputs = None
         try:
             if slot.flat:
                 _refuse_fused(config.rule, inputs, slot.adapter.lost_options)
@@ -78,6 +79,11 @@ def make_settings(rule: Rule, blocks: Blocks | None, inputs: Inputs) -> Settings
         raise ValueError(f"moment_format={group['moment_format']!r} is not for float64 parameters")
     if blocks and blocks.lines > 1 and not piece.axis_known:
         raise ValueError("it is_distributed, and needs the attribute split_axis for its blocks")
+    if (matrices := rule.matrices(group)) and (piece.groups or piece.slice):
+        raise ValueError(
+            "Muon needs the whole matrix on one rank. Use data parallelism, sharding stage 1 with "
+            "split_param=False, or stage 2; or leave it to AdamW with muon_exclude_patterns."
+        )
     return Settings(
         rule.number,
         rule.buffers(group),
@@ -100,11 +106,12 @@ def make_settings(rule: Rule, blocks: Blocks | None, inputs: Inputs) -> Settings
         adapt=terms.adapt,
         clip=clip,
         blocks=blocks,
-        lines=_lines_of(blocks, piece) if blocks else Lines(),
+        lines=lines_of(blocks, piece) if blocks else Lines(),
+        matrices=matrices,
     )
 
 
-def _lines_of(blocks: Blocks, piece: Piece) -> Lines:
+def lines_of(blocks: Blocks, piece: Piece) -> Lines:
     lines = lines_in(blocks, piece.shape, piece.offsets, piece.local_shape)
     size = math.prod(piece.local_shape)
     return lines.sliced(blocks, size, piece.slice.elements) if piece.slice else lines
@@ -114,6 +121,7 @@ def _refuse_fused(rule: Rule, inputs: Inputs, lost_options: Sequence[str]) -> No
     needs = {
         "Adam-mini's blocks": any(buffer.for_blocks for buffer in rule.declared),
         "Lamb's trust ratio": rule.has_trust_ratio,
+        "Muon": rule.name == "Muon",
         "caution": inputs.group["caution"],
         "ClipGradByNorm": inputs.clip.kind is ClipKind.NORM,
         **{option: inputs.group.get(option) for option in lost_options},
@@ -129,7 +137,9 @@ def _weight_layout(dtype: str, master_format: str, multi_precision: bool) -> Wei
     if dtype in ("float32", "float64"):
         return Weights[dtype.upper()]
     if dtype not in ("float16", "bfloat16"):
-        raise TypeError(f"{dtype} weights need AdamWCustom's quantization_config to be trained")
+        if dtype in ("int8", "uint8") or dtype.startswith("float8"):
+            raise TypeError(f"{dtype} weights need AdamWCustom's quantization_config to be trained")
+        raise TypeError(f"{dtype} weights cannot be trained: only real floating-point ones can")
     if master_format == "float32":
         return Weights[dtype.upper() + ("_MASTER" if multi_precision else "")]
     if dtype == "float16":

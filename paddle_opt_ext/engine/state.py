@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from ..backends import formats
+from ..backends import convert
 from ..distributed import dist_tensors
 from ..paddle_api import compat
 from ..request import FLOAT_DTYPES, STATE_COLUMNS, Column, Settings, Spec, State
@@ -58,6 +58,9 @@ class StateStore:
         self.revision += 1
 
     def set(self, slot: Slot, state: State) -> None:
+        finish(lambda: self._set(slot, state))
+
+    def _set(self, slot: Slot, state: State) -> None:
         self.drop(slot)
         full_master = "master" in state and compat.dtype_name(state["master"]) == "float32"
         slot.owner = f"{slot.alias}_fp32_master_0" if full_master else slot.alias
@@ -134,8 +137,8 @@ class StateStore:
             elif found is None or 0 in shape:
                 new.update((r, compat.zeros(specs[r][1], specs[r][0], place)) for r in roles)
             elif role != "step" and (found in FLOAT_DTYPES or scale_role in old):
-                moment, scale = formats.encode_moment(decoded(old, role, place), dtype, None)
-                new.update(zip(roles, (moment.reshape(shape), scale)))
+                parts = decoded_parts(old, role, place)
+                new.update(zip(roles, convert.encoded(parts, shape, dtype, place)))
             else:
                 raise TypeError(f"the {role} of parameter {slot.label} is {found}, not {dtype}")
         return {role: self.put_in_place(slot, settings, role, new[role]) for role in new}
@@ -151,11 +154,10 @@ class StateStore:
             return compat.zeros(shape, dtype, place)
         if quantized := self.config.quantized.get(slot.name):
             return quantized.dequantized()
-        old = None if old is None else compat.moved(dist_tensors.whole(old), place)
+        old = None if old is None else dist_tensors.whole(old)
         if not compat.has_storage(weight := slot.weight):
             raise ValueError(f"parameter {slot.label} has no storage to make its master from")
-        weight = compat.contiguous(dist_tensors.whole(weight.detach()))
-        return formats.convert_master(weight, old, dtype)
+        return convert.master(dist_tensors.whole(weight.detach()), old, dtype, place)
 
     def put_in_place(self, slot: Slot, settings: Settings, role: str, tensor: Tensor) -> Tensor:
         """The tensor on the parameter's device and mesh."""
@@ -187,15 +189,20 @@ def entry_name(role: str, tensor: Tensor) -> str:
     return f"{role}_int8_0" if dtype in ("int8", "uint8") else f"{role}_0"
 
 
-def decoded(state: State, role: str, place: compat.Place) -> Tensor:
-    """A buffer as a whole dense tensor of float32 or float64."""
-    moment = compat.moved(dist_tensors.whole(state[role]), place)
-    real = "float64" if compat.dtype_name(moment) == "float64" else "float32"
-    if 0 in moment.shape:
-        return compat.zeros(list(moment.shape), real, place)
-    is_coded = compat.dtype_name(moment) in ("int8", "uint8")
-    scale = compat.moved(state[f"{role}_scale"], place) if is_coded else None
-    return formats.decode_moment(moment, scale, real)
+def decoded_parts(state: State, role: str, place: compat.Place) -> Iterator[Tensor]:
+    """A whole buffer, flat and a part at a time, in float32 or float64."""
+    is_coded = compat.dtype_name(state[role]) in ("int8", "uint8")
+    headers = state[f"{role}_scale"] if is_coded else None
+    return convert.decoded_parts(dist_tensors.whole(state[role]), headers, place)
+
+
+def finish(change: Callable[[], None]) -> None:
+    """For a change that may be repeated, and that Ctrl-C must not leave half made."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
 
 
 def _checked(slot: Slot, role: str, tensor: Tensor, shape: list[int]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import threading
 from dataclasses import dataclass, field, replace
 from itertools import compress, repeat
 from typing import Any
@@ -12,28 +12,26 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..backends import formats
+from ..checks import by_value
 from ..distributed import dist_tensors
 from ..distributed.adapter import Adapter
-from ..distributed.exchange import Exchange, Member, add_up
+from ..distributed.exchange import Exchange, add_up
 from ..paddle_api import compat
 from ..request import (
     Batch,
     Clip,
     ClipKind,
     Refused,
-    Settings,
     SettingsColumn,
-    State,
     Table,
     TensorSum,
 )
 from ..rules.base import Group
 from . import gradients
+from .inventory import Inventory
 from .options import Config
 from .parameters import Registry, Slot
 from .report import PendingReport, StepReport
-from .settings import settings_of, warn_of_idle_decay_function
 from .staging import Stager
 from .state import ColumnSource, StateStore
 
@@ -53,15 +51,16 @@ class _LastStep:
     exchange: Exchange | None = None
 
 
-class Engine:
+class Engine(Inventory):
     """Most steps hand the tensors to the kernels as they are. The kernels check them, and if they
     refuse, which changes nothing, the step is taken again with validation: state is created or
     converted, unusual tensors are staged, and what is still wrong is reported.
     """
 
     def __init__(self, config: Config, registry: Registry, store: StateStore) -> None:
-        self.config, self.registry, self.store = config, registry, store
-        self.validate = True  # whether the next step must
+        super().__init__(config, registry, store)
+        self.lock = threading.RLock()  # for whoever reads or writes the state
+        self.is_fresh = True  # whether all state is still as it was created
         self.steps = 0  # skipped ones too
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self.backend: backends.Backend | None = None
@@ -69,77 +68,10 @@ class Engine:
         self._place: compat.Place = None
         self._device_rate: Tensor | None = None
         self._pending: PendingReport | None = None
-        self._decay_checked = False
-        self.adapt(Adapter, None)
 
     def adapt(self, kind: type[Adapter], wrapper: object) -> None:
-        """Forgets what it knew of the pieces."""
-        self.adapter = kind(wrapper, [slot.param for slot in self.registry.slots])
-        self.validate, self._last = True, _LastStep()
-        for slot in self.registry.slots:
-            slot.dtype = ""
-
-    def find(self, tensor: Tensor) -> Slot:
-        """The slot of a parameter, or of what a wrapper hands over in its place."""
-        slot = self.registry.find(tensor, self.adapter)
-        if not slot.dtype:
-            self.inspect(slot)
-        return slot
-
-    # What the checkpoints share.
-
-    def inspect(self, slot: Slot) -> None:
-        """Takes note of the parameter's present dtype and layout."""
-        quantized = slot.name in self.config.quantized
-        slot.adapter, slot.piece = self.adapter, self.adapter.piece_of(slot.param)
-        slot.dtype = "float32" if quantized else compat.dtype_name(slot.weight)
-
-    def settings(self, slot: Slot, groups: Sequence[Group], clips: Sequence[Clip] = ()) -> Settings:
-        # Not in the constructor, where the function may not work yet.
-        if not (self._decay_checked or slot.flat):
-            self._decay_checked = True
-            warn_of_idle_decay_function(self.config.rule, self.registry.slots, groups)
-        if not slot.dtype:
-            self.inspect(slot)
-        clip = clips[slot.group] if clips else Clip()
-        return settings_of(slot, groups[slot.group], clip, self.config)
-
-    def ensure_state(
-        self, slot: Slot, groups: Sequence[Group], clips: Sequence[Clip] = ()
-    ) -> State:
-        self.inspect(slot)
-        return self.store.ensure(slot, self.settings(slot, groups, clips))
-
-    def local_slots(self, listed: Sequence[Tensor]) -> list[Slot]:
-        """Those whose state belongs on this rank. `listed` is the optimizer's `_parameter_list`."""
-        registry, adapter = self.registry, self.adapter
-        if not adapter.is_ready:
-            raise RuntimeError(
-                "with sharding_comm_overlap the slices are not known yet: first call "
-                "model.register_sharding_comm_overlap_hook(optimizer)"
-            )
-        slots = registry.slots
-        if adapter.wrapper is None or adapter.fuses_tensors:
-            found = set(map(self.find, listed))
-            slots = [slot for slot in slots if slot in found or slot.state]
-            slots = [*registry.stand_ins.values(), *([] if adapter.fuses_tensors else slots)]
-        for slot in slots:
-            self.inspect(slot)
-        return [slot for slot in slots if slot.piece.held]
-
-    def keep_in_master(self, slot: Slot, groups: Sequence[Group]) -> Tensor:
-        """For a weight whose storage is about to be released."""
-        state = self.ensure_state(slot, groups) if self.validate else self.store.get(slot)
-        if (master := state.get("master")) is None or compat.dtype_name(master) != "float32":
-            raise ValueError(
-                f"the storage of parameter {slot.label} is released before each step, so it needs "
-                "half precision, multi_precision=True and master_format='float32'"
-            )
-        if self.validate and compat.has_storage(weight := slot.weight):  # it may have been set anew
-            compat.overwrite(master, formats.convert_master(weight, master, "float32"))
-        return master
-
-    # The step.
+        self._last = _LastStep()
+        super().adapt(kind, wrapper)
 
     @paddle.no_grad()
     def step(
@@ -149,19 +81,16 @@ class Engine:
         groups: list[Group],
         rate: float,
         found_inf: Tensor | bool | None,
+        alone: bool = False,
     ) -> None:
-        if not self.steps:  # fleet may have been set up, or experts marked, since it last looked
-            self.adapt(type(self.adapter), self.adapter.wrapper)
+        """`alone`: these are some of the pairs from `prepare`, and no other rank takes part."""
         loss_scale, self.loss_scale = self.loss_scale, None
-        check = self.config.skip_nonfinite or loss_scale is not None
-        last, params, grads = self._with_gradients(*self.adapter.to_update(params, grads))
-        if released := self.adapter.released():
-            for slot, param in zip(last.slots, params):
-                if slot.name in released:
-                    compat.overwrite(param, self.store.get(slot)["master"].astype(param.dtype))
+        check = not alone and (self.config.skip_nonfinite or loss_scale is not None)
+        last, params, grads = (self._with_gradients if alone else self._begin)(params, grads)
         fused = gradients.fused_clips(groups, self.adapter)
         clips, regularizers = list(filter(None, fused)), self._regularizers(last, groups)
-        if None in fused or not all(map(gradients.fused_regularizer, set(regularizers))):
+        raw = None not in fused and all(map(gradients.fused_regularizer, set(regularizers)))
+        if not raw:
             pairs, clips = gradients.call_unfused(
                 last.slots, [*zip(params, grads)], groups, fused, regularizers, loss_scale, check
             )
@@ -173,10 +102,11 @@ class Engine:
             scale = None if loss_scale is None else compat.moved(loss_scale, self._place)
             device_rate, overflow = self._rate_on_device(rate), self._on_device(found_inf)
             batch = Batch(table, rate, clips, check, device_rate, overflow, scale)
-            if paddle.distributed.get_world_size() > 1:
+            if paddle.distributed.get_world_size() > 1 and not alone:
                 self._connect(batch, last, groups, found_inf is not None and not check)
+            self.is_fresh = False
             sums = self.backend.run(batch, self._place)
-            self._pending = PendingReport.of(batch, sums, last.slots)
+            self._pending = PendingReport.of(batch, sums, last.slots, raw)
             self.steps += 1
             gradients.show_norms(groups, batch, sums)
 
@@ -202,6 +132,58 @@ class Engine:
             raise ValueError(where + refusal.reason) from None
         stager.finish(was_skipped=lambda: bool(self.skipped()))
         self.validate = stager.needed or not self.backend.checks_cheaply
+
+    def _begin(
+        self, params: list[Tensor], grads: list[Tensor | None]
+    ) -> tuple[_LastStep, list[Tensor], list[Tensor]]:
+        if not self.steps:  # fleet may have been set up, or experts marked, since it last looked
+            self.adapt(type(self.adapter), self.adapter.wrapper)
+        last, params, grads = self._with_gradients(*self.adapter.to_update(params, grads))
+        if released := self.adapter.released():
+            for slot, param in zip(last.slots, params):
+                if slot.name in released:
+                    compat.overwrite(param, self.store.get(slot)["master"].astype(param.dtype))
+        return last, params, grads
+
+    @paddle.no_grad()
+    def prepare(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor | None],
+        groups: list[Group],
+        found_inf: Tensor | bool | None,
+    ) -> gradients.ParamsGrads | None:
+        """For a step taken one parameter at a time: the clipped gradients, or None to skip it."""
+        loss_scale, self.loss_scale = self.loss_scale, None
+        check = self.config.skip_nonfinite or loss_scale is not None
+        last, params, grads = self._begin(params, grads)
+        has_sums = self.config.rule.has_trust_ratio or any(group["caution"] for group in groups)
+        if any(member.blocks or has_sums for member in self.members(last.slots)):
+            raise ValueError(
+                "a subclass that overrides Paddle's hooks steps one parameter at a time, which "
+                "cannot add up blocks, trust ratios or caution across ranks"
+            )
+        clips = [Clip() if group["grad_clip"] is None else None for group in groups]
+        pairs, _ = gradients.call_unfused(
+            last.slots,
+            [*zip(params, grads)],
+            groups,
+            clips,
+            [None] * len(params),
+            loss_scale,
+            check,
+        )
+        if isinstance(found_inf, paddle.Tensor):
+            found_inf = bool(dist_tensors.whole(found_inf).astype("bool").any())
+        skip = bool(found_inf) or (check and gradients.overflows(pairs))
+        if check or found_inf is not None:
+            votes = compat.from_numpy([skip], "float32", compat.default_place())
+            skip = add_up(votes, self.adapter.norm_groups()).item() > 0
+        return None if skip else pairs
+
+    def report_only(self, skipped: bool) -> None:
+        sums = compat.from_numpy([skipped], "float64", compat.default_place())
+        self._pending = PendingReport(sums, False, 1, [])
 
     def skipped(self) -> Tensor:
         """Whether the last step was, as a flag on the device."""
@@ -254,9 +236,10 @@ class Engine:
         regularizers: list[Any],
     ) -> Table:
         own = filter(None, map(dict.get, last.attributes, repeat("optimize_attr")))
+        rates = list(map(dict.get, own, repeat("learning_rate")))
         inputs = [
             (self.store.revision, groups, clips),
-            list(map(dict.get, own, repeat("learning_rate"))),
+            rates if set(map(type, rates)) == {float} else list(map(by_value, rates)),
             list(map(dict.get, last.attributes, repeat("need_clip"))),
             (regularizers, {r: gradients.fused_regularizer(r) for r in set(regularizers)}),
         ]
@@ -326,14 +309,3 @@ class Engine:
             members = self.members(last.slots)
             last.exchange = Exchange(batch, counted, members, needed, norm_groups, self._place)
         batch.exchange = last.exchange
-
-    def members(self, local: Sequence[Slot]) -> list[Member]:
-        """The parameters that are spread over ranks, each with its row among the `local` ones."""
-        rows, members = {slot: row for row, slot in enumerate(local)}, []
-        for slot in [] if self.adapter.fuses_tensors else self.registry.slots:
-            if slot not in rows:
-                self.inspect(slot)
-            if slot.piece.groups:
-                _, blocks = self.config.rule.for_parameter(slot, slot.piece.shape)
-                members.append(Member(slot.piece, blocks.number if blocks else 0, rows.get(slot)))
-        return members

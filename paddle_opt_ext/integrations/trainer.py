@@ -14,6 +14,7 @@ from ..adamw_mini import AdamWMini
 from ..checkpoint import sharded
 from ..distributed.topology import single_rank_topology
 from ..lamb import Lamb
+from ..muon import Muon
 from ..optimizer import FusedOptimizer, run_of
 from ..paddle_api.optimizers import innermost
 
@@ -29,9 +30,9 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
     """
     if not (
         isinstance(optimizer_class, type)
-        and issubclass(optimizer_class, (AdamWCustom, AdamWMini, Lamb))
+        and issubclass(optimizer_class, (AdamWCustom, AdamWMini, Lamb, Muon))
     ):
-        raise TypeError("optimizer_class must be AdamWCustom, AdamWMini or Lamb")
+        raise TypeError("optimizer_class must be AdamWCustom, AdamWMini, Lamb or Muon")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
     check_arguments(trainer.args, keywords)
@@ -134,11 +135,12 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         parameters = with_names(parameters)
 
     clips, offload = args.max_grad_norm > 0, getattr(args, "tensorwise_offload_optimizer", False)
+    prefix = "adam_" if issubclass(optimizer_class, Muon) else ""
     arguments = {
         "parameters": parameters,
-        "beta1": args.adam_beta1,
-        "beta2": args.adam_beta2,
-        "epsilon": args.adam_epsilon,
+        f"{prefix}beta1": args.adam_beta1,
+        f"{prefix}beta2": args.adam_beta2,
+        f"{prefix}epsilon": args.adam_epsilon,
         "lamb_weight_decay"
         if issubclass(optimizer_class, Lamb)
         else "weight_decay": args.weight_decay,
@@ -147,6 +149,8 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         if getattr(args, "use_lowprecision_moment", False)
         else "float32",
     }
+    if issubclass(optimizer_class, Muon):  # the one scaling that suits a rate meant for AdamW
+        arguments["muon_version"] = 3
     if exempt and issubclass(optimizer_class, Lamb):
         arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
     elif exempt:

@@ -73,8 +73,12 @@ def place_of(tensor: Tensor) -> Place:
 
 
 def default_place() -> Place:
+    return _general(paddle.framework._current_expected_place())
+
+
+def _general(special: Place) -> Place:
     place = core.Place()
-    place.set_place(paddle.framework._current_expected_place())
+    place.set_place(special)
     return place
 
 
@@ -106,22 +110,24 @@ def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
 
 
 def own_gpu() -> Place:
-    place = core.Place()
-    place.set_place(paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id))
-    return place
+    return _general(paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id))
 
 
 def pinned_place() -> Place:
-    place = core.Place()
-    place.set_place(paddle.CUDAPinnedPlace())
-    return place
+    return _general(paddle.CUDAPinnedPlace())
+
+
+def host_place() -> Place:
+    return _general(paddle.CPUPlace())
 
 
 def zeros(shape: list[int], dtype: str, place: Place) -> Tensor:
+    if place.is_cpu_place() and not default_place().is_cpu_place():  # not by way of the device
+        return from_numpy(np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype), None, place)
     return moved(paddle.zeros(shape, dtype), place)
 
 
-def from_numpy(array: ArrayLike, dtype: str, place: Place) -> Tensor:
+def from_numpy(array: ArrayLike, dtype: str | None, place: Place) -> Tensor:
     return paddle.to_tensor(np.asarray(array, dtype), place=place)
 
 
@@ -137,6 +143,21 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 def long_sum(tensor: Tensor, axis: int | None = None) -> Tensor:
     """Paddle's CPU sum adds one element after another, which loses digits in float32."""
     return (tensor.astype("float64") if tensor.place.is_cpu_place() else tensor).sum(axis=axis)
+
+
+def add_product(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    """beta c + alpha a b, for stacks of matrices. Paddle's own takes its factors in float32."""
+    if hasattr(paddle, "baddbmm") and dtype_name(c) != "float64":  # from 3.1
+        return paddle.baddbmm(c, a, b, beta=beta, alpha=alpha)
+    times = scaled if dtype_name(c) == "float64" else paddle.scale
+    return times(c, beta) + times(paddle.matmul(a, b), alpha)
+
+
+def has_bfloat16_matmul(place: Place) -> bool:
+    return (
+        place.is_gpu_place()
+        and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
+    )
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

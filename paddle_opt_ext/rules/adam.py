@@ -84,5 +84,5 @@ class AdamW(Adam):
         decays, ratio = group["apply_decay_param_fun"], group["lr_ratio"]
         return Terms(
             group["weight_decay"] if decays is None or decays(named.name) else 0.0,
-            1.0 if ratio is None else ratio(named.param),
+            1.0 if ratio is None else checks.by_value(ratio(named.param)),
         )

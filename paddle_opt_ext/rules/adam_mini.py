@@ -34,11 +34,19 @@ class AdamMini(AdamW):
     kinds: dict[str, str] = field(default_factory=dict)  # as first chosen, and binding
     guesses: dict[str, str] = field(default_factory=dict)  # likewise, but dropped if they misfit
     value_blocks: str = "column"
+    kept: dict[str, tuple | None] = field(default_factory=dict)
 
     def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
         kind, info = self.fitted_kind(named, shape), self._layer_of(named)
         blocks = blocks_of(kind, shape, info, pool_values=self.value_blocks == "matrix")
+        if named.name in self.kept:
+            fields = self.kept[named.name]
+            blocks = Blocks(*fields) if fields else None
         return self if blocks else AdamW(), blocks
+
+    def is_guess(self, named: Named) -> bool:
+        self.kind_of(named)
+        return named.name in self.guesses
 
     def kind_of(self, named: Named) -> str:
         """The user's choice, or else a guess that is still to be checked against the shape."""

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.regularizer import WeightDecayRegularizer
 
 from .. import checks
-from ..request import Blocks, Buffer, State
+from ..request import Blocks, Buffer, Matrices, State
 
 Group = Mapping[str, Any]  # a group's checked options, with the optimizer's as defaults
 Constants = tuple[float, ...]
@@ -50,9 +50,19 @@ class Rule:
     # Stock Paddle keeps βᵗ⁺¹ in place of t. For each such entry, which of the constants β is.
     powers: ClassVar[Mapping[str, int]] = {}
 
+    # By generated name, the fields of the Blocks that were taken from an old checkpoint.
+    kept: dict[str, tuple | None]
+
     def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
         """The rule that steps this parameter, and its blocks. `shape` spans all shards."""
         return self, None
+
+    def is_guess(self, named: Named) -> bool:
+        """Whether its blocks are the rule's choice, which gives way to an old checkpoint's."""
+        return False
+
+    def matrices(self, group: Group) -> Matrices | None:
+        return None
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
         return self.declared

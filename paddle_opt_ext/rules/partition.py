@@ -70,6 +70,17 @@ def blocks_of(
     )
 
 
+def fused_widths(role: Role, outputs: int, info: LayerInfo) -> tuple[int, ...]:
+    """How many outputs each of the weights in a fused one has in a turn; nothing if unknown."""
+    if role == "gate_up":
+        return () if outputs % 2 else (outputs // 2,) * 2
+    is_fused = role in ("qkv_interleaved", "qkv_concatenated", "latent_kv")
+    if not (blocks := is_fused and _heads_of(role, [outputs, outputs], info)):
+        return ()
+    in_heads, values = blocks.heads * blocks.head_width, blocks.singles
+    return (in_heads, values) if role == "latent_kv" else (in_heads - values, values, values)
+
+
 def _head_count(kind: str, info: LayerInfo) -> int:
     queries = info.n_heads or 0
     keys = info.n_kv_heads or queries

@@ -1,6 +1,8 @@
 """Runs the case table on the extension alone, with NumPy or torch buffers and no Paddle."""
 
+import copy
 import ctypes
+import dataclasses
 import importlib.util
 import math
 import sys
@@ -75,18 +77,20 @@ class Simulator(Host):
         return self.controls.simulator_replay
 
 
-def blocks_of(tensor):
+def blocks_of(tensor, pooled=False):
     shape, kind = tensor.shape, tensor.partition
     if kind == "element" or 0 in shape:
         return None
+    if kind == "expert_column":
+        return request.Blocks(True, shape[2], stacks=shape[0])
     if kind in ("tensor", "row"):
         return request.Blocks(False, shape[0] if kind == "row" else 1)
     columns, queries, keys = math.prod(shape[1:]), reference.N_HEADS, reference.N_KV_HEADS
     heads = {"column": shape[1], "query": queries, "key": keys}.get(kind, queries + 2 * keys)
     width = columns // heads
     pattern = {
-        "qkv_interleaved": (queries // keys + 1, width),
-        "qkv_concatenated": (queries + keys, keys * width),
+        "qkv_interleaved": (queries // keys + 1, width, pooled),
+        "qkv_concatenated": (queries + keys, keys * width, pooled),
     }.get(kind, ())
     return request.Blocks(True, columns, width, *pattern)
 
@@ -95,6 +99,8 @@ def rule_of(rule, o, has_blocks):
     """Its number, buffers and constants, as custom_ops/core/rules has them."""
     if rule == "momentum":
         return 3, (request.Buffer("velocity", True),), (o.momentum, o.use_nesterov)
+    if rule == "matrix":
+        return 4, (request.Buffer("moment1", True),), (o.momentum, o.use_nesterov)
     second = [request.Buffer(name, False, has_blocks) for name in ("moment2", "moment2_max")]
     buffers = (request.Buffer("moment1", True), *second[: 1 + o.amsgrad])
     trust = (*(o.weight_norm_bounds or (0, math.inf)), 1 if o.trust_clip else math.inf)
@@ -112,9 +118,11 @@ def settings_of(tensor, rule, options, position):
     o, weights = reference.in_effect(rule, options), tensor.dtype
     if tensor.dtype in ("float16", "bfloat16") and o.multi_precision:
         weights = f"{tensor.dtype}_master" if o.master_format == "float32" else o.master_format
-    blocks = blocks_of(tensor) if rule == "mini" else None
+    blocks = blocks_of(tensor, o.value_blocks == "matrix") if rule == "mini" else None
+    stack_size = math.prod(tensor.shape[1:]) if blocks and blocks.stacks > 1 else 0
+    is_matrix = rule == "muon" and reference.is_matrix(tensor.shape)
     return request.Settings(
-        *rule_of(rule, o, bool(blocks)),
+        *rule_of("matrix" if is_matrix else rule, o, bool(blocks)),
         request.Weights[weights.upper()],
         request.Moments[o.moment_format.upper()],
         math.prod(tensor.shape),
@@ -128,13 +136,14 @@ def settings_of(tensor, rule, options, position):
         adapt=rule == "lamb",
         clip=clip_of(o),
         blocks=blocks,
-        lines=request.Lines(0, blocks.lines if blocks else 0),
+        lines=request.Lines(0, blocks.lines if blocks else 0, stack_size=stack_size),
+        matrices=request.Matrices(tensor.shape) if is_matrix else None,
     )
 
 
 class Runner:
     def __init__(self, case, rule, device):
-        self.device, o = device, case.options
+        self.device, self.options, o = device, case.options, case.options
         settings = [settings_of(t, rule, o, i) for i, t in enumerate(case.tensors)]
         specs = [
             each.specs(list(t.shape))
@@ -185,10 +194,104 @@ class Runner:
     def step(self, grads):
         self.set_gradients(grads)
         self.launch()
+        if any(each.matrices for each in self.batch.table.settings):
+            self.take_muons_passes()
+
+    def take_muons_passes(self, dtype=None):
+        """With the reference's iteration between them, and only Muon's tensors in the table."""
+        whole, device, o = self.batch, self.device, self.options
+        rows = [row for row, update in enumerate(whole.updates) if update.settings.matrices]
+        updates, sums, all_sums = (
+            [whole.updates[row] for row in rows],
+            device.get(self.sums),
+            self.sums,
+        )
+        for update in updates:
+            empty = np.full(update.settings.matrices.shape, np.nan)
+            update.state["direction"] = device.put(
+                reference.to_stored(empty, dtype or update.settings.real)
+            )
+        self.batch = dataclasses.replace(whole, table=request.Table.of(updates))
+        own = [*range(whole.index_of(0)), *(whole.index_of(0, row) for row in rows)]
+        self.sums = device.put(np.append(sums[own], np.zeros(self.batch.sums_size)))
+        self.launch(2, 2)
+        directions = [device.get(update.state["direction"]) for update in updates]
+        for update, direction in zip(updates, directions):
+            x = reference.orthogonalized(reference.from_stored(direction), o.muon_version)
+            device.assign(
+                update.state.pop("direction"), reference.to_stored(x, dtype or update.settings.real)
+            )
+        self.launch(3, 3)
+        self.batch, self.sums = whole, all_sums
+        return directions
 
     def read(self):
         buffers = [{"param": update.param, **update.state} for update in self.batch.updates]
         return [{role: self.device.get(b) for role, b in each.items()} for each in buffers]
+
+
+class SlicedRunner:
+    """Each tensor is cut into flat slices, as three ranks would hold them. The last is padded."""
+
+    def __init__(self, case, rule, device):
+        self.device, self.whole = device, Runner(case, rule, device)
+        self.ranks = [copy.copy(self.whole) for _ in range(3)]
+        stored = self.whole.read()
+        for rank, runner in enumerate(self.ranks):
+            updates = [self.sliced(u, s, rank) for u, s in zip(self.whole.batch.updates, stored)]
+            runner.batch = dataclasses.replace(runner.batch, table=request.Table.of(updates))
+            runner.sums = device.put(np.zeros(runner.batch.sums_size))
+
+    @staticmethod
+    def elements(size, rank):
+        cuts = [0, size // 3 + 1, 2 * size // 3 + 1, size]
+        return range(min(cuts[rank], size), min(cuts[rank + 1], size))
+
+    def cut(self, array, rank):
+        own = array.reshape(-1)[self.elements(array.size, rank)]
+        return np.append(own, np.full(5 * (rank == 2), 77, own.dtype))
+
+    def sliced(self, update, stored, rank):
+        s, tensors = update.settings, {**stored, "grad": self.device.get(update.grad)}
+        own = self.elements(s.total_size, rank)
+        lines = s.lines.sliced(s.blocks, s.total_size, own) if s.blocks else s.lines
+        settings = dataclasses.replace(
+            s, first_element=own.start, padding=5 * (rank == 2), lines=lines
+        )
+        for role, array in tensors.items():
+            is_cut = role in ("param", "grad") or s.is_elementwise(role)
+            tensors[role] = self.device.put(self.cut(array, rank) if is_cut else array)
+        return request.Update(tensors.pop("param"), tensors.pop("grad"), tensors, settings)
+
+    def step(self, grads):
+        batch = self.whole.batch
+        added = [
+            slice(batch.CLIP_TOTALS, batch.index_of(1)),
+            np.r_[batch.index_of(1) : batch.index_of(2), batch.block_sums : batch.sums_size],
+            slice(batch.index_of(2), batch.index_of(4)),
+            slice(0),
+        ]
+        for rank, runner in enumerate(self.ranks):
+            runner.set_gradients([self.cut(grad, rank) for grad in grads])
+        for stage, part in enumerate(added):
+            for runner in self.ranks:
+                runner.launch(stage, stage)
+            each = [self.device.get(runner.sums) for runner in self.ranks]
+            total = sum(sums[part] for sums in each)
+            for runner, sums in zip(self.ranks, each):
+                sums[part] = total
+                self.device.assign(runner.sums, sums)
+
+    def read(self):
+        found = []
+        for update, *parts in zip(self.whole.batch.updates, *(r.read() for r in self.ranks)):
+            found.append(stored := dict(parts[0]))
+            for role in stored:
+                if role == "param" or update.settings.is_elementwise(role):
+                    joined = np.concatenate([part[role] for part in parts])
+                    assert (joined[-5:] == 77).all(), "the padding was written"
+                    stored[role] = joined[:-5].reshape(self.device.get(update.param).shape)
+        return found
 
 
 def check_graph_replay(device, rule):

@@ -14,3 +14,10 @@ def test_matches_the_reference(case, rule, instruction_set):
     HOST.kernels.instruction_set(instruction_set)
     HOST.kernels.threads(3)
     cases.check(case, rule, driver.Runner(case, rule, HOST))
+
+
+@pytest.mark.parametrize(
+    ("case", "rule"), cases.SLICED, ids=lambda each: getattr(each, "name", each)
+)
+def test_flat_slices_match_the_reference(case, rule):
+    cases.check(case, rule, driver.SlicedRunner(case, rule, HOST))

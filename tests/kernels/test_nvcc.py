@@ -36,8 +36,9 @@ def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
     report = r"entry function '(.*?)' for.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     used = re.findall(report, demangled(done.stderr), re.S)
     tuned = [row for row in used if "Variant<" in row[0]]
-    # 15 pairs of weights and gradient in 3 moment formats for each rule; Lamb's 8; 6 for sums.
-    assert len(tuned) == 45 * len(ELEMENTWISE_BUFFERS) + 8 + 6
+    # 15 pairs of weights and gradient in 3 moment formats for each rule; Lamb's 8; 6 for sums;
+    # and Muon's 3 and 8.
+    assert len(tuned) == 45 * len(ELEMENTWISE_BUFFERS) + 8 + 6 + 3 + 8
     assert [row for row in tuned if row[1] != "0" or int(row[2]) > 80] == []
     assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}
 
@@ -49,7 +50,11 @@ def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
     for match, kernel in found:
         name, rule, (grad, weights, moments) = match[1], match[2], map(int, match.groups()[2:])
         state = MOMENT_BYTES[moments] * ELEMENTWISE_BUFFERS.get(rule, 0)
-        written = {"Apply": WEIGHT_BYTES[weights] + state, "ApplyStored": WEIGHT_BYTES[weights]}
+        written = {
+            "Apply": WEIGHT_BYTES[weights] + state,
+            "ApplyStored": WEIGHT_BYTES[weights],
+            "Descend": WEIGHT_BYTES[weights],
+        }
         read = GRADIENT_BYTES[grad] + WEIGHT_BYTES[weights] + state
         for verb, sizes in (("ld", read), ("st", written.get(name, []))):
             # Only the hand-written accesses take their vector in this form.

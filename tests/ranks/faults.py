@@ -98,7 +98,7 @@ def flag_on_one_rank(setup, folder):
 
 
 def clip_is_fused(setup, folder):
-    """The wrapper's clip is never called, a step takes few collectives, and a hook sees the norm."""
+    """The wrapper's clip is never called, there are few collectives, and a hook sees the norm."""
     run, seen = trained(setup, [0], "lamb", caution=True), []
     clip = run.inner._grad_clip
     assert type(clip) is not paddle.nn.ClipGradByGlobalNorm

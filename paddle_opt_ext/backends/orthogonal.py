@@ -1,0 +1,67 @@
+"""Muon's Newton-Schulz iteration, on Paddle's batched matmul."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from ..paddle_api import compat
+from ..request import Matrices
+
+
+def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
+    """`directions` is flat, and holds any number of parameters with that layout. So is the result."""
+    _, rows, columns = layout.shape
+    if layout.split:
+        split, shape = layout.split
+
+        def of_part(part: Tensor) -> Tensor:
+            return _iterated(part.reshape([-1, *part.shape[-2:]]), layout).reshape(part.shape)
+
+        results = [split(each, of_part) for each in directions.reshape([-1, *shape]).unbind()]
+        if any(tuple(getattr(each, "shape", ())) != shape for each in results):
+            raise ValueError(f"a split_concat_func must return a tensor of shape {list(shape)}")
+        return paddle.stack(results).astype(directions.dtype).reshape([-1])
+    if not layout.widths:
+        return _iterated(directions.reshape([-1, rows, columns]), layout).reshape([-1])
+
+    turn, count = sum(layout.widths), directions.shape[0] // (rows * columns)
+    if layout.outputs_first:
+        axis, in_turns, as_matrix = 2, [count, -1, turn, columns], [count, -1, columns]
+    else:
+        axis, in_turns, as_matrix = 3, [count, rows, -1, turn], [count, rows, -1]
+    parts = directions.reshape(in_turns).split(list(layout.widths), axis)
+    parts = [_iterated(part.reshape(as_matrix), layout).reshape(part.shape) for part in parts]
+    return paddle.concat(parts, axis).reshape([-1])
+
+
+def _iterated(x: Tensor, layout: Matrices) -> Tensor:
+    """A tall matrix is multiplied from the right, which saves transposing it."""
+    inputs, outputs = x.shape[:0:-1] if layout.outputs_first else x.shape[1:]
+    area = (max(1, outputs / inputs), outputs / inputs, max(inputs, outputs))[layout.version - 1]
+    is_tall = x.shape[1] > x.shape[2]
+    for step, (a, b, c) in enumerate(layout.coefficients, 1):
+        scale = layout.scale * math.sqrt(area) if step == len(layout.coefficients) else 1.0
+        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
+        if step == 1:
+            factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
+            x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
+        else:
+            factor = compat.add_product(gram, gram, gram, b, c)
+            x = compat.add_product(x, *((x, factor) if is_tall else (factor, x)), a * scale, scale)
+    return x
+
+
+def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: float) -> Tensor:
+    """(a + bA + cA²) / ‖U‖. The norm is in the trace, so U itself takes no pass to normalize."""
+    (a, b, c), real = abc, "float64" if compat.dtype_name(gram) == "float64" else "float32"
+    size = gram.shape[1]
+    on_diagonal = paddle.arange(0, size * size, size + 1)
+    squares = paddle.index_select(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
+    inverse = squares.sum(1).sqrt().clip(min=max(epsilon, 1e-18)).reciprocal().reshape([-1, 1, 1])
+    gram.multiply_(inverse.square().astype(gram.dtype))
+    factor = compat.add_product(gram, gram, gram, b, c)
+    factor.add_(paddle.diag(paddle.full([size], a, real)).astype(gram.dtype))
+    return factor.multiply_((inverse * paddle.full([1], scale, real)).astype(gram.dtype))

@@ -1,0 +1,148 @@
+"""Muon."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import paddle
+from paddle import Tensor
+
+from . import checks, rules
+from .arguments import GradClip, Number, Parameters, Rate, documented
+from .backends import BackendName
+from .engine.options import MasterFormat, MomentFormat
+from .engine.parameters import Slot
+from .from_model import ModelAware, as_table
+
+
+@documented
+class Muon(ModelAware):
+    """Muon (Jordan et al., 2024) for hidden matrices, and AdamW for all else, in one step.
+
+        M ← μM + (1−μ)G        U = (1−μ)G + μM        X = U / max(‖U‖, ε)
+        ns_steps times:  A = XXᵀ,  X ← aX + (bA + cA²)X
+        W ← W·(1 − ηλ) − η·s·X
+
+    `from_model` finds the matrices, and the parts of fused ones, itself: see docs/muon.md.
+
+    Args:
+        momentum: μ.
+        adam_beta1: AdamW's β₁.
+        adam_beta2: AdamW's β₂.
+        ns_steps: The number of Newton-Schulz steps.
+        ns_coeff_type: Their (a, b, c): "simple", "quintic", "polar_express", "aol", "deepseekv4",
+            or "custom" for ns_coeffs.
+        ns_coeffs: A list of (a, b, c), which is repeated if there are more steps.
+        nesterov: With False, U is M.
+        adam_epsilon: AdamW's ε.
+        muon_epsilon: The ε above; by default AdamW's.
+        muon_version: s is √max(1, out/in) for 1, √(out/in) for 2, and √max(in, out) for 3.
+        muon_exclude_patterns: A parameter with one of these in a name is left to AdamW.
+        muon_extra_scale_factor: A factor on s.
+        muon_param_info_map: By generated name, an object whose `use_muon` decides, and whose
+            `split_concat_func(matrix, orthogonalize)`, if it has one, does the splitting.
+        ns_matmul_dtype: float32 keeps the iteration out of bfloat16, which only GPUs use.
+
+    Example:
+        >>> import paddle
+        >>> from paddle_opt_ext import Muon
+        >>> model = paddle.nn.Linear(4, 2)
+        >>> optimizer = Muon.from_model(model)
+        parameter  shape   rule   role    matrices
+        weight     [4, 2]  Muon   matrix  1 of 4x2
+        bias       [2]     AdamW  bias
+        >>> model(paddle.ones([3, 4])).sum().backward()
+        >>> optimizer.step()
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.02,
+        parameters: Parameters = None,
+        momentum: Number = 0.95,
+        adam_beta1: Number = 0.9,
+        adam_beta2: Number = 0.95,
+        weight_decay: Number | None = 0.01,
+        ns_steps: int = 5,
+        ns_coeff_type: str = "simple",
+        ns_coeffs: Sequence[Sequence[float]] | None = None,
+        nesterov: bool = True,
+        adam_epsilon: Number = 1e-9,
+        muon_epsilon: float | None = None,
+        grad_clip: GradClip = None,
+        lr_ratio: Callable[[Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        muon_version: int = 1,
+        muon_exclude_patterns: Sequence[str] | None = None,
+        muon_extra_scale_factor: Number = 0.2,
+        muon_param_info_map: Mapping[str, Any] | None = None,
+        ns_matmul_dtype: str | paddle.dtype | None = None,
+        multi_precision: bool = True,
+        name: str | None = None,
+        *,
+        maximize: bool = False,
+        skip_nonfinite: bool = False,
+        backend: BackendName = "auto",
+        moment_format: MomentFormat = "float32",
+        master_format: MasterFormat = "float32",
+        rounding_seed: int = 0,
+    ) -> None:
+        arguments = dict(locals(), caution=False, capturable=False)
+        patterns = arguments["muon_exclude_patterns"] = muon_exclude_patterns or ()
+        if isinstance(patterns, str) or not all(isinstance(text, str) for text in patterns):
+            raise TypeError(f"muon_exclude_patterns must be a list of strings, not {patterns!r}")
+        dtype = str(arguments.pop("ns_matmul_dtype") or "bfloat16").removeprefix("paddle.")
+        checks.choice("ns_matmul_dtype", dtype, ("float32", "bfloat16"))
+        orders = _orders(arguments.pop("muon_param_info_map") or {})
+        super().__init__({**arguments, "in_float32": dtype == "float32", "orders": orders})
+        for group in self._resolve_groups():
+            self._engine.config.rule.matrices(group)
+        self.routing_summary()  # which raises for an order that does not fit
+
+    @staticmethod
+    def _make_rule(arguments: Mapping[str, Any]) -> rules.Muon:
+        names = ("muon_exclude_patterns", "in_float32", "layers", "orders")
+        return rules.Muon(**{name: arguments[name] for name in names})
+
+    @classmethod
+    def from_model(cls, model: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Muon:
+        """Reads names, layer types and head counts from `model`, and prints what it made of them.
+
+        The rest is as in the constructor; `parameters` defaults to all of the model's.
+        """
+        optimizer = super().from_model(model, *arguments, **keywords)
+        if paddle.distributed.get_rank() == 0:
+            print(optimizer.routing_summary())
+        return optimizer
+
+    def routing_summary(self) -> str:
+        """A table of each parameter's rule, the reason for it, and its matrices."""
+        header = ("parameter", "shape", "rule", "role", "matrices")
+        return as_table([header, *map(self._describe, self._engine.registry.slots)])
+
+    def _describe(self, slot: Slot) -> tuple[str, ...]:
+        shape, matrices = list(slot.param.shape), ""
+        try:
+            role, layout = cast(rules.Muon, self._engine.config.rule).route(slot, shape)
+        except ValueError as error:
+            raise ValueError(f"parameter {slot.label}: {error}") from None
+        if layout:
+            matrices = "{} of {}x{}".format(*layout.shape)
+            matrices += f", in {len(layout.widths)} parts" if layout.widths else ""
+            matrices += ", split by its function" if layout.split else ""
+        rule = "Muon" if layout else "AdamW"
+        return slot.structured_name or slot.name, str(shape), rule, role, matrices
+
+
+def _orders(infos: Mapping[str, Any]) -> dict[str, tuple[bool, Any]]:
+    orders = {}
+    for name, info in infos.items():
+        what = f"muon_param_info_map[{name!r}]"
+        if getattr(info, "use_hyperball", False):
+            raise ValueError(f"{what} asks for use_hyperball, which this Muon does not have")
+        orders[name] = (
+            checks.flag(f"{what}.use_muon", getattr(info, "use_muon", None)),
+            checks.function(f"{what}.split_concat_func", getattr(info, "split_concat_func", None)),
+        )
+    return orders
