@@ -1,6 +1,8 @@
 """Fused optimizers for PaddlePaddle."""
 
+import importlib as _importlib
 import importlib.util as _importlib_util
+import typing as _typing
 
 if _importlib_util.find_spec("paddle") is None:
     raise ImportError(
@@ -8,24 +10,11 @@ if _importlib_util.find_spec("paddle") is None:
         "for the CPU, or install paddlepaddle-gpu as https://www.paddlepaddle.org.cn/install says."
     )
 
-from . import functional
-from .adam import Adam
-from .adamw import AdamWCustom
-from .adamw_mini import AdamWMini
-from .align import _patch_grads_for_step, patch_grads_for_step
-from .amp import GradScaler
-from .callbacks import OptimizerLogger
-from .checkpoint.load import LoadReport
-from .engine.report import StepReport
-from .groups import decay_groups, layerwise_groups
-from .integrations.trainer import use_in_trainer
-from .lamb import Lamb
-from .momentum import Momentum
-from .muon import Muon
-from .quantization import PerChannelInt8, QuantizedWeight, WeightCodec
-from .threads import get_num_threads, set_num_threads
+if _typing.TYPE_CHECKING:
+    from . import functional
+    from ._public import *
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Adam",
@@ -45,8 +34,24 @@ __all__ = [
     "decay_groups",
     "functional",
     "get_num_threads",
+    "install",
     "layerwise_groups",
     "patch_grads_for_step",
     "set_num_threads",
     "use_in_trainer",
 ]
+
+_MODULES = ("align", "amp", "callbacks", "functional", "groups", "quantization")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Importing Paddle edits the environment, which the launcher must pass on as it is."""
+    if name in _MODULES:
+        return _importlib.import_module(f".{name}", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_importlib.import_module("._public", __name__), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,53 +4,55 @@ from __future__ import annotations
 
 import argparse
 import sys
-import warnings
 
-import paddle
-
-from . import __version__, backends, get_num_threads, self_check
-from .backends import native, op_library
-from .paddle_api import compat
+from . import __version__
+from .integrations import launch
 
 
-def info() -> str:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        chosen = backends.choose("auto", [compat.device_of(compat.default_place())])
-    kernels, op = native.kernels, op_library.library_path()
-    cpu = f"not built ({native.import_error})"
-    if kernels:
-        cpu = f"{kernels.instruction_set()} (available: {', '.join(kernels.instruction_sets())})"
-    lines = {
-        "paddle_opt_ext": __version__,
-        "Paddle": f"{paddle.__version__} on {paddle.get_device()}",
-        "backend": " ".join([type(chosen).__name__.lower(), *(f"({w.message})" for w in caught)]),
-        "CPU kernels": cpu,
-        "threads": get_num_threads(),
-        "CUDA kernels": "built" if kernels and kernels.has_cuda else "not built",
-        "registered op": op if op.exists() else f"not built; run `{op_library.BUILD_COMMAND}`",
-    }
-    return "\n".join(f"{name:16}{value}" for name, value in lines.items())
-
-
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m paddle_opt_ext")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="say what is built and which backend is chosen")
     commands.add_parser("check", help="test and time the optimizers on this device and Paddle")
     build = commands.add_parser("build-op", help="compile the registered op for this Paddle")
     build.add_argument("--force", action="store_true", help="compile even if it is cached")
-    arguments = parser.parse_args()
+    run = commands.add_parser(
+        "run",
+        help="run a training command with Paddle's optimizers replaced by these",
+        usage="%(prog)s [options] -- COMMAND...",
+        description="Without options, the results and the checkpoints are stock Paddle's.",
+    )
+    run.add_argument("--moment-format", choices=launch.MOMENT_FORMATS, default="float32")
+    run.add_argument("--master-format", choices=launch.MASTER_FORMATS, default="float32")
+    run.add_argument("--skip-nonfinite", action="store_true", help="skip a step with an inf or NaN")
+    run.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    return parser
+
+
+def _with_paddle(arguments: argparse.Namespace) -> None:
+    from . import self_check
+    from .backends import op_library
+
+    if arguments.command == "info":
+        print(self_check.info(__version__))
+    elif arguments.command == "check":
+        print(self_check.info(__version__), end="\n\n", flush=True)
+        sys.exit(not self_check.run())
+    else:
+        path = op_library.build(arguments.force)
+        op_library.load()
+        print(f"The registered op is ready: {path}")
+
+
+def main() -> None:
+    arguments = (parser := _parser()).parse_args()
     try:
-        if arguments.command == "info":
-            print(info())
-        elif arguments.command == "check":
-            print(info(), end="\n\n", flush=True)
-            sys.exit(not self_check.run())
-        else:
-            path = op_library.build(arguments.force)
-            op_library.load()
-            print(f"The registered op is ready: {path}")
+        if arguments.command != "run":
+            return _with_paddle(arguments)
+        if not (words := arguments.words[arguments.words[:1] == ["--"] :]):
+            parser.error("run needs a command, as in: run -- python train.py")
+        launch.run(words, launch.Options(*map(vars(arguments).get, launch.Options._fields)))
     except (OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 

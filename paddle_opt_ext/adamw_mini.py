@@ -15,7 +15,9 @@ from .arguments import GradClip, Number, Parameters, Rate, documented
 from .backends import BackendName
 from .engine.options import MasterFormat, MomentFormat
 from .engine.parameters import Slot
+from .engine.step import Engine
 from .from_model import ModelAware, as_table
+from .optimizer import own_engine
 from .rules.adam_mini import AdamMini
 from .rules.partition import KINDS_WITH_HEADS
 
@@ -91,11 +93,11 @@ class AdamWMini(ModelAware):
         checks.choice("value_blocks", value_blocks, ("column", "matrix"))
         super().__init__({**arguments, "kinds": {}, "guesses": {}, "kept": {}})
 
-        kinds = set()
-        for slot in self._engine.registry.slots:
+        engine, kinds = own_engine(self), set()
+        for slot in engine.registry.slots:
             # Fleet may be set up later, and only then is a split weight's whole shape known.
             split = getattr(slot.param, "is_distributed", False)
-            kinds.add(self._rule.kind_of(slot) if split else self._describe(slot)[2])
+            kinds.add(_rule_of(engine).kind_of(slot) if split else _describe(engine, slot)[2])
         if n_heads and kinds and kinds.isdisjoint(KINDS_WITH_HEADS):
             warnings.warn(
                 "n_heads has no effect, since no query or key weight that fits it was found by "
@@ -103,45 +105,48 @@ class AdamWMini(ModelAware):
                 "partition_summary().",
                 stacklevel=2,
             )
-        self._warn_of_undivided_matrices()
-
-    def _warn_of_undivided_matrices(self) -> None:
-        found = []
-        for slot in self._engine.registry.slots:
-            if self._rule.guesses.get(slot.name) == "tensor":
-                axes = [length for length in slot.param.shape if length != 1]
-                if len(axes) > 1 and math.prod(axes) >= _LARGE_MATRIX:
-                    found.append(f"{slot.label} {list(slot.param.shape)}")
-        if found:
-            more = f" and {len(found) - 3} more" if len(found) > 3 else ""
-            warnings.warn(
-                "Adam-mini does not know the layout of these large weights, and keeps only one "
-                f"second moment for each: {', '.join(found[:3])}{more}. Name their kinds in a "
-                "partition function; see partition_summary().",
-                stacklevel=3,
-            )
+        _warn_of_undivided_matrices(engine)
 
     @staticmethod
     def _make_rule(arguments: Mapping[str, Any]) -> AdamMini:
         names = {field.name for field in fields(AdamMini)}  # older pickles lack some
         return AdamMini(**{name: value for name, value in arguments.items() if name in names})
 
-    @property
-    def _rule(self) -> AdamMini:
-        return cast(AdamMini, self._engine.config.rule)
-
     def partition_summary(self) -> str:
         """A table of each parameter's partition and number of blocks."""
         header = ("parameter", "shape", "partition", "blocks")
-        return as_table([header, *map(self._describe, self._engine.registry.slots)])
+        engine = own_engine(self)
+        return as_table([header, *(_describe(engine, slot) for slot in engine.registry.slots)])
 
-    def _describe(self, slot: Slot) -> tuple[str, str, str, str]:
-        self._engine.inspect(slot)
-        rule, shape = self._rule, slot.piece.shape
-        try:
-            _, blocks = rule.for_parameter(slot, shape)
-        except ValueError as error:
-            raise ValueError(f"parameter {slot.label}: {error}") from None
-        number = blocks.number if blocks else math.prod(shape)
-        kind = "as saved" if slot.name in rule.kept else rule.fitted_kind(slot, shape)
-        return slot.structured_name or slot.name, str(shape), kind, str(number)
+
+def _rule_of(engine: Engine) -> AdamMini:
+    return cast(AdamMini, engine.config.rule)
+
+
+def _describe(engine: Engine, slot: Slot) -> tuple[str, str, str, str]:
+    engine.inspect(slot)
+    rule, shape = _rule_of(engine), slot.piece.shape
+    try:
+        _, blocks = rule.for_parameter(slot, shape)
+    except ValueError as error:
+        raise ValueError(f"parameter {slot.label}: {error}") from None
+    number = blocks.number if blocks else math.prod(shape)
+    kind = "as saved" if slot.name in rule.kept else rule.fitted_kind(slot, shape)
+    return slot.structured_name or slot.name, str(shape), kind, str(number)
+
+
+def _warn_of_undivided_matrices(engine: Engine) -> None:
+    found = []
+    for slot in engine.registry.slots:
+        if _rule_of(engine).guesses.get(slot.name) == "tensor":
+            axes = [length for length in slot.param.shape if length != 1]
+            if len(axes) > 1 and math.prod(axes) >= _LARGE_MATRIX:
+                found.append(f"{slot.label} {list(slot.param.shape)}")
+    if found:
+        more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+        warnings.warn(
+            "Adam-mini does not know the layout of these large weights, and keeps only one "
+            f"second moment for each: {', '.join(found[:3])}{more}. Name their kinds in a "
+            "partition function; see partition_summary().",
+            stacklevel=3,
+        )

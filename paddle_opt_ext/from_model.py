@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import paddle
 
-from .optimizer import FusedOptimizer
+from .optimizer import FusedOptimizer, own_engine
 from .rules.layers import read_model
 
 _Self = TypeVar("_Self", bound="ModelAware")
@@ -20,7 +20,7 @@ class ModelAware(FusedOptimizer):
         layers = {name: tuple(layer) for name, layer in read_model(model).items()}
         super().__init__({**arguments, "layers": layers})
         names = {param.name: name for name, param in model.named_parameters()}
-        for slot in self._engine.registry.slots:
+        for slot in own_engine(self).registry.slots:
             slot.structured_name = slot.structured_name or names.get(slot.name)
 
     @classmethod

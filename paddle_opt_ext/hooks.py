@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -29,12 +29,15 @@ _NEVER_CALLED = (
 )
 
 
-@functools.cache
-def overridden(cls: type) -> frozenset[str]:
-    """What a user's subclasses define."""
+def overridden(optimizer: object) -> set[str]:
+    """What a user's subclasses define, or has been patched in."""
+    return {*_foreign(type(optimizer)), *(vars(optimizer).keys() & _CALLED)}
+
+
+def _foreign(cls: type) -> Iterator[str]:
     packages = ("paddle", "paddle_opt_ext", "builtins")
     foreign = (base for base in cls.__mro__ if base.__module__.partition(".")[0] not in packages)
-    return frozenset(name for base in foreign for name in vars(base))
+    return (name for base in foreign for name in vars(base))
 
 
 class PassHooks(paddle.optimizer.adamw.AdamW):
@@ -49,16 +52,14 @@ class PassHooks(paddle.optimizer.adamw.AdamW):
     _queue: ParamsGrads
 
     def _refuse_idle_overrides(self) -> None:
-        for name in overridden(type(self)).intersection(_NEVER_CALLED):
+        for name in overridden(self).intersection(_NEVER_CALLED):
             raise TypeError(
                 f"{type(self).__name__} overrides {name}, which a fused step never calls. "
                 f"It honours step, _apply_optimize, {', '.join(_CALLED)}."
             )
 
     def _is_hooked(self) -> bool:
-        return not (
-            overridden(type(self)).isdisjoint(_CALLED) and vars(self).keys().isdisjoint(_CALLED)
-        )
+        return not overridden(self).isdisjoint(_CALLED)
 
     def _refuse_hooks(self, where: str) -> None:
         if self._is_hooked():

@@ -73,15 +73,6 @@ class Lamb(FusedOptimizer):
     ) -> None:
         super().__init__(locals())
 
-    @property
-    def always_adapt(self) -> bool:
-        """Paddle's Lamb has this one option as a public attribute."""
-        return self._always_adapt
-
-    @always_adapt.setter
-    def always_adapt(self, value: bool) -> None:
-        self._always_adapt = value
-
     @staticmethod
     def _make_rule(arguments: Mapping[str, Any]) -> rules.Lamb:
         return rules.Lamb()

@@ -14,6 +14,7 @@ from .backends import BackendName
 from .engine.options import MasterFormat, MomentFormat
 from .engine.parameters import Slot
 from .from_model import ModelAware, as_table
+from .optimizer import own_engine
 
 
 @documented
@@ -88,7 +89,7 @@ class Muon(ModelAware):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        arguments = dict(locals(), caution=False, capturable=False)
+        arguments: dict[str, Any] = dict(locals(), caution=False, capturable=False)
         patterns = arguments["muon_exclude_patterns"] = muon_exclude_patterns or ()
         if isinstance(patterns, str) or not all(isinstance(text, str) for text in patterns):
             raise TypeError(f"muon_exclude_patterns must be a list of strings, not {patterns!r}")
@@ -96,8 +97,6 @@ class Muon(ModelAware):
         checks.choice("ns_matmul_dtype", dtype, ("float32", "bfloat16"))
         orders = _orders(arguments.pop("muon_param_info_map") or {})
         super().__init__({**arguments, "in_float32": dtype == "float32", "orders": orders})
-        for group in self._resolve_groups():
-            self._engine.config.rule.matrices(group)
         self.routing_summary()  # which raises for an order that does not fit
 
     @staticmethod
@@ -119,20 +118,23 @@ class Muon(ModelAware):
     def routing_summary(self) -> str:
         """A table of each parameter's rule, the reason for it, and its matrices."""
         header = ("parameter", "shape", "rule", "role", "matrices")
-        return as_table([header, *map(self._describe, self._engine.registry.slots)])
+        engine = own_engine(self)
+        rule = cast(rules.Muon, engine.config.rule)
+        return as_table([header, *(_describe(rule, slot) for slot in engine.registry.slots)])
 
-    def _describe(self, slot: Slot) -> tuple[str, ...]:
-        shape, matrices = list(slot.param.shape), ""
-        try:
-            role, layout = cast(rules.Muon, self._engine.config.rule).route(slot, shape)
-        except ValueError as error:
-            raise ValueError(f"parameter {slot.label}: {error}") from None
-        if layout:
-            matrices = "{} of {}x{}".format(*layout.shape)
-            matrices += f", in {len(layout.widths)} parts" if layout.widths else ""
-            matrices += ", split by its function" if layout.split else ""
-        rule = "Muon" if layout else "AdamW"
-        return slot.structured_name or slot.name, str(shape), rule, role, matrices
+
+def _describe(rule: rules.Muon, slot: Slot) -> tuple[str, ...]:
+    shape, matrices = list(slot.param.shape), ""
+    try:
+        role, layout = rule.route(slot, shape)
+    except ValueError as error:
+        raise ValueError(f"parameter {slot.label}: {error}") from None
+    if layout:
+        matrices = "{} of {}x{}".format(*layout.shape)
+        matrices += f", in {len(layout.widths)} parts" if layout.widths else ""
+        matrices += ", split by its function" if layout.split else ""
+    taker = "Muon" if layout else "AdamW"
+    return slot.structured_name or slot.name, str(shape), taker, role, matrices
 
 
 def _orders(infos: Mapping[str, Any]) -> dict[str, tuple[bool, Any]]:

@@ -56,6 +56,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     state["_format_version"], state["_grouped"] = 1, state["_param_groups"] is state["_groups"]
     for gone in ("_attributes", "_lent", "_planner", "_stepper", "_store", "_model_names"):
         state.pop(gone, None)
+    if "_always_adapt" in state:
+        state["always_adapt"] = state.pop("_always_adapt")
     shared = ("backend", "skip_nonfinite", "capturable", "rounding_seed")
     heads, layers = state.pop("_heads", {}), state.pop("_model_clues", {})
     state["_arguments"] = {

@@ -3,42 +3,30 @@
 from __future__ import annotations
 
 import operator
-import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from . import backends, checks, old_pickles
-from .checkpoint import format1, load, read, record, save, sharded
+from . import backends, checks
+from .checkpoint import save
 from .engine import options, static
 from .engine.gradients import ParamsGrads, unzip, with_gradients
 from .engine.parameters import Registry, as_groups, read_group
 from .engine.report import StepReport
-from .engine.state import Filing, StateStore, finish
+from .engine.state import Filing, StateStore
 from .engine.step import Engine
-from .hooks import PassHooks, overridden
+from .hooks import overridden
 from .paddle_api import compat, optimizers
+from .persistence import Persistent
 from .rules.base import Group, Rule
 
-_NOT_PICKLED = (
-    "_engine",
-    "_resolver",
-    "_pending_loads",
-    "_fresh_entries",
-    "helper",
-    "_learning_rate_map",
-)
 
-
-class FusedOptimizer(PassHooks):
+class FusedOptimizer(Persistent):
     """A subclass spells out its arguments, passes them on, and makes its rule from them."""
-
-    _learning_rate: float | LRScheduler
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of the subclass's constructor."""
@@ -62,7 +50,7 @@ class FusedOptimizer(PassHooks):
         for key, check in options.options_of(rule).items():
             value = arguments.pop(key)
             plain = check(key, value)
-            setattr(self, _attribute(key), value if isinstance(value, Tensor) else plain)
+            setattr(self, attribute_of(key), value if isinstance(value, Tensor) else plain)
         self._arguments = arguments  # the rest, which never change
         self._queue = []
 
@@ -88,9 +76,7 @@ class FusedOptimizer(PassHooks):
         config = options.Config(rule, **{key: self._arguments[key] for key in shared}, **own)
         self._engine = Engine(config, registry, StateStore(config, self._filings, self._name))
         self._resolver = options.GroupResolver(rule)
-        self._pending_loads: list[sharded.PendingLoad] = []
-        self._waiting_load: tuple[dict[str, Any], bool] | None = None
-        self._fresh_entries: tuple[object, dict[str, Any]] = None, {}
+        self._forget_loads()
 
     def _filings(self) -> tuple[dict[str, Filing], Filing]:
         return self._accumulators, self._master_weights
@@ -138,7 +124,7 @@ class FusedOptimizer(PassHooks):
             group.pop("grad_clip", None)  # so that it follows when fleet replaces the optimizer's
         for key in ("beta1", "beta2", "epsilon", rule.decay_option) if fill_in else ():
             if key in rule.options:
-                group.setdefault(key, getattr(self, _attribute(key)))  # as Paddle does
+                group.setdefault(key, getattr(self, attribute_of(key)))  # as Paddle does
         if late:
             options.check_combinations(self._resolve_groups({len(self._groups): group}))
         group["params"] = registry.add(group["params"], len(self._groups))
@@ -151,7 +137,7 @@ class FusedOptimizer(PassHooks):
         """`edited` has groups to take in place of those with their numbers, or after them."""
         self._follow_groups()
         keys = options.options_of(self._engine.config.rule)
-        defaults = {key: getattr(self, _attribute(key)) for key in keys}
+        defaults = {key: getattr(self, attribute_of(key)) for key in keys}
         defaults |= {"learning_rate": 1.0, "multi_precision": self._multi_precision}
         defaults |= {"regularization": self.regularization, **self._engine.adapter.own_options}
         scheduled = isinstance(self._learning_rate, LRScheduler)
@@ -198,7 +184,7 @@ class FusedOptimizer(PassHooks):
             self._declarative_step()
         elif not paddle.in_dynamic_mode():
             raise RuntimeError("step() is for dygraph; in a static graph call minimize(loss)")
-        elif optimizers.needs_paddles_own_pass() or "_apply_optimize" in overridden(type(self)):
+        elif optimizers.needs_paddles_own_pass() or "_apply_optimize" in overridden(self):
             self._apply_optimize(None, None, with_gradients(params))
         else:
             self._step(params, compat.gradients_of(params), self._resolve_groups())
@@ -251,98 +237,6 @@ class FusedOptimizer(PassHooks):
         if self._engine.config.capturable:
             self._engine.refresh_rate(self._checked_rate())
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state of every trainable parameter, in the format of docs/checkpoints.md.
-
-        As in Paddle, the tensors are views that later steps change; save or copy them first.
-        """
-        with paddle.no_grad(), self._engine.lock:
-            if optimizers.is_asked_by_a_trainer():
-                return save.stock_state_dict(self._snapshot(), copy=False)
-            if not self._engine.is_fresh or not paddle.in_dynamic_mode():
-                return save.state_dict(self._snapshot(), self._first_rate)
-            # PaddleDetection's resume asks once for each entry.
-            if self._fresh_entries[0] != self._fresh_key():
-                entries = save.state_dict(self._snapshot(), self._first_rate)
-                self._fresh_entries = self._fresh_key(), entries
-            entries = dict(self._fresh_entries[1])
-            run = save.Run(self._engine, [], [], self._learning_rate)
-            return save.with_extras(run, entries, dict(entries.get("master_weights", {})))
-
-    def _fresh_key(self) -> object:
-        engine, params = self._engine, optimizers.parameters_of(self)
-        there = [(id(param), param.stop_gradient, param._is_initialized()) for param in params]
-        return (
-            engine.store.revision,
-            engine.adapter,
-            self._learning_rate,
-            self._resolve_groups(),
-            there,
-        )
-
-    def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> load.LoadReport:
-        """Copies a checkpoint in, or raises and changes nothing.
-
-        With strict=False it loads the parameters that match, and reports the rest. A saved
-        constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
-        """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
-        if not self._engine.adapter.is_ready:  # as in Paddle, it then waits for the first step
-            self._waiting_load = dict(state_dict), strict
-            return load.LoadReport()
-        with paddle.no_grad(), self._engine.lock:
-            state_dict = read.without_own_filling(state_dict, self._fresh_entries[1])
-            loaded = load.prepare(self._run(), state_dict, strict)
-            self._commit(loaded)
-        return loaded.report
-
-    def _commit(self, loaded: load.Loaded) -> None:
-        rate, is_constant = loaded.rate, not isinstance(self._learning_rate, LRScheduler)
-        if is_constant and rate is not None and rate != self._learning_rate:
-            warnings.warn(
-                f"the checkpoint's learning rate, {rate:g}, replaces this optimizer's "
-                f"{self._learning_rate:g}. Call set_lr afterwards to keep your own.",
-                stacklevel=3,
-            )
-
-        def commit() -> None:
-            loaded.commit(self._engine)
-            self._pending_loads, self._waiting_load, self._fresh_entries = [], None, (None, {})
-            if isinstance(rate, dict):
-                cast(LRScheduler, self._learning_rate).set_state_dict(rate)
-            elif is_constant and rate is not None:
-                self._first_rate = loaded.peak_rate or max(self._first_rate, rate)
-                self.set_lr(rate)
-            self.refresh_lr()
-
-        finish(commit)
-
-    load_state_dict = set_state_dict
-
-    def sharded_state_dict(
-        self,
-        model_sharded_state_dict: Mapping[str, Any],
-        *,
-        stock_keys: bool = False,
-        saved_at: str | os.PathLike[str] | None = None,
-    ) -> dict[str, Any]:
-        """The state by structured name, for `dist.save_state_dict` and `dist.load_state_dict`.
-
-        `stock_keys` gives stock Paddle's entries, in float32, to exchange checkpoints with it.
-        `saved_at` is the folder that is about to be loaded; the entries are then made to fit it.
-        """
-        with paddle.no_grad(), self._engine.lock:
-            entries, self._pending_loads = sharded.sharded_state_dict(
-                self._snapshot(), model_sharded_state_dict, stock_keys, saved_at
-            )
-        return entries
-
-    def export_float32_state(self) -> dict[str, Any]:
-        """A plain float32 copy of the state, as the stock optimizer would have saved it."""
-        with paddle.no_grad(), self._engine.lock:
-            return save.stock_state_dict(self._snapshot(), copy=True)
-
     def memory_summary(self) -> dict[str, int]:
         """The bytes that this rank holds, by kind of state, and their total."""
         engine = self._engine
@@ -394,67 +288,24 @@ class FusedOptimizer(PassHooks):
         self._create_global_learning_rate()
         return self._global_learning_rate()
 
-    # Checkpoints and pickles.
-
-    def _run(self) -> save.Run:
-        slots = self._engine.local_slots(optimizers.parameters_of(self))
-        return save.Run(self._engine, slots, self._resolve_groups(), self._learning_rate)
-
-    def _snapshot(self) -> save.Run:
-        if not paddle.in_dynamic_mode():
-            raise RuntimeError(
-                "in a static graph the state is in the program: use paddle.static.save"
-            )
-        self._finish_pending_loads()
-        return self._run()
-
-    def _finish_pending_loads(self) -> None:
-        if self._waiting_load:
-            self.set_state_dict(*self._waiting_load)
-        if self._pending_loads:
-            with paddle.no_grad():
-                groups = self._resolve_groups()
-                self._commit(sharded.finish_loads(self._engine, groups, self._pending_loads))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain data, so that a pickle depends on no inner class."""
-        if self._engine.adapter.group is not None:
-            raise TypeError(
-                "under a sharding wrapper, save the optimizer's state_dict(), not itself"
-            )
-        self._finish_pending_loads()
-        state = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
-        return {
-            **state,
-            "_slots": self._engine.registry.as_data(),
-            "_format_version": record.VERSION,
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = old_pickles.upgraded(state)
-        record.check_version(version := state.pop("_format_version"), "the pickle")
-        registry = Registry(state.pop("_slots"))
-        self.__dict__.update(state, helper=None, _learning_rate_map={})
-        self._start_engine(registry, self._make_rule(self._arguments))
-        store, self._engine.is_fresh = self._engine.store, False
-        for slot in [*registry.slots, *registry.stand_ins.values()] if version == 1 else ():
-            if any(role.endswith("_scale") for role in slot.state):
-                store.set(slot, format1.recoded(store.get(slot)))
-
 
 def _same(one: Any, other: Any) -> bool:
     return len(one or ()) == len(other or ()) and all(map(operator.is_, one or (), other or ()))
 
 
-def _attribute(option: str) -> str:
+def attribute_of(option: str) -> str:
     """Options are kept under Paddle's attribute names, which callbacks and wrappers assign to."""
-    return "_clip" if option == "grad_clip" else f"_{option}"
+    return {"grad_clip": "_clip", "always_adapt": "always_adapt"}.get(option, f"_{option}")
 
 
 def engine_of(optimizer: optimizers.AnyOptimizer) -> Engine | None:
     """The engine of one of our optimizers, under any wrappers."""
     inner = optimizers.innermost(optimizer)
     return inner._engine if isinstance(inner, FusedOptimizer) else None
+
+
+def own_engine(optimizer: FusedOptimizer) -> Engine:
+    return optimizer._engine
 
 
 def run_of(optimizer: optimizers.AnyOptimizer) -> save.Run | None:

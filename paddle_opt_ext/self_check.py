@@ -6,6 +6,7 @@ import io
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from . import backends
 from .adam import Adam
 from .adamw import AdamWCustom
 from .adamw_mini import AdamWMini
+from .backends import native, op_library
 from .lamb import Lamb
 from .momentum import Momentum
+from .muon import Muon
 from .paddle_api import compat
 
 _RATE, _DECAY, _CLIP, _BETA1, _BETA2, _EPSILON = 0.1, 0.1, 10.0, 0.9, 0.95, 1e-6
@@ -41,14 +44,15 @@ _FORMATS = (
     _Format("bfloat16", "split24", 2**-15),
     _Format("bfloat16", "stochastic", 2**-7),
 )
-_MOMENT_ERRORS = {"float32": 0.0, "bfloat16": 2**-7, "int8": 2**-5}  # of the largest value
+_MOMENT_ERRORS = {"float32": 0.0, "bfloat16": 2**-7, "int8": 2**-3}  # relative, as above
 _MOMENTS = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
-_KEYWORDS: dict[type, dict[str, float]] = {
+_KEYWORDS: dict[type, dict[str, Any]] = {
     AdamWCustom: {"weight_decay": _DECAY, **_MOMENTS},
     AdamWMini: {"weight_decay": _DECAY, **_MOMENTS},
     Lamb: {"lamb_weight_decay": _DECAY, **_MOMENTS},
     Adam: {"weight_decay": _DECAY, **_MOMENTS},
     Momentum: {"weight_decay": _DECAY, "momentum": _BETA1},
+    Muon: {"weight_decay": _DECAY, "momentum": _BETA1, "ns_matmul_dtype": "float32"},
 }
 
 
@@ -59,6 +63,13 @@ def _expected_step(cls: type, state: dict[str, Any], g: Any, t: int) -> dict[str
     if cls is Momentum:
         velocity = _BETA1 * state["velocity"] + g
         return {"weight": w - _RATE * velocity, "velocity": velocity}
+    if cls is Muon:
+        m = _BETA1 * state["moment1"] + (1 - _BETA1) * g
+        left, values, right = np.linalg.svd(_BETA1 * m + (1 - _BETA1) * g, full_matrices=False)
+        values = values / np.linalg.norm(values)
+        for _ in range(5):
+            values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+        return {"weight": w - _RATE * (0.2 * left * values @ right + decay * w), "moment1": m}
     g_squared = (g * g).mean(axis=0) if cls is AdamWMini else g * g
     m = _BETA1 * state["moment1"] + (1 - _BETA1) * g
     v = _BETA2 * state["moment2"] + (1 - _BETA2) * g_squared
@@ -99,7 +110,9 @@ class _Run:
 
     def read(self) -> list[dict[str, Any]]:
         exported, states = self.optimizer.export_float32_state(), []
-        buffers = ["velocity"] if isinstance(self.optimizer, Momentum) else ["moment1", "moment2"]
+        buffers = {Momentum: ["velocity"], Muon: ["moment1"]}.get(
+            type(self.optimizer), ["moment1", "moment2"]
+        )
         for param in self.params:
             master = exported.get("master_weights", {}).get(param.name)
             owner = param if master is None else master
@@ -119,8 +132,9 @@ def _check_format(cls: type, weights: _Format, moment_format: str) -> None:
         for old, g, new in zip(before, grads, run.read()):
             for name, wanted in _expected_step(cls, old, g * clip, t).items():
                 size = np.abs(wanted)
-                stored = _MOMENT_ERRORS[moment_format] * size.max()
-                stored = weights.weight_error * size if name == "weight" else stored
+                stored = size * (
+                    weights.weight_error if name == "weight" else _MOMENT_ERRORS[moment_format]
+                )
                 error = np.abs(new[name] - wanted)
                 if not (error <= stored + _ARITHMETIC_ERROR * size.max()).all():
                     raise ValueError(f"the {name} is off by {error.max():.3g} after step {t}")
@@ -135,6 +149,26 @@ def _check_format(cls: type, weights: _Format, moment_format: str) -> None:
     for one, other in zip(run.read(), resumed.read()):
         if not all(np.array_equal(one[name], other[name]) for name in one):
             raise ValueError("a resumed run differs from the unbroken one")
+
+
+def info(version: str) -> str:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen = backends.choose("auto", [compat.device_of(compat.default_place())])
+    kernels, op = native.kernels, op_library.library_path()
+    cpu = f"not built ({native.import_error})"
+    if kernels:
+        cpu = f"{kernels.instruction_set()} (available: {', '.join(kernels.instruction_sets())})"
+    lines = {
+        "paddle_opt_ext": version,
+        "Paddle": f"{paddle.version} on {paddle.get_device()}",
+        "backend": " ".join([type(chosen).__name__.lower(), *(f"({w.message})" for w in caught)]),
+        "CPU kernels": cpu,
+        "threads": backends.get_num_threads(),
+        "CUDA kernels": "built" if kernels and kernels.has_cuda else "not built",
+        "registered op": op if op.exists() else f"not built; run `{op_library.BUILD_COMMAND}`",
+    }
+    return "\n".join(f"{name:16}{value}" for name, value in lines.items())
 
 
 def _check_backend() -> None:

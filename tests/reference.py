@@ -185,8 +185,9 @@ def decode_moment(moment, headers):
         return np.where(code == 0, 0, from_stored(np.asarray(bits, "uint32").view("float32")))
     binade, eighths = np.divmod(np.abs(code), 8)
     bottom = 2.0 ** ((header >> 7) - 127 - 15)
-    return (
-        np.sign(code) * bottom * np.where(binade, 2.0**binade / 2 * (1 + eighths / 8), eighths / 8)
+    size = bottom * np.where(binade, 2.0**binade / 2 * (1 + eighths / 8), eighths / 8)
+    return np.sign(code) * np.where(
+        size < 2.0**128, size, np.where(size == 2.0**128, np.inf, np.nan)
     )
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -9,16 +10,18 @@ import pytest
 from helpers import ALL_CLASSES, parameter, step_with
 
 import paddle_opt_ext
-from paddle_opt_ext import functional
+from paddle_opt_ext import Muon, functional
 
 PACKAGE = Path(paddle_opt_ext.__file__).parent
 LAYERS = [  # from the top
     "__main__",
-    "__init__ self_check",
+    "__init__",
+    "_public self_check",
     "integrations",
-    "adam adamw adamw_mini lamb momentum",
-    "align amp callbacks functional groups quantization threads",
+    "adam adamw adamw_mini lamb momentum muon",
+    "align amp callbacks from_model functional groups quantization",
     "arguments optimizer",
+    "persistence",
     "hooks old_pickles",
     "checkpoint",
     "engine",
@@ -91,7 +94,9 @@ def test_few_modules_read_private_attributes_of_an_optimizer():
     def reads(tree):
         classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
         bases = " ".join(ast.unparse(base) for node in classes for base in node.bases)
-        self_counts = any(name in bases for name in ("FusedOptimizer", "PassHooks", "optimizer."))
+        self_counts = re.search(
+            r"FusedOptimizer|ModelAware|Persistent|PassHooks|optimizer\.", bases
+        )
         return any(
             isinstance(node, ast.Attribute)
             and node.attr in private
@@ -103,7 +108,7 @@ def test_few_modules_read_private_attributes_of_an_optimizer():
     assert ("optimizer",) in readers and len(readers) <= 5, readers
 
 
-PUBLIC = [*ALL_CLASSES.values(), *(getattr(functional, name) for name in functional.__all__)]
+PUBLIC = [*ALL_CLASSES.values(), Muon, *(getattr(functional, name) for name in functional.__all__)]
 
 
 @pytest.mark.parametrize("target", PUBLIC, ids=lambda target: target.__name__)

@@ -37,7 +37,9 @@ def test_skip_nonfinite_skips_all_groups_and_counts(cls, backend, poison):
     cases.assert_same_bits(before, stored_state(optimizer, params))
     assert optimizer.last_step.skipped and not first.skipped
     assert first.grad_norm == pytest.approx(reference.norm(GRADS[:2]))
-    step_with(optimizer, params, [GRADS[0], GRADS[1] * 1e30])
+    step_with(optimizer, params, [GRADS[0], GRADS[1] * 1e20])  # whose square is inf
+    assert optimizer.last_step.skipped
+    step_with(optimizer, params, [GRADS[0], GRADS[1] * 1e18])
     assert not optimizer.last_step.skipped
 
 

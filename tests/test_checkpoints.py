@@ -247,8 +247,8 @@ DAMAGE = {
         lambda s: s["LR_Scheduler"].pop("LinearWarmup_LR"),
         "state of LinearWarmup",
     ),
-    "newer": (replace("format_version", np.array([2])), "format version 2"),
-    "newer record": (lambda s: edit_record(s, version=2), "format version 2"),
+    "newer": (replace("format_version", np.array([3])), "format version 3"),
+    "newer record": (lambda s: edit_record(s, version=3), "format version 3"),
     "record without fields": (
         replace("record_0", np.frombuffer(b'{"version":1}', "uint8")),
         "damaged",
@@ -459,17 +459,24 @@ def test_loading_converts_between_formats(cls, source, target):
     resumed.set_state_dict(optimizer.state_dict())
     rebuilt.set_state_dict(model.state_dict())  # after the optimizer, which must not matter
     weight_error = {"float32": 2**-23, "split32": 2**-23, "split24": 2**-15, "stochastic": 2**-8}
-    moment_error = {"float32": 1e-6, "bfloat16": 2**-8, "int8": 0.012}
-    for old, new in zip(state_of(model, optimizer), state_of(rebuilt, resumed)):
+    moment_error = {"float32": 1e-6, "bfloat16": 2**-8}
+    before, master = state_of(model, optimizer), {"int16": "split32", "int8": "split24"}
+    # The master is converted by the next step, and this one is skipped.
+    resumed._set_auxiliary_var("found_inf", True)
+    step_with(resumed, rebuilt.parameters(), [np.ones(p.shape) for p in rebuilt.parameters()])
+    for old, new in zip(before, state_of(rebuilt, resumed)):
+        kept = new["master"].dtype.name if "master" in new else "stochastic"
+        assert master.get(kept, kept) == target[1]
         weights = [reference.decode_weight(s["param"], s.get("master")) for s in (new, old)]
         np.testing.assert_allclose(*weights, rtol=weight_error[target[1]])
         for role in ("moment1", "moment2"):
             found, wanted = (
                 reference.decode_moment(s[role], s.get(f"{role}_scale")) for s in (new, old)
             )
-            np.testing.assert_allclose(
-                found, wanted, rtol=0, atol=moment_error[target[0]] * np.abs(wanted).max()
-            )
+            allowed = moment_error.get(target[0], 1e-6) * np.abs(wanted)
+            if f"{role}_scale" in new:
+                allowed += reference.code_error(wanted, signed=role == "moment1") / 2
+            assert (np.abs(found - wanted) <= allowed).all(), role
 
 
 @every_optimizer

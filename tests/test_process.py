@@ -9,7 +9,8 @@ import pytest
 from helpers import parameter, run_python, step_with
 
 import paddle_opt_ext
-from paddle_opt_ext import AdamWCustom, _kernels, backends, threads
+from paddle_opt_ext import AdamWCustom, _kernels, backends
+from paddle_opt_ext.backends import threads
 from paddle_opt_ext.paddle_api import compat
 
 
@@ -97,7 +98,8 @@ def test_a_missing_paddle_is_explained():
 def test_kernels_built_from_other_sources_are_not_used():
     code = """
         import importlib
-        from paddle_opt_ext import _kernels, backends
+        from paddle_opt_ext.backends import threads
+from paddle_opt_ext import _kernels, backends
         _kernels.interface = "of another request.h"
         importlib.reload(backends.native)
         backends.choose("native", [])

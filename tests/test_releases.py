@@ -44,11 +44,24 @@ def test_every_call_that_worked_still_binds_the_same_way():
 
 
 def assert_goes_on(expected, optimizer, params):
-    """The state is whole, and the next step is the release's."""
-    cases.assert_same_bits(expected["state"], stored_state(optimizer, params))
-    for wanted, found in zip(expected["next"], write.one_more(optimizer, params)):
-        weights = [reference.decode_weight(s["param"], s.get("master")) for s in (found, wanted)]
-        np.testing.assert_allclose(*weights, rtol=2**-15)
+    """The state is whole, and the next step is the release's.
+
+    An 8-bit moment is the nearest one in today's code, so its step may differ by as much.
+    """
+    states, next_states = stored_state(optimizer, params), write.one_more(optimizer, params)
+    for then, now, wanted, found in zip(expected["state"], states, expected["next"], next_states):
+        coded = [role for role in then if f"{role}_scale" in then]
+        for role in coded:
+            old = reference.decode_moment_of_format_1(then.pop(role), then.pop(f"{role}_scale"))
+            new = reference.decode_moment(now.pop(role), now.pop(f"{role}_scale"))
+            allowed = reference.code_error(old, role == "moment1") / 2 + 1e-6 * np.abs(old)
+            assert (np.abs(new - old) <= allowed).all(), role
+        cases.assert_same_bits([then], [now])
+        before, *after = (
+            reference.decode_weight(s["param"], s.get("master")) for s in (now, found, wanted)
+        )
+        atol = np.abs(after[1] - before).max() / 16 if coded else 0
+        np.testing.assert_allclose(*after, rtol=2**-15, atol=atol)
 
 
 @pytest.mark.parametrize("rule", CLASSES)

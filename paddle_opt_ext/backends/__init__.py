@@ -14,6 +14,8 @@ from . import native
 from .base import Backend
 from .composite import Composite
 from .op import Op
+from .threads import get_num_threads as get_num_threads
+from .threads import set_num_threads as set_num_threads
 
 BackendName = Literal["auto", "native", "op", "composite"]
 

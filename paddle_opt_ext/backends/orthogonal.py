@@ -12,7 +12,7 @@ from ..request import Matrices
 
 
 def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
-    """`directions` is flat, and holds any number of parameters with that layout. So is the result."""
+    """`directions` and the result are flat, and hold any number of parameters of that layout."""
     _, rows, columns = layout.shape
     if layout.split:
         split, shape = layout.split

@@ -89,7 +89,9 @@ def check_values(saved: Saved, settings: Settings) -> None:
                 expected = "finite values" if signed else "values from 0 up"
                 raise saved.entries[role].mismatch(expected, "others, or NaN")
     if "step" in saved.entries and not 0 <= (steps := saved.entries["step"].number()) < 2**53:
-        raise saved.entries["step"].mismatch("a count from 0 up to 2**53", steps)
+        raise saved.entries["step"].mismatch(
+            "a count from 0 up" if steps < 0 else "a count below 2**53", steps
+        )
 
 
 def saved_blocks(saved: Saved, rule: Rule, shape: list[int]) -> Blocks | None:

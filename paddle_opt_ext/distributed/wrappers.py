@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..paddle_api import compat
-from ..paddle_api.optimizers import innermost
+from ..paddle_api.optimizers import innermost, sharding_stage_of
 from .adapter import Adapter, experts_group
 from .pieces import Piece
 from .topology import Ranks, leads
@@ -184,7 +184,9 @@ class ShardOptimizer(Adapter):
 
     def placements_of(self, param: Tensor) -> list[dist.Placement]:
         """Stages 1 and 2 shard the state further than the parameter."""
-        stages = isinstance(self.wrapper._shard_fn, (dist.ShardingStage1, dist.ShardingStage2))
+        stages = isinstance(
+            sharding_stage_of(self.wrapper), (dist.ShardingStage1, dist.ShardingStage2)
+        )
         if not stages or self.fuses_tensors or list(param.shape[:1]) in ([], [1]):
             return list(param.placements)
         return dist.auto_parallel.api.get_placement_with_sharding(

@@ -139,5 +139,7 @@ class GroupResolver:
             calls = any(
                 check is checks.function and values[k] for k, check in self._rule.options.items()
             )
-            self._known[index] = (values, {**checked(values, self._rule), "has_functions": calls})
+            resolved = {**checked(values, self._rule), "has_functions": calls}
+            self._rule.matrices(resolved)  # which checks its options together
+            self._known[index] = values, resolved
         return self._known[index][1]

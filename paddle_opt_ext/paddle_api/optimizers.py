@@ -27,6 +27,11 @@ def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
     return list(listed)
 
 
+def sharding_stage_of(wrapper: AnyOptimizer) -> object:
+    """What `dist.shard_optimizer` was given."""
+    return wrapper._shard_fn
+
+
 def is_asked_by_a_trainer() -> bool:
     """Whether the nearest caller beyond Paddle and this package is PaddleFormers' or PaddleNLP's
     trainer package, which parses the keys of `state_dict()` and knows only stock's."""

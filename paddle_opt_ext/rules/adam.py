@@ -40,7 +40,7 @@ def preconditioner(state: State, constants: Constants, t: int) -> Tensor:
 class Adam(Rule):
     name, number = "Adam", 0
     also_loads: ClassVar = ["AdamWCustom"]
-    declared = (
+    declared: ClassVar[tuple[Buffer, ...]] = (
         Buffer("moment1", signed=True),
         Buffer("moment2", signed=False),
         Buffer("moment2_max", signed=False, filed=False),

@@ -11,7 +11,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
 
-from paddle_opt_ext import GradScaler, Lamb
+from paddle_opt_ext import AdamWCustom, GradScaler, Lamb
 
 RANK = dist.get_rank()
 PLAIN, MAIN_GRAD, BFLOAT16 = (m.VARIANTS[name] for name in ("clip", "main_grad", "bfloat16"))
@@ -171,6 +171,43 @@ def adamw_into_mini(setup, folder):
     for key, expected in twin.inner.state_dict().items():
         if "moment" in key:
             np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
+
+
+def muon_is_refused(setup, folder):
+    run = setup("muon", MAIN_GRAD)
+    with pytest.raises(ValueError, match="Muon needs the whole matrix on one rank"):
+        run.step(0)
+
+
+def subclass_hooks(setup, folder):
+    class Hooked(AdamWCustom):
+        def _append_optimize_op(self, block, pair):
+            self._learning_rate *= 2
+            super()._append_optimize_op(block, pair)
+            self._learning_rate /= 2
+
+    with mock.patch.dict(m.OPTIMIZERS, adamw=Hooked):
+        hooked = trained(setup, range(2), variant=MAIN_GRAD, skip_nonfinite=True).weights()
+    expected = trained(setup, range(2), variant=MAIN_GRAD, lr_ratio=lambda param: 2)
+    assert_same(hooked, expected.weights(), atol=1e-6)
+
+
+def flex_to_and_from_stock(setup, folder):
+    expected = trained(setup, range(3), "stock", MAIN_GRAD).weights()
+    for saver, loader in [("stock", "adamw"), ("adamw", "stock")]:
+        keys, path = {"stock": {}, "adamw": {"stock_keys": True}}, str(folder / saver)
+        run = trained(setup, range(2), saver, MAIN_GRAD)
+        dist.save_state_dict(
+            run.optimizer.sharded_state_dict(m.sharded(run.model), **keys[saver]), path
+        )
+        weights, run = run.weights(), trained(setup, [0], loader, MAIN_GRAD)
+        dist.load_state_dict(
+            run.optimizer.sharded_state_dict(m.sharded(run.model), **keys[loader]), path
+        )
+        for key, param in m.named(run.model).items():
+            param.detach().copy_(paddle.to_tensor(weights[key], "float32"), True)
+        run.step(2)
+        assert_same(run.weights(), expected, atol=1e-6)
 
 
 def unknown_stand_ins(setup, folder):

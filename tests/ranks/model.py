@@ -13,10 +13,11 @@ from helpers import ALL_CLASSES, values
 from paddle import nn
 from paddle.distributed import fleet
 
+from paddle_opt_ext import Muon
 from paddle_opt_ext.distributed import dist_tensors
 
 VOCABULARY, WIDTH, STEPS, SAVED_AFTER = 38, 22, 4, 2
-OPTIMIZERS = {**ALL_CLASSES, "stock": paddle.optimizer.AdamW}
+OPTIMIZERS = {**ALL_CLASSES, "muon": Muon, "stock": paddle.optimizer.AdamW}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,20 @@ class Gather(paddle.autograd.PyLayer):
     @staticmethod
     def backward(context, grad):
         return paddle.split(grad, context.group.nranks, context.axis)[context.group.rank].clone()
+
+
+class Shared(paddle.autograd.PyLayer):
+    """An input of which each tensor-parallel rank works out a part of the gradient."""
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+        dist.all_reduce(total := grad.clone(), group=group)
+        return total
 
 
 def whole(param):
@@ -122,7 +137,7 @@ class Experts(nn.Layer):
 
     def forward(self, x):
         x, route = x[:, :-1], x[:, -1:]
-        outputs = [expert(x) for expert in self.own]
+        outputs = [expert(Shared.apply(x) if self.gathers else x) for expert in self.own]
         if self.gathers:  # each tensor-parallel rank has one
             outputs = Gather.apply(outputs[0], 1).split(2, axis=1)
         return x + outputs[0] * (1 - route) + outputs[-1] * route
@@ -176,9 +191,10 @@ def optimizer_for(rule, variant, model, **options):
         listed = [{"params": groups[0]}, {"params": groups[1], "learning_rate": 0.5}]
     biases = {param.name for key, param in params.items() if key.endswith("bias")}
     options = {"grad_clip": variant.clip(0.05), **variant.options, **options}
-    options |= {} if rule == "momentum" else {"epsilon": 1e-4}
+    options |= {"momentum": {}, "muon": {"adam_epsilon": 1e-4}}.get(rule, {"epsilon": 1e-4})
     if rule in ("adamw", "mini", "stock"):
-        options |= {"weight_decay": 0.5, "apply_decay_param_fun": lambda name: name not in biases}
+        options["weight_decay"] = 0.5
+        options["apply_decay_param_fun"] = lambda name: name.removesuffix(".dist") not in biases
     if rule == "mini" and "q_proj.weight" in params:
         options["n_heads"] = 3
     return OPTIMIZERS[rule](0.5 if rule == "momentum" else 0.01, parameters=listed, **options)

@@ -3,6 +3,7 @@
 The first run trains, evaluates, saves and trains on. The second goes on from what that saved.
 """
 
+import gc
 import pickle
 import sys
 import traceback
@@ -64,6 +65,7 @@ def record(file, work, *arguments):
 
 if __name__ == "__main__":
     topology, root, phase = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+    gc.freeze()  # or each collection, which Paddle's checkpoints ask for, walks all of Paddle
     cpu_wrappers.install()
     setups.start(TOPOLOGIES[topology].degrees)
     for run in runs_of(topology):

@@ -38,8 +38,9 @@ class Setup:
     tied = needs_main_grad = False
 
     def __init__(self, rule, variant, weights=None, **options):
-        with paddle.utils.unique_name.guard():  # stock's checkpoints go by generated names
-            self.model = self.wrapped = self.build()
+        paddle.utils.unique_name.switch()  # stock's checkpoints go by generated names
+        self.rule, self.model = rule, self.build()
+        self.wrapped = self.model
         for key, param in m.named(self.model).items() if weights else ():
             param.set_value(weights[key].astype("float32"))
         if variant.dtype != "float32":
@@ -130,7 +131,7 @@ class V2(Fleet):
     needs_main_grad = True  # a cleared `grad` leaves the wrapper's buffer, also for stock AdamW
 
 
-class V2Releasing(Fleet):
+class V2Releasing(V2):
     sharding = {"split_param": True, "release_gradients": True}  # noqa: RUF012
 
 
@@ -183,6 +184,11 @@ class Pipeline(Fleet):
         configs["micro_batch_size"] = 8 // self.share()[1]
         fleet.fleet._user_defined_strategy.pipeline_configs = configs
         return PipelineLayer(layers, topology=topology().topology(), loss_fn=m.loss_of)
+
+    def wrap(self):
+        if self.rule == "stock" and topology().get_stage_id():  # Paddle 3.3 would count it twice
+            self.model.shared_layers["embed"].weight.is_firstly_shared = False
+        super().wrap()
 
     def step(self, step):
         self.wrapped.train_batch(m.batch(step, *self.share()), self.optimizer)

@@ -2,17 +2,26 @@
 
 from typing import NamedTuple
 
-OURS = ("adamw", "mini", "lamb", "adam", "momentum")
-USUAL = ("clip", "groups", "main_grad")
-ALL = (*USUAL, "groups-main_grad", "caution-norm", "composite", "bfloat16", "compact")
-BOTH = ("files", "flex")
+ADAM_FAMILY = ("adamw", "mini", "lamb")
+OURS = (*ADAM_FAMILY, "adam", "momentum")
 
 
-class Plan(NamedTuple):
-    variants: tuple = ALL
-    stock: tuple = ("clip", "main_grad")  # the variants that stock AdamW can take
-    forms: tuple = BOTH
-    rules: tuple = OURS
+def plan(
+    usual="groups-main_grad", *more, stock=True, muon=False, forms=("files", "flex"), rules=OURS
+):
+    """Each run as (rule, variant, forms of checkpoint).
+
+    All rules take the usual variant, which clips. `more` are those with a rule in their name.
+    """
+    runs = [(rule, usual, forms) for rule in (*rules, *["muon"] * muon)]
+    runs += [(*each.split(":"), forms) for each in more]
+    # Stock's groups are clipped one by one, and do not work under every wrapper.
+    plain = "main_grad" if "main_grad" in usual else "clip"
+    return runs + [("stock", plain, forms[:1])] * stock
+
+
+SUMS = ("mini:caution-norm", "lamb:composite", "mini:compact", "adamw:bfloat16")
+PLAIN = ("adamw:clip", "lamb:groups")
 
 
 class Topology(NamedTuple):
@@ -30,13 +39,15 @@ TOPOLOGIES = {
     "no-fleet": Topology(
         {},
         {
-            "DataParallel": Plan(("clip", "groups"), ("clip", "groups")),
-            "DataParallelExperts": Plan(("clip",), ()),
-            "Stage2": Plan(),
-            "Stage3": Plan(),
+            "DataParallel": plan("groups", muon=True, forms=("files",)),
+            "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
+            "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
+            "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
+            "Parallelize": plan("groups", "mini:caution-norm", forms=("flex",)),
+            "ParallelizeStage1": plan("groups", forms=("flex",), rules=ADAM_FAMILY),
         },
         faults(
-            overflow_on_one_rank="Stage2 Stage3",
+            overflow_on_one_rank="Stage2 Stage3 Parallelize",
             scaler="Stage2 Stage3",
             paddles_scaler="Stage2 Stage3",
             flag_on_one_rank="Stage2",
@@ -44,27 +55,21 @@ TOPOLOGIES = {
             other_ranks_file="Stage2 Stage3",
             only_own_state="Stage2",
             adamw_into_mini="Stage3",
+            muon_is_refused="Stage3",
+            subclass_hooks="Stage3",
             unknown_stand_ins="DataParallel",
         ),
     ),
-    "mesh": Topology(
-        {},
-        {
-            "Parallelize": Plan(("clip", "groups", "caution-norm"), ("clip",), ("flex",)),
-            "ParallelizeStage1": Plan(("clip", "groups"), ("clip",), ("flex",)),
-        },
-        faults(overflow_on_one_rank="Parallelize"),
-    ),
-    "data": Topology({"dp_degree": 2}, {"Fleet": Plan(("clip", "groups"), ("clip",))}),
     "sharding": Topology(
         {"sharding_degree": 2},
         {
-            "Fleet": Plan(),
-            "V1Fusion": Plan(("clip", "main_grad"), (), ("files",), ("adamw", "adam", "momentum")),
-            "V1Overlap": Plan(("clip",), ()),
-            "V2": Plan(ALL[2:], ("main_grad",)),
-            "V2Releasing": Plan(USUAL),
-            "Stage2": Plan(USUAL),
+            "Fleet": plan("groups-main_grad", *PLAIN, "muon:compact", muon=True),
+            "V1Fusion": plan(
+                "main_grad", stock=False, forms=("files",), rules=("adamw", "momentum")
+            ),
+            "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
+            "V2": plan("groups-main_grad", *SUMS),
+            "V2Releasing": plan(forms=("files",), rules=("lamb",)),
         },
         faults(
             overflow_on_one_rank="Fleet V2",
@@ -75,51 +80,46 @@ TOPOLOGIES = {
             released_storage="V2",
             fusion_refuses="V1Fusion",
             adamw_into_mini="V2",
+            muon_is_refused="V2",
+            subclass_hooks="V2",
+            flex_to_and_from_stock="V2",
         ),
     ),
     "tensor": Topology(
         {"mp_degree": 2},
-        {"TensorParallel": Plan()},
+        {"TensorParallel": plan("groups-main_grad", *SUMS)},
         faults(
             overflow_on_one_rank="TensorParallel",
             clip_is_fused="TensorParallel",
             other_ranks_file="TensorParallel",
             adamw_into_mini="TensorParallel",
+            muon_is_refused="TensorParallel",
         ),
     ),
     "pipeline": Topology(
         {"pp_degree": 2},
-        {"Pipeline": Plan((*USUAL, "compact"))},
+        {"Pipeline": plan("groups-main_grad", "adamw:compact", muon=True)},
         faults(overflow_on_one_rank="Pipeline", clip_is_fused="Pipeline"),
-    ),
-    "sharding-tensor": Topology(
-        {"sharding_degree": 2, "mp_degree": 2},
-        {"V2TensorParallel": Plan(("groups-main_grad", "caution-norm", "compact"), ("main_grad",))},
-        faults(clip_is_fused="V2TensorParallel"),
-        ranks=4,
     ),
     "sharding-pipeline": Topology(
         {"sharding_degree": 2, "pp_degree": 2},
         {
-            "V2Pipeline": Plan(("groups-main_grad", "compact"), ("main_grad",), rules=OURS[:3]),
-            "V2PipelineOverlap": Plan(("main_grad",), ("main_grad",), ("files",), OURS[:3]),
+            "V2Pipeline": plan(rules=("mini", "lamb")),
+            "V2PipelineOverlap": plan("main_grad", stock=False, forms=("files",), rules=("mini",)),
         },
         ranks=4,
     ),
-    "experts": Topology(
-        {"sharding_degree": 4},
-        {"V2Experts": Plan(("groups-main_grad", "caution-norm"), ("main_grad",))},
+    "sharding-tensor": Topology(
+        {"sharding_degree": 2, "mp_degree": 2},
+        {"V2TensorParallel": plan(rules=("mini", "lamb"))},
+        faults(clip_is_fused="V2TensorParallel"),
         ranks=4,
     ),
+    "experts": Topology({"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY)}, ranks=4),
+    "data": Topology({"dp_degree": 2}, {"Fleet": plan("groups", forms=("files",))}),
 }
 
 
 def runs_of(topology):
     """Each as (setup, rule, variant, forms of checkpoint)."""
-    runs = []
-    for name, plan in TOPOLOGIES[topology].setups.items():
-        # Adam and Momentum have nothing of their own in the later variants.
-        pairs = [(r, v) for r in plan.rules for v in plan.variants if r in OURS[:3] or v in ALL[:4]]
-        runs += [(name, rule, variant, plan.forms) for rule, variant in pairs]
-        runs += [(name, "stock", variant, plan.forms[:1]) for variant in plan.stock]
-    return runs
+    return [(name, *run) for name, runs in TOPOLOGIES[topology].setups.items() for run in runs]

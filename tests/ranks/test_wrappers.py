@@ -36,7 +36,12 @@ def results(tmp_path_factory):
     def launch(topology, phase):
         root = launch(topology, "first") if phase != "first" else tmp_path_factory.mktemp(topology)
         with open(root / phase, "w") as log:
-            options = {"ranks": TOPOLOGIES[topology].ranks, "stdout": log, "stderr": log}
+            options = {
+                "ranks": TOPOLOGIES[topology].ranks,
+                "timeout": 400,
+                "stdout": log,
+                "stderr": log,
+            }
             ranks.launch(HERE / "run_setups.py", topology, root, phase, cwd=root, **options)
         return root
 

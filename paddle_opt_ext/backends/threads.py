@@ -6,8 +6,8 @@ import math
 import os
 from pathlib import Path
 
-from .backends.native import kernels
-from .checks import whole_number
+from ..checks import whole_number
+from .native import kernels
 
 
 def set_num_threads(count: int) -> None:

@@ -1,0 +1,139 @@
+"""Turning a stock optimizer that has just been built into one of ours."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+import paddle
+from paddle import Tensor
+
+from .. import backends
+from ..adamw import AdamWCustom
+from ..adamw_mini import AdamWMini
+from ..checkpoint import save
+from ..muon import Muon
+from ..optimizer import FusedOptimizer, attribute_of, run_of
+from ..paddle_api import compat
+from ..paddle_api.optimizers import parameters_of
+from . import trainer
+from .as_stock import ADAM_OPTIONS, CANNOT_SERVE, SERVED, joined, warn_of_fallback
+from .launch import Options
+
+_OURS_ALONE = ("_accumulators", "_master_weights", "_grad_clip", "_parameter_list")
+
+
+def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> None:
+    if isinstance(optimizer, FusedOptimizer):
+        return
+    first, before = type(optimizer), dict(vars(optimizer))
+    try:
+        _become_ours(optimizer, options, before)
+        _announce(optimizer, options)
+    except CANNOT_SERVE as error:
+        optimizer.__class__, optimizer.__dict__ = first, before
+        if options != Options():
+            raise
+        return warn_of_fallback(optimizer, error)
+    count()
+
+
+def _become_ours(optimizer: Any, options: Options, stocks: dict[str, Any]) -> None:
+    stock, params = optimizer.stock_class, parameters_of(optimizer)
+    ours, grouped, others = SERVED[stock.__name__]
+    if not paddle.in_dynamic_mode():
+        raise ValueError("it is in a static graph")
+    if stocks.get("_use_lowprecision_moment"):
+        raise ValueError("stock's use_lowprecision_moment rounds in another way")
+    if options == Options():
+        backends.choose("native", {compat.device_of(compat.place_of(param)) for param in params})
+    keywords = {
+        k: stocks[attribute_of(k)] for k in (*grouped, *others) if attribute_of(k) in stocks
+    }
+    keywords |= _keywords(options) | {"name": stocks["_name"], "grad_clip": stocks["_grad_clip"]}
+    keywords["multi_precision"] = stocks["_multi_precision"] or options.master_format != "float32"
+    if options.mini and ours is AdamWCustom:
+        ours, optimizer.model = AdamWMini, _owner_of(params)
+
+    optimizer.__class__ = joined(optimizer.__class__, ours, stock)
+    optimizer._is_plain, optimizer._first_clip = options == Options(), stocks["_grad_clip"]
+    optimizer._stock_defaults = stocks.get("_default_dict", {})
+    rate, listed = stocks["_learning_rate"], stocks["_param_groups"]
+    cast(Any, ours).__init__(optimizer, rate, parameters=listed, **keywords)
+    kept = (*_OURS_ALONE, "_param_groups", "_multi_precision")
+    vars(optimizer).update({key: value for key, value in stocks.items() if key not in kept})
+
+
+def _keywords(options: Options) -> dict[str, Any]:
+    return {key: value for key, value in options._asdict().items() if key != "mini"}
+
+
+def _announce(optimizer: FusedOptimizer, options: Options) -> None:
+    """It raises for what would otherwise fail at the first step or save."""
+    run = cast(save.Run, run_of(optimizer))
+    engine, params = run.engine, [slot.param for slot in run.engine.registry.slots]
+    size = engine.planned_bytes(run.groups)
+    backend = backends.choose("auto", {compat.device_of(compat.place_of(p)) for p in params})
+    if caller := _calling_trainer():
+        trainer.check_arguments(caller.args, {**run.groups[0], **_keywords(options)})
+        trainer.adopt(caller)
+    print(
+        f"paddle_opt_ext: {type(optimizer).__name__} runs as {engine.config.rule.name}, "
+        f"{type(backend).__name__.lower()} backend, "
+        f"{sum(int(param._numel()) for param in params):,} parameters in {len(params)} tensors, "
+        f"{size:,} bytes of state",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def _calling_trainer() -> Any:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "create_optimizer" else None
+        if hasattr(caller, "_wrap_model"):
+            return caller
+    return None
+
+
+def _owner_of(params: list[Tensor]) -> paddle.nn.Layer:
+    """No optimizer is shown the model, so the outermost layers with these parameters are sought."""
+    wanted = set(map(id, params))
+    layers = [each for each in gc.get_objects() if issubclass(type(each), paddle.nn.Layer)]
+    layers = [layer for layer in layers if "_sub_layers" in vars(layer)]  # fully built
+    inner = {id(child) for layer in layers for child in layer.children()}
+    roots = [layer for layer in layers if id(layer) not in inner]
+    roots = [layer for layer in roots if wanted & set(map(id, layer.parameters()))]
+    model = roots[0] if len(roots) == 1 else paddle.nn.LayerList(roots)
+    if strays := wanted - set(map(id, model.parameters())):
+        warnings.warn(
+            f"paddle_opt_ext could not find the layers of {len(strays)} of {len(wanted)} "
+            "parameters, and treats those by their generated names and shapes alone",
+            stacklevel=5,
+        )
+    return model
+
+
+@functools.cache
+def muon_class(options: Options, count: Callable[[], None]) -> type:
+    """For Paddles that have none. Theirs takes any keyword, and PaddleFormers counts on that."""
+
+    def initialize(
+        self: Muon, learning_rate: Any = 0.02, parameters: Any = None, *more: Any, **keywords: Any
+    ) -> None:
+        keywords |= {f"adam_{key}": keywords.pop(key) for key in ADAM_OPTIONS if key in keywords}
+        for ours_already in ("muon_qkv_update_mode", "muon_ffn_split"):
+            keywords.pop(ours_already, None)
+        parameters = list(parameters or ())
+        groups = [each["params"] if isinstance(each, dict) else [each] for each in parameters]
+        self.__dict__.setdefault("model", _owner_of([p for group in groups for p in group]))
+        Muon.__init__(self, learning_rate, parameters, *more, **{**_keywords(options), **keywords})
+        _announce(self, options)
+        count()
+
+    return type("Muon", (Muon,), {"__init__": initialize, "__module__": "paddle.optimizer"})
