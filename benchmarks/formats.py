@@ -58,6 +58,13 @@ for name, (cls, keywords, attributes) in OPTIONS.items():
         f"| {name} | " + " | ".join(f"{each[0]:.2f}" for each in found.values()) + " |", flush=True
     )
 
+for name, cls in {"AdamWCustom": AdamWCustom, "Adam-mini": AdamWMini}.items():
+    for grad in ("bfloat16", "float32"):
+        named = timing.paddle_parameters(DATA, "bfloat16", grad)
+        found = ratios(cls(parameters=named, moment_format="int8", master_format="split24").step)
+        cells = " | ".join(f"{each[0]:.2f}" for each in found.values())
+        print(f"| {name}, int8, split24, {grad} gradients | {cells} |", flush=True)
+
 print(
     "\nWith half gradients, with float32 ones, and how much of that their bytes do not explain:\n"
 )

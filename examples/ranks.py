@@ -31,7 +31,11 @@ def launch(script, *arguments, ranks=2, timeout=200, **popen_options):
     processes = [
         subprocess.Popen(
             [sys.executable, script, *map(str, arguments)],
-            env={**shared, "PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint},
+            env={
+                **shared,
+                **dict.fromkeys(["PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE"], str(rank)),
+                "PADDLE_CURRENT_ENDPOINT": endpoint,
+            },
             **popen_options,
         )
         for rank, endpoint in enumerate(endpoints)

@@ -68,7 +68,8 @@ class PassHooks(paddle.optimizer.adamw.AdamW):
     def _step_through_hooks(self, pairs: ParamsGrads | None) -> None:
         block = paddle.static.default_main_program().global_block()
         with paddle.no_grad():
-            self._create_global_learning_rate()
+            self.helper = paddle.base.layer_helper.LayerHelper(type(self).__name__)
+            self._create_global_learning_rate()  # for `_create_param_lr`
             self._create_accumulators(block, [param for param, _ in pairs or ()])
             for pair in pairs or ():
                 group = self._groups[self._engine.find(pair[0]).group]

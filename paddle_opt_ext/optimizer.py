@@ -173,6 +173,7 @@ class FusedOptimizer(Persistent):
 
     # The public interface.
 
+    @compat.untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's loss."""
         loss = None
@@ -202,6 +203,7 @@ class FusedOptimizer(Persistent):
             if scaled:
                 self._set_auxiliary_var("found_inf", engine.skipped())
 
+    @compat.untraced
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `grad` and also `main_grad`."""
         for param in optimizers.parameters_of(self):
@@ -250,6 +252,7 @@ class FusedOptimizer(Persistent):
 
     # The ways in for paddle.Model, minimize(), fleet and MixPrecisionOptimizer.
 
+    @compat.untraced
     def backward(
         self,
         loss: Tensor,
@@ -265,6 +268,7 @@ class FusedOptimizer(Persistent):
     def apply_gradients(self, params_grads: ParamsGrads) -> list[Any]:
         return self._apply_optimize(None, None, params_grads)
 
+    @compat.untraced
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> list[Any]:

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import cases
 import numpy as np
@@ -66,6 +67,19 @@ def step_with(optimizer, params, grads):
         is_ready = grad is None or isinstance(grad, paddle.Tensor)
         param.main_grad = grad if is_ready else paddle.to_tensor(np.asarray(grad, "float32"))
     optimizer.step()
+
+
+def scaler_on_cpu(cls, scale, **options):
+    """Without the mock, a GradScaler turns itself off there."""
+    with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):
+        return cls(init_loss_scaling=scale, **options)
+
+
+def scaled_step(scaler, optimizer, params, grads):
+    for param, grad in zip(params, grads):
+        param.main_grad = paddle.to_tensor(np.asarray(grad, "float32"))
+    scaler.step(optimizer)
+    scaler.update()
 
 
 GRADS = np.random.default_rng(0).standard_normal((4, 3, 5)).astype("float32")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_opt_ext import adam, adamw, adamw_mini, lamb, momentum
+from paddle_opt_ext import adam, adamw, adamw_mini, lamb, momentum, muon
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = {
@@ -25,7 +25,7 @@ def test_a_sample_runs(sample, tmp_path, monkeypatch):
     assert "optimizer" in names or "groups" in names
 
 
-@pytest.mark.parametrize("module", [adam, adamw, adamw_mini, lamb, momentum])
+@pytest.mark.parametrize("module", [adam, adamw, adamw_mini, lamb, momentum, muon])
 def test_a_docstring_runs(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed

@@ -39,7 +39,9 @@ def summary(optimizer):
 
 def blocks(optimizer, name, whole_shape=None):
     (slot,) = (s for s in optimizer._engine.registry.slots if s.structured_name == name)
-    return optimizer._rule.for_parameter(slot, whole_shape or list(slot.param.shape))[1]
+    return optimizer._engine.config.rule.for_parameter(slot, whole_shape or list(slot.param.shape))[
+        1
+    ]
 
 
 def llama(tied):
@@ -463,7 +465,7 @@ def test_a_pickle_keeps_guesses_apart_from_choices():
     model = Module(vision=levit(2), latent=latent_attention(), v_proj=linear(8, 6))
     optimizer = AdamWMini.from_model(model, value_blocks="matrix")
     rule = AdamWMini._make_rule(pickle.loads(pickle.dumps(optimizer._arguments)))
-    assert rule == optimizer._rule
+    assert rule == optimizer._engine.config.rule
     assert rule.kinds == {model.v_proj.weight.name: "tensor"}
     assert {type(layer) for layer in rule.layers.values()} == {tuple}
 

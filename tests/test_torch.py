@@ -1,4 +1,4 @@
-"""torch's AdamW and the authors' adam-mini package as references."""
+"""torch's AdamW and Muon, and the authors' adam-mini package as references."""
 
 import importlib
 import sys
@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from helpers import every_backend, run_python
+import reference
+from helpers import every_backend, parameter, run_python, step_with, values
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels, decay_groups
+from paddle_opt_ext import AdamWCustom, AdamWMini, Muon, _kernels, decay_groups
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from language_model import LanguageModel, read_text
@@ -58,6 +59,27 @@ def test_adamw(backend, options):
         ours, lambda torch, twins: torch.optim.AdamW(twins.values(), 0.01, **options)
     )
     assert error < 2e-5
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(96, 24), (24, 96), (48, 48)])
+@pytest.mark.parametrize(
+    ("scaling", "options"),
+    [("original", {"muon_extra_scale_factor": 1}), ("match_rms_adamw", {"muon_version": 3})],
+)
+def test_muon(backend, shape, scaling, options):
+    """torch iterates in bfloat16, whose 0.4% each of its fifteen products may cost."""
+    torch = importlib.import_module("torch")
+    start, *grads = np.random.default_rng(0).standard_normal((6, *shape), "float32")
+    param, twin = parameter(start), torch.nn.Parameter(torch.tensor(start.T).contiguous())
+    ours = Muon(0.02, [param], weight_decay=0.1, backend=backend, **options)
+    theirs = torch.optim.Muon([twin], 0.02, weight_decay=0.1, adjust_lr_fn=scaling)
+    for grad in grads:
+        step_with(ours, [param], [grad])
+        twin.grad = torch.tensor(grad.T).contiguous()
+        theirs.step()
+    change = twin.detach().numpy().T - start * 0.998**5
+    assert reference.norm(values(param) - twin.detach().numpy().T) < 0.02 * reference.norm(change)
 
 
 def official_adam_mini(_, twins):

@@ -98,7 +98,9 @@ def saved_blocks(saved: Saved, rule: Rule, shape: list[int]) -> Blocks | None:
     if saved.record:
         return Blocks(*saved.record["blocks"]) if saved.record["blocks"] else None
     # PaddleFormers' AdamWMini keeps one scalar for each tensor.
-    unsigned = [saved.entries[b.name] for b in rule.declared if b.filed and not b.signed]
+    unsigned = [
+        saved.entries[b.name] for b in rule.declared if b.name in saved.entries and not b.signed
+    ]
     return Blocks(False, 1) if unsigned and unsigned[0].shape == [1] != shape else None
 
 

@@ -58,8 +58,9 @@ def sharded_state_dict(
     def key_of(slot: Slot) -> str:
         return keys.get(slot.param.name) or slot.structured_name or ""
 
+    saved = {} if saved_at is None else saved_entries(saved_at)
     if saved_at is not None:
-        records = {k: v for k, v in saved_entries(saved_at).items() if k.endswith(".record_0")}
+        records = {k: v for k, v in saved.items() if k.endswith(".record_0")}
         stock_keys = not records
         if records and hasattr(rule, "kept"):
             found = _read_records(saved_at, records)
@@ -104,6 +105,13 @@ def sharded_state_dict(
                 )
         for name, tensor in (powers if stock else {**powers, "record_0": own_record}).items():
             result[f"{key}.{name}"] = layouts.shared(f"{key}.{name}", tensor)
+    for name in result.keys() & saved.keys():
+        wanted, found = tuple(result[name].global_shape), tuple(saved[name][0].global_shape or ())
+        if found and wanted != found:
+            raise ValueError(
+                f"checkpoint entry {name!r}: expected shape {wanted}, found {found}. int8 moments "
+                "resume only at the degree of tensor and expert parallelism that saved them."
+            )
     return result, pending
 
 

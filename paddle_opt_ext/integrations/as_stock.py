@@ -121,6 +121,7 @@ class AsStock(FusedOptimizer):
             self._give_up(error)
         return getattr(self.stock_class, method)(self, *arguments, **keywords)
 
+    @compat.untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -129,6 +130,7 @@ class AsStock(FusedOptimizer):
         self._or_stock("step")
         return loss
 
+    @compat.untraced
     def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
         return self._or_stock("_apply_optimize", *arguments, **keywords)
 

@@ -46,12 +46,18 @@ class Installation:
     ) -> None:
         self.options, self.replaced = options, 0
         self._outer, Installation.current = Installation.current, self
-        self._before = {name: vars(paddle.optimizer).get(name) for name in (*_NAMES, "__getattr__")}
+        self._before: list[tuple[object, str, object]] = []
         for name in _NAMES:
             stock = getattr(importlib.import_module(f"paddle.optimizer.{name.lower()}"), name)
-            setattr(paddle.optimizer, name, _replacement(stock))
-        if not self._before["__getattr__"]:  # which is asked only for what Paddle lacks
-            vars(paddle.optimizer)["__getattr__"] = _supply
+            self._patch(paddle.optimizer, name, _replacement(stock))
+        if "Muon" not in vars(paddle.optimizer):
+            self._patch(paddle.optimizer, "__getattr__", _supply)
+            strategy = paddle.distributed.fleet.DistributedStrategy
+            self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_whole))
+
+    def _patch(self, owner: object, name: str, value: object) -> None:
+        self._before.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, value)
 
     def count(self) -> None:
         self.replaced += 1
@@ -70,9 +76,8 @@ class Installation:
 
     def __exit__(self, *error: object) -> None:
         Installation.current = self._outer
-        for name, before in self._before.items():
-            vars(paddle.optimizer).pop(name, None)
-            vars(paddle.optimizer).update({name: before} if before else {})
+        for owner, name, before in self._before:
+            setattr(owner, name, before) if before else delattr(owner, name)
         atexit.unregister(self.warn_if_idle)
         if error[0] is None:
             self.warn_if_idle()
@@ -96,6 +101,12 @@ def _supply(name: str) -> Any:
     if name != "Muon" or not (installation := Installation.current):
         raise AttributeError(f"module 'paddle.optimizer' has no attribute {name!r}")
     return _late().muon_class(installation.options, installation.count)
+
+
+def _keep_whole(strategy: Any, wanted: bool) -> None:
+    """Paddle's sharding for Muon gives each matrix one owner, and so does its first kind."""
+    if wanted:
+        strategy.hybrid_configs["sharding_configs"].split_param = False
 
 
 def install(

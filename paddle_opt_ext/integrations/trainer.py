@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import paddle
 
@@ -15,7 +14,7 @@ from ..checkpoint import sharded
 from ..distributed.topology import single_rank_topology
 from ..lamb import Lamb
 from ..muon import Muon
-from ..optimizer import FusedOptimizer, run_of
+from ..optimizer import FusedOptimizer, engine_of, run_of
 from ..paddle_api.optimizers import innermost
 
 _NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
@@ -69,6 +68,19 @@ def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
             "this checkpoint format has no place for the third moment of amsgrad: turn that off, "
             "or use save_checkpoint_format='flex_checkpoint'"
         )
+    is_unified = getattr(args, "save_checkpoint_format", None) == "unified_checkpoint"
+    is_sliced = is_unified and args.split_param and "stage1" in args.sharding
+    keeps_slices = {"ignore_merge_optimizer", "gather_split_param"}
+    if (
+        is_sliced
+        and args.sharding_parallel_size > 1
+        and keeps_slices.isdisjoint(args.unified_checkpoint_config)
+    ):
+        raise ValueError(
+            "with split_param, PaddleFormers files two ranks' slices under one key of a unified "
+            "checkpoint, which then cannot be loaded: use flex_checkpoint, split_param=False, "
+            "or unified_checkpoint_config='ignore_merge_optimizer'"
+        )
 
 
 def _saves_flex(args: Any) -> bool:
@@ -90,17 +102,22 @@ def adopt(trainer: Any) -> None:
 
     def load_checkpoint(folder: str) -> None:
         optimizer, args = trainer.optimizer, trainer.args
+        if engine_of(optimizer) is None:  # the launcher has left it to stock Paddle after all
+            return original_load(folder)
         inner, saved_at = innermost(optimizer), Path(folder, "optimizer_state")
-        method = inner.sharded_state_dict
+        method, bf16 = inner.sharded_state_dict, args.bf16
         if saved_at.exists() and not args.ignore_load_lr_and_optim:
-            method = functools.partial(method, saved_at=saved_at)
-        with (
-            mock.patch.dict(vars(optimizer), sharded_state_dict=method),
-            # With this flag it would skip bfloat16 weights, and make them from float32 masters.
-            mock.patch.object(args, "bf16", args.bf16 and not _has_bfloat16_weights(folder)),
-            single_rank_topology(),  # PaddleFormers 1.2 asks for fleet's, even on one rank
-        ):
-            original_load(folder)
+            vars(optimizer)["sharded_state_dict"] = functools.partial(method, saved_at=saved_at)
+        # With this flag it would skip bfloat16 weights, and make them from float32 masters.
+        args.bf16 = bf16 and not _has_bfloat16_weights(Path(folder, "model_state"))
+        try:
+            with single_rank_topology():  # PaddleFormers 1.2 asks for fleet's, even on one rank
+                original_load(folder)
+        finally:
+            args.bf16 = bf16
+            vars(optimizer).pop("sharded_state_dict", None)
+            if optimizer is not inner:
+                vars(optimizer)["sharded_state_dict"] = method
 
     original_wrap, trainer._wrap_model = trainer._wrap_model, wrap_model
     if hasattr(trainer, "_load_flex_checkpoint"):  # PaddleNLP 3.0 has none
@@ -108,9 +125,9 @@ def adopt(trainer: Any) -> None:
         trainer._load_flex_checkpoint = load_checkpoint
 
 
-def _has_bfloat16_weights(folder: str) -> bool:
+def _has_bfloat16_weights(folder: Path) -> bool:
     """The zero-cost checkpoints of stock Paddle have none."""
-    saved = sharded.saved_entries(Path(folder, "model_state"))
+    saved = sharded.saved_entries(folder) if folder.exists() else {}
     return any(parts[0].dtype == "bfloat16" for parts in saved.values())
 
 

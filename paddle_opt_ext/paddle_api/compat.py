@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import typing
+from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +17,7 @@ from paddle import Tensor
 from ..request import DTYPE_CODES
 
 core: Any = paddle.base.core
+_Function = typing.TypeVar("_Function", bound=Callable[..., Any])
 Place = Any  # a core.Place, or for some calls a string
 
 CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
@@ -209,6 +213,20 @@ def in_pir_mode() -> bool:
 
 def in_to_static_mode() -> bool:
     return bool(paddle.base.dygraph.base.in_to_static_mode())
+
+
+def untraced(function: _Function) -> _Function:
+    """`paddle.jit.to_static` ends its graph at this function, and runs it as it is."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        tracer = core.set_eval_frame(None)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            core.set_eval_frame(tracer)
+
+    return typing.cast(_Function, run)
 
 
 def unscale_in_place(grads: list[Tensor], scale: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Lets Paddle's GPU-only sharding wrappers run on gloo ranks.
 
-Only their checks for a GPU, their copies between devices, one collective and the place where a
+Only their checks for a GPU, their copies between devices, two collectives and the place where a
 group meets are replaced.
 """
 
@@ -10,6 +10,7 @@ from unittest import mock
 
 import paddle
 import paddle.distributed as dist
+from paddle.base.core import TCPStore
 from paddle.distributed.fleet.meta_parallel import sharding
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
@@ -35,11 +36,15 @@ def with_own_store(make_group, stores=[]):  # noqa: B006
 
     def make(backend, store, rank, size, *arguments, group_id=0, **keywords):
         if group_id:
+            # The server goes first, since a client that finds none sleeps for seconds.
             if rank == 0:
                 with socket.create_server(("127.0.0.1", 0)) as server:
-                    store.set(f"port{group_id}", str(server.getsockname()[1]))
-            port = int(store.get(f"port{group_id}"))
-            stores.append(store := paddle.base.core.TCPStore("127.0.0.1", port, rank == 0, size))
+                    port = server.getsockname()[1]
+                stores.append(TCPStore("127.0.0.1", port, True, 1))
+                store.set(f"port{group_id}", str(port))
+            else:
+                stores.append(TCPStore("127.0.0.1", int(store.get(f"port{group_id}")), False, 1))
+            store = stores[-1]
         return make_group(backend, store, rank, size, *arguments, group_id=group_id, **keywords)
 
     return make
@@ -50,6 +55,8 @@ def install():
         dist.collective._new_process_group_impl
     )
     dist.reduce_scatter, dist.ParallelEnv._device_id = reduce_scatter, 0
+    all_reduce = dist.stream.all_reduce
+    dist.stream.all_reduce = lambda *a, **k: all_reduce(*a, **{**k, "use_calc_stream": False})
     tensor_fusion_helper.alignment["cpu"] = 256
     vars(tensor_fusion_helper)["__current_device_type__"] = "cpu"
     for stage in (sharding.group_sharded_optimizer_stage2, sharding.group_sharded_stage3):

@@ -3,6 +3,7 @@
 A scenario trains on DistTensors and also alone, on the whole batch, and compares the two.
 """
 
+import gc
 import json
 import sys
 import traceback
@@ -268,6 +269,7 @@ def replicas_stay_identical(cls):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     FOLDER = Path(sys.argv[1])
     paddle.set_device("cpu")
     dist.init_parallel_env()

@@ -186,9 +186,11 @@ class Pipeline(Fleet):
         return PipelineLayer(layers, topology=topology().topology(), loss_fn=m.loss_of)
 
     def wrap(self):
-        if self.rule == "stock" and topology().get_stage_id():  # Paddle 3.3 would count it twice
-            self.model.shared_layers["embed"].weight.is_firstly_shared = False
         super().wrap()
+        if self.rule == "stock" and topology().get_stage_id():  # Paddle 3.3 would count it twice
+            tied = self.model.shared_layers["embed"].weight
+            slices = getattr(self.optimizer._inner_opt, "_slice_params", {})
+            slices.get(tied.name, tied).is_firstly_shared = False
 
     def step(self, step):
         self.wrapped.train_batch(m.batch(step, *self.share()), self.optimizer)

@@ -17,7 +17,8 @@ def plan(
     runs += [(*each.split(":"), forms) for each in more]
     # Stock's groups are clipped one by one, and do not work under every wrapper.
     plain = "main_grad" if "main_grad" in usual else "clip"
-    return runs + [("stock", plain, forms[:1])] * stock
+    # On a mesh, it has no state to load into before it has taken a step.
+    return runs + [("stock", plain, ("files",) * ("files" in forms))] * stock
 
 
 SUMS = ("mini:caution-norm", "lamb:composite", "mini:compact", "adamw:bfloat16")

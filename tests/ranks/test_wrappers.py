@@ -107,7 +107,7 @@ def test_matches_one_process(topology, setup, rule, variant, forms, results):
         assert part["norms"] == pytest.approx(norms, rel=rtol)
 
 
-@runs()
+@runs(lambda topology, setup, rule, variant, forms: forms)
 def test_resumes_in_new_processes(topology, setup, rule, variant, forms, results):
     _, unbroken = results(topology, "first", setup, rule, variant)
     for resumed, expected in zip(results(topology, "resume", setup, rule, variant)[1], unbroken):
@@ -119,11 +119,11 @@ def test_resumes_in_new_processes(topology, setup, rule, variant, forms, results
 def test_a_flex_checkpoint_resumes_on_one_rank(topology, setup, rule, variant, forms, results):
     folder, parts = results(topology, "first", setup, rule, variant)
     alone, model = one_process(setup, rule, variant, joined([part["saved"] for part in parts]))
-    state = alone.optimizer.sharded_state_dict(model.sharded(alone.model))
     if variant == "compact" and "Tensor" in setup:  # int8's groups follow the shards
-        with pytest.raises((AssertionError, ValueError), match="shape"):
-            paddle.distributed.load_state_dict(state, str(folder / "flex"))
+        with pytest.raises(ValueError, match="only at the degree of tensor"):
+            alone.optimizer.sharded_state_dict(model.sharded(alone.model), saved_at=folder / "flex")
         return
+    state = alone.optimizer.sharded_state_dict(model.sharded(alone.model))
     paddle.distributed.load_state_dict(state, str(folder / "flex"))
     for step in range(model.SAVED_AFTER, model.STEPS):
         alone.step(step)

@@ -1,21 +1,28 @@
-"""Does Adam-mini reach AdamW's loss with half the state, and does its partition matter?"""
+"""What loss do Adam-mini's partitions and Muon reach beside AdamW, with equal tuning?"""
 
+import contextlib
 from functools import partial
 
 import study
 
-from paddle_opt_ext import AdamWCustom, AdamWMini
+from paddle_opt_ext import AdamWCustom, AdamWMini, Muon
 
 RATES = (0.0005, 0.001, 0.002, 0.004, 0.008)
+MINI = partial(AdamWMini.from_model, beta2=0.95)
+MUON = partial(Muon.from_model, muon_version=3)  # the scaling under which AdamW's rates suit it
 CONTENDERS = {
-    "AdamW": lambda model, **options: AdamWCustom(**options),
-    "Adam-mini": AdamWMini.from_model,
-    "one scalar a tensor": partial(AdamWMini.from_model, partition="tensor"),
+    "AdamW": lambda model, **options: AdamWCustom(beta2=0.95, **options),
+    "Adam-mini": MINI,
+    "Adam-mini, a block for each value matrix": partial(MINI, value_blocks="matrix"),
+    "one scalar a tensor": partial(MINI, partition="tensor"),
+    "Muon": MUON,
+    "Muon, int8": partial(MUON, moment_format="int8"),
 }
 
 
 def train(name, rate, seed, steps):
-    return study.train_language_model(partial(CONTENDERS[name], beta2=0.95), rate, seed, steps)
+    with contextlib.redirect_stdout(None):  # Muon's routing
+        return study.train_language_model(CONTENDERS[name], rate, seed, steps)
 
 
 def main():
@@ -39,7 +46,7 @@ def main():
         rows.append([name, best[name][1], final, f"{sizes[0]:.2f}"])
         lines[name] = ([steps * fifth // 5 for fifth in range(1, 6)], curves)
     study.print_table(["", "rate", "held-out loss", "state bytes a parameter"], rows)
-    study.plot(lines, arguments.out / "adam-mini.png", xlabel="step")
+    study.plot(lines, arguments.out / "rules.png", xlabel="step")
 
 
 if __name__ == "__main__":

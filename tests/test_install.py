@@ -1,0 +1,295 @@
+"""install() and the launcher: stock's results, its checkpoints, the fallback, and the process."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+
+import paddle
+import pytest
+from helpers import Net, assert_same_weights, make_clip, needs_paddle, parameter, train
+from paddle.regularizer import L1Decay, L2Decay
+
+from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, install
+
+OURS = {"AdamW": AdamWCustom, "Adam": Adam, "Momentum": Momentum, "Lamb": Lamb}
+every_name = pytest.mark.parametrize("name", OURS)
+
+
+def build(name, groups=None, dtype="float32", **options):
+    paddle.utils.unique_name.switch()  # stock's checkpoints go by generated names
+    model = Net(dtype)
+    params = model.parameters()
+    params[0].optimize_attr["learning_rate"], params[2].regularizer = 0.3, L2Decay(0.2)
+    if groups:
+        params = [{"params": params[:3], "lr_scale": 7, **groups}, {"params": params[3:]}]
+    options = {**({} if name == "Momentum" else {"epsilon": 1e-4}), **options}
+    cls = getattr(paddle.optimizer, name) if isinstance(name, str) else name
+    return model, cls(0.05, parameters=params, **options)
+
+
+@pytest.fixture(autouse=True)
+def names_go_on_afterwards():
+    with paddle.utils.unique_name.guard():
+        yield
+
+
+def trained(name, steps=range(4), **options):
+    model, optimizer = build(name, **copy.deepcopy(options))
+    train(model, optimizer, steps)
+    return model, optimizer
+
+
+CLIP = {"grad_clip": make_clip("global", 0.05)}
+RECIPES = [
+    *(
+        (name, options)
+        for name in OURS
+        for options in ({}, {"groups": {"learning_rate": 0.5}, **CLIP})
+    ),
+    *(
+        (name, {"groups": {"weight_decay": 0.3, "grad_clip": make_clip("norm", 0.02)}, **CLIP})
+        for name in OURS
+    ),
+    *(
+        (name, {"weight_decay": decay, **more})
+        for name in ("Adam", "Momentum")
+        for decay in (0.1, L1Decay(0.1))
+        for more in ({}, {"groups": {"beta1": 0.5}})
+    ),
+    (
+        "AdamW",
+        {
+            "weight_decay": 0.5,
+            "apply_decay_param_fun": lambda name: "w_" in name,
+            "groups": {"beta2": 0.5, "amsgrad": True},
+        },
+    ),
+    ("Momentum", {"use_nesterov": True, "use_multi_tensor": True, "weight_decay": 0.1}),
+    ("Momentum", {"groups": {"momentum": 0.5, "weight_decay": 0.0}, "weight_decay": L2Decay(0.1)}),
+    ("Lamb", {"lamb_weight_decay": 0.0}),
+    ("Lamb", {"lamb_weight_decay": 0.0, "always_adapt": True}),
+    (
+        "Lamb",
+        {
+            "groups": {"lamb_weight_decay": 0.0},
+            "exclude_from_weight_decay_fn": lambda p: p.ndim == 1,
+        },
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), RECIPES)
+def test_a_replaced_optimizer_gives_stocks_weights(name, options):
+    expected, _ = trained(name, **options)
+    with install():
+        model, optimizer = trained(name, **options)
+    assert isinstance(optimizer, OURS[name]) and optimizer.last_step is not None
+    assert_same_weights(model, expected, atol=3e-6)
+
+
+@every_name
+def test_classes_and_groups_behave_as_stocks(name, capsys):
+    stock, before = getattr(paddle.optimizer, name), build(name)[1]
+    with install():
+        replaced = getattr(paddle.optimizer, name)
+        own = type("Own", (replaced,), {"marker": 1})
+        optimizer = build(name, {"learning_rate": 0.5})[1]
+        of_own = own(0.1, parameters=Net().parameters())
+        for each in (optimizer, before, of_own):
+            assert [n for n in OURS if isinstance(each, getattr(paddle.optimizer, n))] == [name]
+    assert getattr(paddle.optimizer, name) is stock and issubclass(replaced, stock)
+    assert type(optimizer).__name__ == name and isinstance(optimizer, stock)
+    assert type(of_own).__name__ == "Own" and isinstance(of_own, OURS[name]) and of_own.marker
+    assert optimizer._param_groups[0]["lr_scale"] == 7 and optimizer.state_dict() == {}
+    size = 806 * (4 if name == "Momentum" else 8) + 6 * 8
+    line = f"paddle_opt_ext: {name} runs as {OURS[name].__name__}, native backend, 806 parameters in 6 tensors, {size:,} bytes of state"
+    assert capsys.readouterr().err.splitlines()[0] == line
+
+
+@every_name
+@pytest.mark.parametrize("launched_first", [True, False])
+def test_checkpoints_load_in_stock_and_back(name, launched_first, tmp_path):
+    def run(launched, work):
+        if not launched:
+            return work()
+        with install():
+            return work()
+
+    def first():
+        model, optimizer = trained(name, range(2))
+        optimizer.set_lr(9.0)  # which stock does not save
+        paddle.save(optimizer.state_dict(), str(tmp_path / "state"))
+        return model, set(optimizer.state_dict())
+
+    def second():
+        model, optimizer = build(name)
+        model.set_state_dict(saved.state_dict())
+        optimizer.set_state_dict(
+            {**paddle.load(str(tmp_path / "state")), "other_moment1_0": paddle.ones([1])}
+        )
+        train(model, optimizer, [2, 3])
+        return model
+
+    expected, stock = trained(name)
+    saved, keys = run(launched_first, first)
+    assert keys == set(stock.state_dict())
+    assert_same_weights(run(not launched_first, second), expected, atol=3e-6)
+
+
+def one_warning(caught):
+    return len([each for each in caught if "to stock Paddle" in str(each.message)]) == 1
+
+
+def test_what_cannot_be_served_stays_stock_with_one_warning():
+    def run():
+        class Own(paddle.optimizer.AdamW):
+            def _create_param_lr(self, pair):
+                return super()._create_param_lr(pair) / 2
+
+        return trained(Own)
+
+    with pytest.warns(UserWarning, match="overrides _create_param_lr") as caught, install():
+        model, optimizer = run()
+    assert one_warning(caught) and not isinstance(optimizer, AdamWCustom)
+    assert_same_weights(model, run()[0])
+    with (
+        pytest.raises(TypeError, match="overrides _create_param_lr"),
+        install(moment_format="int8"),
+    ):
+        run()
+
+
+@every_name
+@pytest.mark.parametrize("edit", ["reordered", "added"])
+def test_a_later_surprise_hands_the_state_back_to_stock(name, edit):
+    def run():
+        model, optimizer = trained(name, range(2), groups={"learning_rate": 0.5})
+        if edit == "added":
+            optimizer._add_param_group(
+                {"params": [parameter([1.0])], "weight_decay": 0.0, "grad_clip": None}
+            )
+        optimizer._param_groups.reverse()
+        train(model, optimizer, [2, 3])
+        return model
+
+    with pytest.warns(UserWarning, match="after construction") as caught, install():
+        model = run()
+    assert one_warning(caught)
+    assert_same_weights(model, run(), atol=3e-6)
+
+
+def test_a_static_graph_stays_stock():
+    paddle.enable_static()
+    try:
+        with pytest.warns(UserWarning, match="static graph"), install():
+            assert not isinstance(paddle.optimizer.Adam(), Adam)
+    finally:
+        paddle.disable_static()
+
+
+def test_options_reach_the_optimizer_and_what_they_cannot_serve_is_an_error_at_once():
+    with install(moment_format="int8", master_format="split24", skip_nonfinite=True):
+        model, optimizer = trained("AdamW", dtype="bfloat16")
+        assert optimizer.memory_summary()["master"] == 806 and optimizer.last_step.grad_norm > 0
+        resumed = build("AdamW", dtype="bfloat16")[1]
+        resumed.set_state_dict(optimizer.state_dict())
+        assert resumed.memory_summary()["moment2"] == 806
+        with pytest.raises(ValueError, match="needs bfloat16 weights"):
+            build("AdamW", dtype="float16")
+    with pytest.raises(ValueError, match="moment_format must be one of"):
+        install(moment_format="int4")
+
+
+def test_mini_finds_the_layers_or_says_that_it_could_not():
+    model = paddle.nn.Sequential(paddle.nn.TransformerEncoderLayer(8, nhead=2, dim_feedforward=8))
+    with install(mini=True):
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        assert optimizer.partition_summary() == AdamWMini.from_model(model).partition_summary()
+        assert not isinstance(paddle.optimizer.Adam(parameters=model.parameters()), AdamWMini)
+        with pytest.warns(UserWarning, match="could not find the layers of 1 of 1"):
+            paddle.optimizer.AdamW(parameters=[parameter([1.0])])
+
+
+@needs_paddle(3, 3)
+def test_a_copy_goes_on_alike():
+    with install():
+        run = trained("Adam", groups={"learning_rate": 0.5})
+    twin = copy.deepcopy(run)
+    for model, optimizer in (run, twin):
+        train(model, optimizer, [4])
+    assert_same_weights(run[0], twin[0])
+
+
+def test_muon_is_supplied_and_an_idle_installation_warns():
+    with install():
+        assert isinstance(paddle.optimizer.Muon(parameters=Net().parameters(), beta1=0.8), Muon)
+    with pytest.warns(UserWarning, match="no optimizer was replaced"), install():
+        pass
+    assert not hasattr(paddle.optimizer, "Muon")
+
+
+LAUNCHER = [sys.executable, "-m", "paddle_opt_ext", "run"]
+TRAIN = """
+import paddle
+optimizer = paddle.optimizer.AdamW(parameters=paddle.nn.Linear(64, 1).parameters())
+print(type(optimizer).__name__, optimizer._moment_format)
+"""
+
+
+def launch(*words, cwd, **environment):
+    options = {"capture_output": True, "text": True, "env": {**os.environ, **environment}}
+    return subprocess.run([*LAUNCHER, *words], cwd=cwd, timeout=200, **options)
+
+
+def test_the_launcher_reaches_a_grandchild_and_keeps_the_users_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 'loaded'")
+    (tmp_path / "train.py").write_text(f"from paddle_opt_ext.lamb import Lamb{TRAIN}")
+    child = (
+        "import subprocess, sys, sitecustomize;"
+        "print(sitecustomize.MINE, 'paddle' in sys.modules, sys.argv[1:], flush=True);"
+        "sys.exit(7 + subprocess.run([sys.executable, 'train.py']).returncode)"
+    )
+    words = [
+        "--moment-format",
+        "int8",
+        "--",
+        sys.executable,
+        "-c",
+        child,
+        "$HOME; *",
+        "--",
+        "--mini",
+    ]
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = launch(*words, cwd=tmp_path, PYTHONPATH=path)
+    assert done.stdout == "loaded False ['$HOME; *', '--', '--mini']\nAdamW int8\n", done.stderr
+    assert done.returncode == 7 and done.stderr.count("paddle_opt_ext") == 1
+
+
+def test_the_launcher_passes_the_environment_on_and_says_if_nothing_was_replaced(tmp_path):
+    clean = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
+    done = subprocess.run(
+        [*LAUNCHER, "--", "env"], env=clean, cwd=tmp_path, capture_output=True, text=True
+    )
+    names = {line.partition("=")[0] for line in done.stdout.splitlines()} - {"LC_CTYPE"}
+    assert names == {"PATH", "PYTHONPATH", "PADDLE_OPT_EXT_RUN"} and done.returncode == 0
+    assert "no optimizer was replaced" in done.stderr
+    done = launch("--", "no such command", cwd=tmp_path)
+    assert done.returncode == 127 and "cannot run no such command" in done.stderr
+    assert "needs a command" in launch("--", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("handler", "status"), [("lambda *_: sys.exit(3)", 3), ("signal.SIG_DFL", -15)]
+)
+def test_the_launcher_passes_on_signals(handler, status, tmp_path):
+    code = (
+        f"import signal, sys, time; signal.signal(15, {handler}); print(flush=True); time.sleep(60)"
+    )
+    command = [*LAUNCHER, "--", sys.executable, "-c", code]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as launcher:
+        launcher.stdout.readline()
+        launcher.send_signal(signal.SIGTERM)
+        assert launcher.wait(timeout=30) == status

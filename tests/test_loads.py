@@ -1,0 +1,218 @@
+"""Loads that could go wrong without a word, and saves that could change something."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import cases
+import numpy as np
+import paddle
+import pytest
+from fixtures import write
+from helpers import WEIGHT, Net, assert_same_weights, needs_paddle, parameter, stored_state, train
+
+from paddle_opt_ext import AdamWCustom, AdamWMini
+from paddle_opt_ext.checkpoint import save
+
+COMPACT = {"moment_format": "int8", "master_format": "split24"}
+
+
+def three_layers(cls, skipped_names=0):
+    with paddle.utils.unique_name.guard():
+        layers = [paddle.nn.Linear(6, 6) for _ in range(3 + skipped_names)][skipped_names:]
+        for param in layers[0].parameters():
+            param.stop_gradient = True
+        model = paddle.nn.Sequential(*layers)
+        optimizer = cls(parameters=model.parameters())
+        train(model, optimizer, [0] * (cls is not AdamWCustom))
+    return model, optimizer
+
+
+def test_stocks_names_that_are_shifted_onto_a_frozen_layer_are_refused():
+    state = three_layers(paddle.optimizer.AdamW)[1].state_dict()
+    with pytest.raises(ValueError, match="its names may be shifted"):
+        three_layers(AdamWCustom, skipped_names=1)[1].set_state_dict(state)
+    state = three_layers(paddle.optimizer.AdamW, skipped_names=1)[1].state_dict()
+    model, optimizer = three_layers(AdamWCustom)
+    optimizer.set_state_dict(state)
+    found = stored_state(optimizer, [model[1].weight])[0]["moment1"]
+    np.testing.assert_array_equal(found, state["linear_2.w_0_moment1_0"].numpy())
+
+
+def test_what_a_stock_checkpoint_lacks_is_reported_with_a_warning():
+    params = [parameter(WEIGHT) for _ in range(4)]
+    stock, params[0].grad = paddle.optimizer.AdamW(parameters=params), paddle.ones([3, 5])
+    stock.step()
+    with pytest.warns(UserWarning, match="no state for 3 of the trainable"):
+        report = AdamWCustom(parameters=params).set_state_dict(stock.state_dict())
+    assert report.missing == [param.name for param in params[1:]]
+
+
+def started(steps, dtype="float32", cls=AdamWCustom, rate=0.01, **options):
+    model = Net(dtype)
+    optimizer = cls(rate, parameters=model.named_parameters(), **options)
+    train(model, optimizer, range(steps))
+    return model, optimizer
+
+
+def as_arrays(state):
+    return {
+        key: value.numpy().copy() if paddle.is_tensor(value) else value
+        for key, value in state.items()
+    }
+
+
+def test_a_load_that_runs_out_of_memory_changes_nothing():
+    (model, optimizer), state = started(1), as_arrays(started(3)[1].state_dict())
+    before, real, calls = stored_state(optimizer, model.parameters()), paddle.to_tensor, []
+
+    def failing(*arguments, **keywords):
+        calls.append(None)
+        if len(calls) == fails_at:
+            raise MemoryError
+        return real(*arguments, **keywords)
+
+    for fails_at in range(1, 30):  # noqa: B007
+        calls.clear()
+        with mock.patch.object(paddle, "to_tensor", failing), pytest.raises(MemoryError):
+            optimizer.set_state_dict(state)
+        cases.assert_same_bits(before, stored_state(optimizer, model.parameters()))
+
+
+def test_big_endian_arrays_load():
+    (model, source), (twin, optimizer) = (started(n, "bfloat16", **COMPACT) for n in (2, 0))
+    state = {
+        k: v.astype(v.dtype.newbyteorder(">")) for k, v in as_arrays(source.state_dict()).items()
+    }
+    optimizer.set_state_dict(state)
+    twin.set_state_dict(model.state_dict())
+    cases.assert_same_bits(
+        stored_state(source, model.parameters()), stored_state(optimizer, twin.parameters())
+    )
+
+
+@pytest.mark.parametrize(
+    ("ending", "value"),
+    [("moment2_0", -1e-9), ("moment2_0", np.nan), ("moment1_0", np.nan), ("step_0", 2**63 - 1)],
+)
+def test_an_impossible_value_is_named(ending, value):
+    state = as_arrays(started(1)[1].state_dict())
+    key = [key for key in state if key.endswith(ending)][-1]
+    state[key].flat[-1] = value
+    with pytest.raises(ValueError, match=re.escape(key)):
+        started(0)[1].set_state_dict(state)
+
+
+@needs_paddle(3, 3)
+def test_an_impossible_value_in_a_sharded_checkpoint_stops_the_next_step(tmp_path):
+    model, optimizer = started(1)
+    entries = optimizer.sharded_state_dict(write.sharded(model))
+    entries["first.bias.moment2_0"].local_tensor[0] = -1
+    paddle.distributed.save_state_dict(entries, str(tmp_path))
+    model, optimizer = started(0)
+    paddle.distributed.load_state_dict(
+        optimizer.sharded_state_dict(write.sharded(model)), str(tmp_path)
+    )
+    with pytest.raises(ValueError, match="first.bias.*moment2.*from 0 up"):
+        train(model, optimizer, [1])
+
+
+def test_a_deeply_nested_record_is_named():
+    state = started(1)[1].state_dict()
+    key = next(key for key in state if key.endswith("record_0"))
+    with pytest.raises(ValueError, match=re.escape(key)):
+        started(0)[1].set_state_dict({**state, key: np.frombuffer(b"[" * 10**5, "uint8")})
+
+
+@pytest.mark.parametrize("master_format", ["float32", "split32"])
+def test_saving_while_the_model_is_float32_changes_nothing(master_format):
+    (model, optimizer), (twin, unbroken) = (
+        started(2, "bfloat16", master_format=master_format) for _ in range(2)
+    )
+    model.to(dtype="float32")
+    optimizer.state_dict()
+    masters = [
+        each.export_float32_state()["master_weights"].values() for each in (optimizer, unbroken)
+    ]
+    np.testing.assert_equal(*([master.numpy() for master in each] for each in masters))
+    model.to(dtype="bfloat16")
+    train(model, optimizer, [2])
+    train(twin, unbroken, [2])
+    cases.assert_same_bits(
+        stored_state(optimizer, model.parameters()), stored_state(unbroken, twin.parameters())
+    )
+
+
+def test_another_scheduler_is_reported_when_not_strict():
+    state = started(2, rate=paddle.optimizer.lr.StepDecay(0.01, 1))[1].state_dict()
+    warmup = paddle.optimizer.lr.LinearWarmup(paddle.optimizer.lr.StepDecay(0.01, 1), 2, 0, 0.01)
+    model, optimizer = started(0, rate=warmup)
+    assert list(optimizer.set_state_dict(state, strict=False).mismatched) == ["LR_Scheduler"]
+    assert stored_state(optimizer, model.parameters())[0]["step"] == 2 and warmup.last_epoch == 0
+
+
+@pytest.mark.parametrize(("built_with", "has_peak"), [(1e-4, True), (1e-4, False), (1.0, True)])
+def test_a_saved_rate_is_taken_with_one_warning_and_so_is_its_peak(built_with, has_peak):
+    options = {"corrected_weight_decay": True, "weight_decay": 0.5}
+    (model, source), (twin, optimizer) = (
+        started(2, **options),
+        started(0, rate=built_with, **options),
+    )
+    twin.set_state_dict(model.state_dict())
+    state = {k: v for k, v in source.state_dict().items() if has_peak or k != "peak_learning_rate"}
+    with pytest.warns(UserWarning, match="learning rate, 0.01, replaces") as caught:
+        optimizer.set_state_dict(state)
+    assert len(caught) == 1
+    train(model, source, [2])
+    train(twin, optimizer, [2])
+    assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize("saver", [paddle.optimizer.AdamW, AdamWCustom])
+@pytest.mark.parametrize(
+    ("cls", "options"), [(AdamWCustom, {}), (AdamWMini, {}), (AdamWCustom, COMPACT)]
+)
+def test_a_file_that_is_filled_up_from_state_dict_as_in_paddledetection(saver, cls, options):
+    model = Net()
+    train(model, source := saver(0.001, parameters=model.parameters()), range(2))
+    state, (optimizer, plain) = (
+        source.state_dict(),
+        (cls(parameters=model.parameters(), **options) for _ in range(2)),
+    )
+    plain.set_state_dict(state)
+    with mock.patch.object(save, "state_dict", wraps=save.state_dict) as built:
+        for key in optimizer.state_dict():
+            if key not in state:
+                state[key] = optimizer.state_dict()[key]
+    assert built.call_count == 1
+    optimizer.set_state_dict(state)
+    cases.assert_same_bits(*(stored_state(each, model.parameters()) for each in (optimizer, plain)))
+
+
+@pytest.mark.parametrize("form", ["file", pytest.param("sharded", marks=needs_paddle(3, 3))])
+def test_blocks_that_a_release_guessed_are_kept_also_by_the_next_checkpoint(form, tmp_path):
+    folder = Path(__file__).parent / "fixtures/0.1.0"
+    saved = paddle.load(str(folder / "old-guess.pdopt"), return_numpy=True)
+
+    def resumed(state, path):
+        model, optimizer = write.stacked_experts()
+        model.set_state_dict(saved["weights"])
+        with pytest.warns(UserWarning, match="keep the Adam-mini blocks of their checkpoint"):
+            if form == "file":
+                optimizer.set_state_dict(state)
+            else:
+                entries = optimizer.sharded_state_dict(write.sharded(model), saved_at=path)
+                paddle.distributed.load_state_dict(entries, str(path))
+        return model, optimizer
+
+    assert re.search(
+        r"experts.w .* expert_column +12", write.stacked_experts()[1].partition_summary()
+    )
+    model, optimizer = resumed(saved["optimizer"], folder / "old-guess-sharded")
+    if form == "sharded":
+        paddle.distributed.save_state_dict(
+            optimizer.sharded_state_dict(write.sharded(model)), str(tmp_path)
+        )
+    model, optimizer = resumed(optimizer.state_dict(), tmp_path)
+    assert re.search(r"experts.w .* as saved +1\n", optimizer.partition_summary() + "\n")
+    cases.assert_same_bits(saved["next"], write.one_more(optimizer, model.parameters()))

@@ -1,0 +1,136 @@
+"""A tiny Llama in a real Trainer: python train_llama.py PACKAGE RUNS.
+
+RUNS is JSON: by output folder, a run's arguments for `train`. The package paddle_opt_ext is
+imported only for a run that names an optimizer, so the others show what the launcher does.
+"""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "ranks"))
+
+import numpy as np
+import paddle
+
+RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+
+
+def llama(package, dtype):
+    transformers = importlib.import_module(f"{package}.transformers")
+
+    class LlamaForCausalLM(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            """In float32, since the CPU computes in nothing smaller."""
+            held = [(layer._parameters, dict(layer._parameters)) for layer in self.sublayers()]
+            for params, own in held if dtype != "float32" else ():
+                for name in (name for name in own if own[name] is not None):
+                    params[name] = own[name].astype("float32")
+                    params[name].is_distributed = False
+            try:
+                return super().forward(input_ids=input_ids, labels=labels)
+            finally:
+                for params, own in held:
+                    params.update(own)
+
+    config = transformers.LlamaConfig(
+        vocab_size=40,
+        hidden_size=32,
+        intermediate_size=50,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=False,
+        fuse_rms_norm=False,
+        _attn_implementation="eager",
+    )
+    paddle.utils.unique_name.switch()  # as in a new process
+    model = LlamaForCausalLM(config)
+    model.to(dtype=dtype)
+    return model
+
+
+def in_order(rows):
+    """A resumed run may shuffle them in another way, which would change the last bits of a sum."""
+    rows = sorted(rows, key=lambda row: row["labels"].tolist())
+    return {key: paddle.to_tensor(np.stack([row[key] for row in rows])) for key in rows[0]}
+
+
+def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", seed=0, **arguments):
+    trainers = importlib.import_module(f"{package}.trainer")
+    if RANKS > 1:  # with bf16 for the checks of the arguments, and for main_grad
+        arguments |= {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+        arguments |= {"sharding": "stage1", "sharding_parallel_size": 2, "stage1_reduce_avg": False}
+    arguments = trainers.TrainingArguments(
+        str(folder),
+        device="cpu",
+        max_steps=6,
+        save_steps=3,
+        logging_steps=1,
+        per_device_train_batch_size=8 // RANKS,
+        learning_rate=0.02,
+        adam_epsilon=1e-5,
+        weight_decay=0.1,
+        report_to="none",
+        disable_tqdm=True,
+        **{"amp_master_grad": False, **arguments},
+    )
+    arguments.bf16 = False
+    paddle.seed(seed)
+    # One batch, so that a run sees the same data on any number of ranks.
+    rows = (np.arange(13) + np.random.default_rng(0).integers(0, 40, (8, 1))) % 40
+    data = [{"input_ids": row[:-1], "labels": row[1:]} for row in rows]
+    trainer = trainers.Trainer(
+        model=llama(package, dtype), args=arguments, train_dataset=data, data_collator=in_order
+    )
+    trainer.amp_dtype, trainer.losses = "bfloat16", []
+
+    class Recorder(trainers.TrainerCallback):
+        def on_log(self, *arguments, logs, **keywords):
+            trainer.losses += [logs["loss"]] if "loss" in logs else []
+
+    trainer.add_callback(Recorder())
+    if optimizer:
+        ours = importlib.import_module("paddle_opt_ext")
+        ours.use_in_trainer(trainer, getattr(ours, optimizer), **dict(options))
+    return trainer
+
+
+def train(package, folder, resume=None, **arguments):
+    trainer = make_trainer(package, folder, seed=bool(resume), **arguments)
+    if RANKS > 1 and arguments.get("dtype") == "bfloat16":
+        wrap = trainer._wrap_model
+
+        def wrap_and_load_as_on_a_gpu(*given):
+            model, load = wrap(*given), trainer._load_flex_checkpoint
+            trainer._load_flex_checkpoint = mock.patch.object(trainer.args, "bf16", True)(load)
+            return model
+
+        trainer._wrap_model = wrap_and_load_as_on_a_gpu
+    trainer.train(resume_from_checkpoint=resume and f"{resume}/checkpoint-3")
+    weights = {k: p.astype("float32").numpy().tolist() for k, p in trainer.model.named_parameters()}
+    optimizer = trainer.optimizer
+    wrappers = [type(optimizer).__name__]
+    while optimizer := vars(optimizer).get("_inner_opt"):
+        wrappers.append(type(optimizer).__name__)
+    return {"losses": trainer.losses, "weights": weights, "wrappers": wrappers}
+
+
+if __name__ == "__main__":
+    if RANKS > 1:
+        importlib.import_module("cpu_wrappers").install()
+    importlib.import_module(f"{sys.argv[1]}.trainer")
+    gc.freeze()
+    for name, run in json.loads(sys.argv[2]).items():
+        try:
+            result = train(sys.argv[1], name, **run)
+        except Exception:
+            result = {"error": traceback.format_exc()}
+        Path(f"{name}.{paddle.distributed.get_rank()}.json").write_text(json.dumps(result))
+    if RANKS > 1:
+        paddle.distributed.barrier()
