@@ -11,10 +11,12 @@ TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
 # PyPI's torch brings CUDA. For a small one, add PyTorch's own CPU index to this.
 TORCH ?= torch==2.13.0
 export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
+# The tests start many processes, and without bytecode each would compile Paddle anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
-	test-trainer test-versions test-install test-slow example-trainer wheel bench \
-	bench-versions gpu-check gpu-bench evidence
+	test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
+	bench bench-launcher bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
@@ -47,6 +49,9 @@ test-op: .venv/ready
 	.venv/bin/python -m paddle_opt_ext build-op
 	.venv/$(PYTEST) -m op
 
+test-ranks: .venv/ready
+	.venv/$(PYTEST) -m ranks tests/ranks
+
 test-slow: .venv/ready
 	.venv/$(PYTEST) -m slow
 
@@ -69,8 +74,9 @@ build/nvcc/oldest/bin/nvcc:
 build/nvcc/newest/nvidia/cu13/bin/nvcc: | .venv/ready
 	.venv/$(PIP) --target build/nvcc/newest "cuda-toolkit[nvcc,cudart,cccl]"
 
+# COMPILES may name some of the four, such as "oldest-sm_80 or newest-sm_90".
 test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/bin/nvcc
-	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py
+	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py -k "$(COMPILES)"
 
 # setarch -R: GCC's TSan cannot start under the wide address randomization of newer kernels.
 test-sanitizers: .venv/ready
@@ -98,31 +104,50 @@ NEEDS_2.6.2 := paddlepaddle==2.6.2
 NEEDS_3.0.0 := paddlepaddle==3.0.0
 NEEDS_3.2.2 := paddlepaddle==3.2.2
 NEEDS_3.3.1 := paddlepaddle==3.3.1
-NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip
+NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip \
+	blobfile colorama fastapi jieba seqeval uvicorn
+NEEDS_suites := -r tests/suites/requirements.txt
+UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 
 # uv, because pip takes minutes to resolve PaddleFormers' dependencies.
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: build/wheel/ready
 	.venv/$(PIP) uv
 	$(PYTHON) -m venv --without-pip .venv-$*
-	.venv/bin/uv pip install --quiet --system-certs --python .venv-$*/bin/python \
+	$(UV_INSTALL) --python .venv-$*/bin/python \
 		--reinstall-package paddle_opt_ext $(NEEDS_$*) $(TEST_TOOLS) build/wheel/*.whl
 	touch $@
+
+# What is left out here takes long, and does not depend on Paddle's version.
+CORE_TESTS := --ignore tests/test_scale.py -k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext info | grep "CUDA kernels  *built"
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext build-op
-	.venv-gpu/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow)"
+	.venv-gpu/$(PYTEST) -n 2 $(CORE_TESTS) -m "not (torch or slow or ranks)"
 
+# PaddleNLP gets a folder of its own, since its aistudio-sdk is too old for PaddleFormers.
 test-trainer: .venv-trainer/ready
-	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/test_paddleformers.py
+	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers -k "not paddlenlp"
+	$(UV_INSTALL) --python .venv-trainer/bin/python --no-deps --target build/paddlenlp \
+		paddlenlp==3.0.0b4 aistudio-sdk==0.2.6
+	PYTHONPATH=$(CURDIR)/build/paddlenlp \
+		.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_trainers.py -k paddlenlp
+
+.venv-suites/has-suites: .venv-suites/ready
+	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/suites/requirements-no-deps.txt
+	touch $@
+
+# SUITES may name one: paddleclas, paddledetection or paddleocr.
+test-suites: .venv-suites/has-suites
+	.venv-suites/$(PYTEST) -m suites tests/suites -k "$(SUITES)"
 
 example-trainer: .venv-trainer/ready
 	.venv-trainer/bin/python examples/finetune_smollm2.py
 
 VERSIONS ?= 2.6.2 3.0.0 3.2.2 3.3.1
 test-versions: $(VERSIONS:%=.venv-%/ready)
-	for env in $(^D); do $$env/$(PYTEST) -n 2 -m "not (torch or paddleformers or slow or op or ranks)" || exit 1; done
+	for env in $(^D); do $$env/$(PYTEST) -n 2 $(CORE_TESTS) || exit 1; done
 
 # PYTHONS may list other interpreters, to build on each of them too.
 test-install: build/wheel/ready
@@ -136,6 +161,11 @@ bench: .venv/has-torch
 	.venv/bin/python benchmarks/beside_stock.py
 	.venv/bin/python benchmarks/training_loop.py
 	.venv/bin/python benchmarks/many_tensors.py
+	.venv/bin/python benchmarks/dist_tensors.py
+	.venv/bin/python benchmarks/muon.py
+
+bench-launcher: .venv-suites/has-suites
+	.venv-suites/bin/python benchmarks/launcher.py
 
 bench-versions: $(VERSIONS:%=.venv-%/ready)
 	for env in $(^D); do $$env/bin/python benchmarks/small_tensors.py || exit 1; done
@@ -148,4 +178,4 @@ gpu-bench:
 	$(PYTHON) benchmarks/gpu.py
 
 evidence: .venv/ready
-	for study in adam_mini large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done
+	for study in rules large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done

@@ -18,7 +18,7 @@ def without_matmuls(step):
     def matmul(x, y, transpose_x=False, transpose_y=False):
         shape = x.shape[0], x.shape[2 if transpose_x else 1], y.shape[1 if transpose_y else 2]
         if shape not in made:
-            made[shape] = paddle.zeros(shape)
+            made[shape] = paddle.full(shape, 1e-3)
         return made[shape]
 
     def run():

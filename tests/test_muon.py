@@ -215,7 +215,7 @@ def test_the_scaler_unscales_and_an_overflow_skips_both_rules(backend):
 
 def test_no_wave_is_larger_than_its_bound_and_the_waves_change_nothing(monkeypatch):
     grads, sizes, real = RANDOM.standard_normal((5, 6, 4)), [], orthogonal.orthogonalized
-    monkeypatch.setattr(request, "WAVE", 50)
+    monkeypatch.setattr(request, "WAVE_ON_CPU", 50)
     monkeypatch.setattr(
         orthogonal, "orthogonalized", lambda x, layout: sizes.append(x.shape[0]) or real(x, layout)
     )
@@ -262,4 +262,5 @@ def test_a_compact_matrix_has_two_bytes_of_state():
     param = parameter(np.ones((256, 128)), "bfloat16")
     optimizer = Muon(parameters=[param], moment_format="int8", master_format="split24")
     step_with(optimizer, [param], [np.ones((256, 128))])
-    assert 2 < optimizer.memory_summary()["total"] / (256 * 128) <= 2.1
+    memory = optimizer.memory_summary()
+    assert 2 < (memory["total"] - memory["workspace"]) / (256 * 128) <= 2.1

@@ -45,9 +45,10 @@ class Backend:
             for stage in Stage:
                 self.run_stages(batch, sums, stage, stage)
                 batch.exchange(batch, stage, sums)
-        for wave in batch.table.settings.waves:
+        if waves := batch.table.settings.waves(place.is_cpu_place()):
             with paddle.amp.auto_cast(enable=False):
-                self._run_wave(batch, sums, place, *wave)
+                for wave in waves:
+                    self._run_wave(batch, sums, place, *wave)
         return sums
 
     def _run_wave(
@@ -81,9 +82,18 @@ class Backend:
         dtype = settings[0].real
         if dtype == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place):
             dtype = "bfloat16"
-        directions = paddle.empty([len(rows) * size], dtype)
-        run(Stage.NORM, directions := compat.moved(directions, place))
+        run(Stage.NORM, directions := self._scratch(len(rows) * size, dtype, place))
         run(Stage.APPLY, orthogonal.orthogonalized(directions, layout))
+
+    def _scratch(self, size: int, dtype: str, place: compat.Place) -> Tensor:
+        """A device's allocator lends it for one step. New pages on the CPU would cost a pass."""
+        if not place.is_cpu_place():
+            return compat.moved(paddle.empty([size], dtype), place)
+        if (name := f"directions in {dtype}") not in self._buffers or self._buffers[name].shape[
+            0
+        ] < size:
+            self._buffers[name] = compat.zeros([size], dtype, place)
+        return compat.flat_view(self._buffers[name], 0, size)
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         raise NotImplementedError

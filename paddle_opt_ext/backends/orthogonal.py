@@ -45,13 +45,25 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     for step, (a, b, c) in enumerate(layout.coefficients, 1):
         scale = layout.scale * math.sqrt(area) if step == len(layout.coefficients) else 1.0
         gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
-        if step == 1:
+        if norm := (1.0 if step > 1 else _plain_norm(gram, layout.epsilon)):
+            factor = compat.add_product(gram, gram, gram, b / norm**2, c / norm**4)
+            pair = (x, factor) if is_tall else (factor, x)
+            x = compat.add_product(x, *pair, a * scale / norm, scale / norm)
+        else:
             factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
             x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
-        else:
-            factor = compat.add_product(gram, gram, gram, b, c)
-            x = compat.add_product(x, *((x, factor) if is_tall else (factor, x)), a * scale, scale)
     return x
+
+
+def _plain_norm(gram: Tensor, epsilon: float) -> float | None:
+    """‖U‖ as a number, which the matmuls then divide by at no cost.
+
+    None for several matrices, on a device that the host would wait for, and where ‖U‖⁴ is extreme.
+    """
+    if gram.shape[0] > 1 or not gram.place.is_cpu_place():
+        return None
+    squares = paddle.trace(gram, 0, 1, 2).item()
+    return max(math.sqrt(squares), epsilon) if 1e-12 < squares < 1e12 else None
 
 
 def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: float) -> Tensor:
@@ -59,7 +71,7 @@ def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: f
     (a, b, c), real = abc, "float64" if compat.dtype_name(gram) == "float64" else "float32"
     size = gram.shape[1]
     on_diagonal = paddle.arange(0, size * size, size + 1)
-    squares = paddle.index_select(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
+    squares = paddle.gather(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
     inverse = squares.sum(1).sqrt().clip(min=max(epsilon, 1e-18)).reciprocal().reshape([-1, 1, 1])
     gram.multiply_(inverse.square().astype(gram.dtype))
     factor = compat.add_product(gram, gram, gram, b, c)
