@@ -98,6 +98,12 @@ class Muon(ModelAware):
         orders = _orders(arguments.pop("muon_param_info_map") or {})
         super().__init__({**arguments, "in_float32": dtype == "float32", "orders": orders})
         self.routing_summary()  # which raises for an order that does not fit
+        for slot in own_engine(self).registry.slots:
+            wanted, split = orders.get(slot.name, (False, None))
+            # Tried now, since in a step it runs after the momentum has been written.
+            tried = wanted and split and split(paddle.zeros(slot.param.shape), lambda part: part)
+            if wanted and split and getattr(tried, "shape", None) != slot.param.shape:
+                raise ValueError(f"the split_concat_func of {slot.label} must keep its shape")
 
     @staticmethod
     def _make_rule(arguments: Mapping[str, Any]) -> rules.Muon:

@@ -81,8 +81,8 @@ class Persistent(PassHooks):
             return load.LoadReport()
         with paddle.no_grad(), self._engine.lock:
             state_dict = read.without_own_filling(state_dict, self._fresh_entries[1])
-            loaded = load.prepare(self._run(), state_dict, strict)
-            self._commit(loaded)
+            self._fresh_entries = None, {}
+            self._commit(loaded := load.prepare(self._run(), state_dict, strict))
         return loaded.report
 
     def _commit(self, loaded: load.Loaded) -> None:
@@ -144,6 +144,13 @@ class Persistent(PassHooks):
         return self._run()
 
     def _finish_pending_loads(self) -> None:
+        if handed := self._fresh_entries[1]:
+            self._fresh_entries = None, {}
+            if handed["format_version"].item() != record.VERSION:  # it was filled in place
+                scheduler = save.with_extras(
+                    save.Run(self._engine, [], [], self._learning_rate), {}, {}
+                )
+                self.set_state_dict({**handed, **scheduler})
         if self._waiting_load:
             self.set_state_dict(*self._waiting_load)
         if self._pending_loads:

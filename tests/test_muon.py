@@ -173,6 +173,14 @@ def test_bad_options_are_named(options, message):
         Muon(**{"parameters": Net().parameters(), **options})
 
 
+def test_a_function_that_splits_wrongly_is_refused_before_any_step():
+    info = types.SimpleNamespace(use_muon=True, split_concat_func=lambda matrix, _: matrix[1:])
+    with pytest.raises(ValueError, match="must keep its shape"):
+        Muon(
+            parameters=[param := parameter(np.ones((3, 3)))], muon_param_info_map={param.name: info}
+        )
+
+
 def test_groups_and_the_other_parameters_adamw():
     grad, params = (
         RANDOM.standard_normal((6, 4)),

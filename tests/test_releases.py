@@ -65,6 +65,34 @@ def assert_goes_on(expected, optimizer, params):
 
 
 @pytest.mark.parametrize("rule", CLASSES)
+def test_a_state_dict_that_is_filled_in_place_is_migrated(rule):
+    """As dist.load_state_dict does it, which needs every entry to have kept its shape."""
+    saved = paddle.load(str(RELEASE / f"{rule}.pdopt"), return_numpy=True)
+    model, optimizer = write.grouped_run(CLASSES[rule])
+    names = [key.removesuffix("_record_0") for key in saved["optimizer"] if "_record_" in key]
+    for param, name in zip(model.parameters(), names):
+        param.name = name
+    groups = [
+        {
+            **g,
+            "params": [p for p in model.named_parameters() if any(p[1] is q for q in g["params"])],
+        }
+        for g in optimizer._param_groups
+    ]
+    optimizer = CLASSES[rule](0.02, parameters=groups)
+    model.set_state_dict(saved["weights"])
+    own = optimizer.state_dict()
+    for state, source in [
+        (own, saved["optimizer"]),
+        (own["master_weights"], saved["optimizer"]["master_weights"]),
+    ]:
+        for key in state.keys() - {"master_weights"}:
+            state[key].set_value(source[key])
+    optimizer.step()  # with no gradients
+    assert_goes_on(saved, optimizer, model.parameters())
+
+
+@pytest.mark.parametrize("rule", CLASSES)
 def test_a_state_dict_opens_whole(rule):
     model, optimizer = write.grouped_run(CLASSES[rule])
     saved = paddle.load(str(RELEASE / f"{rule}.pdopt"), return_numpy=True)

@@ -21,8 +21,6 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
             return _iterated(part.reshape([-1, *part.shape[-2:]]), layout).reshape(part.shape)
 
         results = [split(each, of_part) for each in directions.reshape([-1, *shape]).unbind()]
-        if any(tuple(getattr(each, "shape", ())) != shape for each in results):
-            raise ValueError(f"a split_concat_func must return a tensor of shape {list(shape)}")
         return paddle.stack(results).astype(directions.dtype).reshape([-1])
     if not layout.widths:
         return _iterated(directions.reshape([-1, rows, columns]), layout).reshape([-1])

@@ -80,7 +80,10 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
 
     kept = dict(getattr(rule, "kept", {}))
     try:
-        format1.keep_blocks(engine, {slot: each.record for slot, each in found.items()})
+        # Of a sliced parameter, not every rank's file has a record, and all must agree.
+        format1.keep_blocks(
+            engine, {s: each.record for s, each in found.items() if not s.piece.slice}
+        )
         return _prepared(run, state, strict, found, saved[0].record if saved else None, report)
     except BaseException:
         if getattr(rule, "kept", {}) != kept:

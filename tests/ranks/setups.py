@@ -11,6 +11,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
     group_sharded_stage3,
 )
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 SHARDING_DEFAULTS = dict.fromkeys(
     ("split_param", "tensor_fusion", "comm_overlap", "use_reduce_avg", "release_gradients"), False
@@ -47,9 +48,12 @@ class Setup:
             self.model.to(dtype=variant.dtype)
         self.optimizer = self.inner = m.optimizer_for(rule, variant, self.model, **options)
         if variant.main_grad or self.needs_main_grad:
-            mix.MixPrecisionLayer(self.model, "bfloat16")
-            self.optimizer = mix.MixPrecisionOptimizer(self.optimizer)
+            self.use_main_grad()
         self.wrap()
+
+    def use_main_grad(self):
+        mix.MixPrecisionLayer(self.model, "bfloat16")
+        self.optimizer = mix.MixPrecisionOptimizer(self.optimizer)
 
     def build(self):
         return m.Model(tied=self.tied)
@@ -89,6 +93,19 @@ class DataParallel(Setup):
     def wrap(self):
         self.wrapped = paddle.DataParallel(self.model)
 
+    def backward(self, step, scale=lambda loss: loss):
+        backward_on_replicas(self, super().backward, step, scale)
+
+
+def backward_on_replicas(run, backward, *arguments):
+    """DataParallel does not add up `main_grad`, so the Trainers do."""
+    params = run.model.parameters()
+    if not (isinstance(run.wrapped, paddle.DataParallel) and hasattr(params[0], "main_grad")):
+        return backward(*arguments)
+    with run.wrapped.no_sync():
+        backward(*arguments)
+    fused_allreduce_gradients(params, None)
+
 
 def mark_experts(model, share, **attributes):
     """An expert's gradient is averaged over fewer ranks, which Trainers make up for."""
@@ -116,6 +133,9 @@ class Fleet(Setup):
             setattr(configs, name, value)
         self.wrapped = fleet.distributed_model(self.model)
         self.optimizer = fleet.distributed_optimizer(self.optimizer)
+
+    def backward(self, step, scale=lambda loss: loss):
+        backward_on_replicas(self, super().backward, step, scale)
 
 
 class V1Fusion(Fleet):
@@ -237,7 +257,17 @@ class Stage3(DataParallel):
 class Parallelize(Setup):
     """It builds `dist.shard_optimizer`."""
 
-    level = 0
+    moves_gradients = False
+
+    def use_main_grad(self):
+        """MixPrecisionLayer does not know DistTensors."""
+        self.moves_gradients = True
+
+    def backward(self, step, scale=lambda loss: loss):
+        super().backward(step, scale)
+        for param in self.model.parameters() if self.moves_gradients else ():
+            param.main_grad = param.grad * 1
+            param.grad._local_value().zero_()
 
     def wrap(self):
         dist.auto_parallel.set_mesh(dist.ProcessMesh([0, 1], dim_names=[self.axis]))

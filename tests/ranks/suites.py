@@ -40,12 +40,17 @@ TOPOLOGIES = {
     "no-fleet": Topology(
         {},
         {
-            "DataParallel": plan("groups", muon=True, forms=("files",)),
+            "DataParallel": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",)),
             "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
             "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
-            "Parallelize": plan("groups", "mini:caution-norm", forms=("flex",)),
-            "ParallelizeStage1": plan("groups", forms=("flex",), rules=ADAM_FAMILY),
+            "Parallelize": plan(
+                "groups",
+                "mini:caution-norm",
+                *(f"{rule}:main_grad" for rule in OURS),
+                forms=("flex",),
+            ),
+            "ParallelizeStage1": plan("groups", "mini:main_grad", forms=("flex",)),
         },
         faults(
             overflow_on_one_rank="Stage2 Stage3 Parallelize",
@@ -117,7 +122,9 @@ TOPOLOGIES = {
         ranks=4,
     ),
     "experts": Topology({"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY)}, ranks=4),
-    "data": Topology({"dp_degree": 2}, {"Fleet": plan("groups", forms=("files",))}),
+    "data": Topology(
+        {"dp_degree": 2}, {"Fleet": plan("groups-main_grad", *PLAIN, forms=("files",))}
+    ),
 }
 
 
