@@ -6,6 +6,7 @@ SOURCES := setup.py pyproject.toml tools/cuda_toolkit.py $(shell find custom_ops
 PACKAGE := $(shell find paddle_opt_ext -name '*.py')
 CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) benchmarks/floor.cc
 PIP = bin/python -m pip install --quiet --no-compile
+UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 PYTEST = bin/pytest -q
 TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
 # PyPI's torch brings CUDA. For a small one, add PyTorch's own CPU index to this.
@@ -15,7 +16,7 @@ export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
-	test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
+	simulator test-asan test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
 	bench bench-launcher bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
@@ -31,7 +32,12 @@ test: .venv/ready
 	.venv/$(PIP) --editable ".[test,examples]"
 	touch $@
 
-.venv/has-torch: .venv/ready
+# uv, because pip takes minutes to resolve PaddleFormers' dependencies.
+.venv/has-tools: .venv/ready
+	.venv/$(PIP) build uv
+	touch $@
+
+.venv/has-torch: .venv/has-tools
 	.venv/$(PIP) $(TORCH) adam-mini==1.1.1
 	touch $@
 
@@ -47,10 +53,10 @@ test-references: .venv/has-torch
 
 test-op: .venv/ready
 	.venv/bin/python -m paddle_opt_ext build-op
-	.venv/$(PYTEST) -m op
+	.venv/$(PYTEST) -n 2 -m op
 
 test-ranks: .venv/ready
-	.venv/$(PYTEST) -m ranks tests/ranks
+	.venv/$(PYTEST) -n 2 --dist loadgroup -m ranks tests/ranks
 
 test-slow: .venv/ready
 	.venv/$(PYTEST) -m slow
@@ -61,8 +67,10 @@ ASAN = $(call preload,libasan.so) ASAN_OPTIONS=detect_leaks=0
 # Under ASan, Paddle does not find its own libraries, and one of its deletes is mismatched.
 PADDLE_LIBS = $$(echo $(CURDIR)/.venv/lib/*/site-packages/paddle/libs)
 
-test-cuda: .venv/ready
+simulator: .venv/ready
 	.venv/bin/python tests/kernels/build.py address
+
+test-cuda: simulator
 	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_simulator.py
 	LD_LIBRARY_PATH=$(PADDLE_LIBS) $(ASAN):alloc_dealloc_mismatch=0 .venv/$(PYTEST) tests/kernels/test_fallback.py
 
@@ -71,25 +79,25 @@ build/nvcc/oldest/bin/nvcc:
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/build/nvcc/oldest --channel conda-forge \
 		cuda-version=12.0 cuda-nvcc-impl cuda-cudart-dev
 
-build/nvcc/newest/nvidia/cu13/bin/nvcc: | .venv/ready
-	.venv/$(PIP) --target build/nvcc/newest "cuda-toolkit[nvcc,cudart,cccl]"
+build/nvcc/newest/nvidia/cu13/bin/nvcc: | .venv/has-tools
+	$(UV_INSTALL) --python .venv/bin/python --target build/nvcc/newest "cuda-toolkit[nvcc,cudart,cccl]"
 
 # COMPILES may name some of the four, such as "oldest-sm_80 or newest-sm_90".
 test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/bin/nvcc
 	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py -k "$(COMPILES)"
 
+test-asan: simulator
+	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_address_sanitizer.py
+
 # setarch -R: GCC's TSan cannot start under the wide address randomization of newer kernels.
-test-sanitizers: .venv/ready
-	.venv/bin/python tests/kernels/build.py address
-	$(ASAN) .venv/$(PYTEST) tests/kernels/test_address_sanitizer.py
+test-sanitizers: test-asan
 	.venv/bin/python tests/kernels/build.py thread
 	setarch -R env $(call preload,libtsan.so) TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
 		.venv/$(PYTEST) tests/kernels/test_thread_sanitizer.py
 
 # One wheel, built from the sdist, serves every Paddle and Python. It has the CUDA kernels too.
-build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/ready
+build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/has-tools
 	rm -rf build/wheel && mkdir -p build
-	.venv/$(PIP) build
 	PADDLE_OPT_EXT_CUDA=$${PADDLE_OPT_EXT_CUDA:-1} PADDLE_OPT_EXT_CUDA_ARCHS=80 \
 		.venv/bin/python -m build --outdir build/wheel > build/wheel.log 2>&1 \
 		|| (tail -40 build/wheel.log; false)
@@ -107,19 +115,17 @@ NEEDS_3.3.1 := paddlepaddle==3.3.1
 NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip \
 	blobfile colorama fastapi jieba seqeval uvicorn
 NEEDS_suites := -r tests/suites/requirements.txt
-UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 
-# uv, because pip takes minutes to resolve PaddleFormers' dependencies.
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: build/wheel/ready
-	.venv/$(PIP) uv
 	$(PYTHON) -m venv --without-pip .venv-$*
 	$(UV_INSTALL) --python .venv-$*/bin/python \
 		--reinstall-package paddle_opt_ext $(NEEDS_$*) $(TEST_TOOLS) build/wheel/*.whl
 	touch $@
 
 # What is left out here takes long, and does not depend on Paddle's version.
-CORE_TESTS := --ignore tests/test_scale.py -k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
+CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture properties scale toolkit) \
+	-k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext info | grep "CUDA kernels  *built"

@@ -8,7 +8,7 @@ import study
 
 from paddle_opt_ext import AdamWCustom, AdamWMini
 
-RATES = (0.0005, 0.001, 0.002, 0.004, 0.008)
+RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
 CONTENDERS = {
     "float32": ("float32", {}),
     "float16, float32 master": ("float16", {}),
@@ -38,7 +38,7 @@ def train(name, rate, seed, steps):
 
 
 def main():
-    arguments = study.arguments(__doc__, steps=2000)
+    arguments = study.arguments(__doc__, steps=800)
     jobs = [("float32", rate, study.TUNING_SEED, arguments.steps) for rate in RATES]
     tuning = study.run_all(train, jobs, arguments.jobs)
     rate, label = study.best_rate({job[1]: run[0][-1] for job, run in tuning.items()})

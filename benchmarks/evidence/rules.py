@@ -7,7 +7,7 @@ import study
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, Muon
 
-RATES = (0.0005, 0.001, 0.002, 0.004, 0.008)
+RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
 MINI = partial(AdamWMini.from_model, beta2=0.95)
 MUON = partial(Muon.from_model, muon_version=3)  # the scaling under which AdamW's rates suit it
 CONTENDERS = {
@@ -26,7 +26,7 @@ def train(name, rate, seed, steps):
 
 
 def main():
-    arguments = study.arguments(__doc__, steps=2000)
+    arguments = study.arguments(__doc__, steps=800)
     steps = arguments.steps
     jobs = [(name, rate, study.TUNING_SEED, steps) for name in CONTENDERS for rate in RATES]
     tuning = study.run_all(train, jobs, arguments.jobs)

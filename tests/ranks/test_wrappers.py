@@ -23,9 +23,13 @@ FAULTS = [(name, *fault) for name, topology in TOPOLOGIES.items() for fault in t
 
 def runs(wanted=lambda *run: True):
     chosen = {name: run for name, run in RUNS.items() if wanted(*run)}
-    return pytest.mark.parametrize(
-        ("topology", "setup", "rule", "variant", "forms"), chosen.values(), ids=chosen
-    )
+    names = ("topology", "setup", "rule", "variant", "forms")
+    return pytest.mark.parametrize(names, [*map(with_its_topology, chosen.values())], ids=chosen)
+
+
+def with_its_topology(values):
+    """One worker takes all the tests that read one start of the ranks."""
+    return pytest.param(*values, marks=pytest.mark.xdist_group(values[0]))
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +134,6 @@ def test_a_flex_checkpoint_resumes_on_one_rank(topology, setup, rule, variant, f
     assert_close(alone.weights(), joined([part["weights"] for part in parts]), variant)
 
 
-@pytest.mark.parametrize(("topology", "fault", "setup"), FAULTS)
+@pytest.mark.parametrize(("topology", "fault", "setup"), [*map(with_its_topology, FAULTS)])
 def test_fault(topology, fault, setup, results):
     assert results(topology, "first", fault, setup)[1] == [None] * TOPOLOGIES[topology].ranks
