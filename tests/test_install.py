@@ -104,7 +104,8 @@ def test_classes_and_groups_behave_as_stocks(name, capsys):
     assert type(of_own).__name__ == "Own" and isinstance(of_own, OURS[name]) and of_own.marker
     assert optimizer._param_groups[0]["lr_scale"] == 7 and optimizer.state_dict() == {}
     size = 806 * (4 if name == "Momentum" else 8) + 6 * 8
-    line = f"paddle_opt_ext: {name} runs as {OURS[name].__name__}, native backend, 806 parameters in 6 tensors, {size:,} bytes of state"
+    line = f"paddle_opt_ext: {name} runs as {OURS[name].__name__}, native backend, "
+    line += f"806 parameters in 6 tensors, {size:,} bytes of state"
     assert capsys.readouterr().err.splitlines()[0] == line
 
 
@@ -191,7 +192,7 @@ def test_a_static_graph_stays_stock():
 
 def test_options_reach_the_optimizer_and_what_they_cannot_serve_is_an_error_at_once():
     with install(moment_format="int8", master_format="split24", skip_nonfinite=True):
-        model, optimizer = trained("AdamW", dtype="bfloat16")
+        _, optimizer = trained("AdamW", dtype="bfloat16")
         assert optimizer.memory_summary()["master"] == 806 and optimizer.last_step.grad_norm > 0
         resumed = build("AdamW", dtype="bfloat16")[1]
         resumed.set_state_dict(optimizer.state_dict())

@@ -101,7 +101,7 @@ def result_of(folder):
             if options is None
             else [sys.executable, "-m", "paddle_opt_ext", "run", *options, "--"]
         )
-        code = "import sys; sys.path[0] = sys.argv[1]; import ranks; ranks.launch(*sys.argv[2:], timeout=280)"
+        code = "import sys; sys.path[0] = sys.argv[1]; import ranks; ranks.launch(*sys.argv[2:])"
         words = [
             HERE.parents[1] / "examples",
             HERE / "train_llama.py",
