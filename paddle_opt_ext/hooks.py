@@ -68,8 +68,6 @@ class PassHooks(paddle.optimizer.adamw.AdamW):
     def _step_through_hooks(self, pairs: ParamsGrads | None) -> None:
         block = paddle.static.default_main_program().global_block()
         with paddle.no_grad():
-            self.helper = paddle.base.layer_helper.LayerHelper(type(self).__name__)
-            self._create_global_learning_rate()  # for `_create_param_lr`
             self._create_accumulators(block, [param for param, _ in pairs or ()])
             for pair in pairs or ():
                 group = self._groups[self._engine.find(pair[0]).group]
@@ -78,6 +76,11 @@ class PassHooks(paddle.optimizer.adamw.AdamW):
                 )
             self._finish_update(block, pairs or [])
         self._engine.report_only(skipped=pairs is None)
+
+    def _global_learning_rate(self, program: Any = None) -> Tensor:
+        if paddle.in_dynamic_mode():  # where we keep no such tensor
+            return paddle.full([], self.get_lr(), "float32")
+        return super()._global_learning_rate(program)
 
     def append_regularization_ops(
         self, parameters_and_grads: ParamsGrads, regularization: Any = None

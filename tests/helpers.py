@@ -69,10 +69,10 @@ def step_with(optimizer, params, grads):
     optimizer.step()
 
 
-def scaler_on_cpu(cls, scale, **options):
+def scaler_on_cpu(cls, scale):
     """Without the mock, a GradScaler turns itself off there."""
     with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):
-        return cls(init_loss_scaling=scale, **options)
+        return cls(init_loss_scaling=scale, decr_every_n_nan_or_inf=10)
 
 
 def scaled_step(scaler, optimizer, params, grads):

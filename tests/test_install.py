@@ -8,7 +8,7 @@ import sys
 
 import paddle
 import pytest
-from helpers import Net, assert_same_weights, make_clip, needs_paddle, parameter, train
+from helpers import Net, assert_same_weights, loss_of, make_clip, needs_paddle, parameter, train
 from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, install
@@ -127,9 +127,7 @@ def test_checkpoints_load_in_stock_and_back(name, launched_first, tmp_path):
     def second():
         model, optimizer = build(name)
         model.set_state_dict(saved.state_dict())
-        optimizer.set_state_dict(
-            {**paddle.load(str(tmp_path / "state")), "other_moment1_0": paddle.ones([1])}
-        )
+        optimizer.set_state_dict(paddle.load(str(tmp_path / "state")))
         train(model, optimizer, [2, 3])
         return model
 
@@ -179,6 +177,97 @@ def test_a_later_surprise_hands_the_state_back_to_stock(name, edit):
         model = run()
     assert one_warning(caught)
     assert_same_weights(model, run(), atol=3e-6)
+
+
+def own_entries(reloads):
+    class Own(paddle.optimizer.AdamW):
+        def state_dict(self):
+            return {**paddle.optimizer.AdamW.state_dict(self), "mine": 1}
+
+        def set_state_dict(self, state):
+            assert state.pop("mine")
+            paddle.optimizer.AdamW.set_state_dict(self, state)
+
+    model, optimizer = trained(Own, range(2), groups={"learning_rate": 0.5})
+    if reloads:
+        optimizer.set_state_dict(optimizer.state_dict())
+        return model, optimizer
+    model.first.bias.stop_gradient, (extra := parameter([1.0])).grad = True, paddle.ones([1])
+    optimizer._add_param_group({"params": [extra]})
+    return model, optimizer
+
+
+def loaded_before_a_group_is_added():
+    model, source = trained("AdamW", range(2), groups={"learning_rate": 0.5})
+    paddle.utils.unique_name.switch()
+    first, second = ({"params": group["params"]} for group in source._param_groups)
+    (optimizer := type(source)(0.05, parameters=[first])).set_state_dict(source.state_dict())
+    optimizer._add_param_group(second)
+    return model, optimizer
+
+
+def with_another(attribute, value, **options):
+    model, optimizer = trained("AdamW", range(2), **options)
+    setattr(optimizer, attribute, value)
+    return model, optimizer
+
+
+@pytest.mark.filterwarnings("ignore:paddle_opt_ext leaves")
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: own_entries(reloads=True),
+        lambda: own_entries(reloads=False),
+        loaded_before_a_group_is_added,
+        lambda: with_another("_beta1", 0.5),
+        lambda: with_another(
+            "_grad_clip", make_clip("global", 1e-4), groups={"learning_rate": 0.5}
+        ),
+    ],
+)
+def test_unusual_programs_end_as_with_stock(start):
+    def run():
+        model, optimizer = start()
+        train(model, optimizer, [2, 3])
+        return model, set(optimizer.state_dict()), optimizer._global_learning_rate().item()
+
+    with install():
+        model, *found = run()
+    expected, *wanted = run()
+    assert found == wanted
+    assert_same_weights(model, expected, atol=3e-6)
+
+
+def test_shifted_names_find_their_own_layers():
+    def layers(skipped):
+        paddle.utils.unique_name.switch()
+        model = paddle.nn.Sequential(
+            *[paddle.nn.Linear(6, 6) for _ in range(3 + skipped)][skipped:]
+        )
+        return model, paddle.optimizer.Momentum(parameters=model.parameters())
+
+    train(*(source := layers(0)), [0])
+    with install():
+        (optimizer := layers(1)[1]).set_state_dict(source[1].state_dict())
+    found, wanted = optimizer.state_dict(), source[1].state_dict()
+    assert found["linear_1.w_0_velocity_0"].equal_all(wanted["linear_0.w_0_velocity_0"])
+
+
+@needs_paddle(3, 0)
+def test_a_train_step_under_to_static_stays_ours():
+    with install():
+        model, optimizer = build("AdamW")
+
+    @paddle.jit.to_static
+    def train_step(step):
+        loss_of(model, step).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    for step in range(4):
+        train_step(step)
+    assert isinstance(optimizer, AdamWCustom)
+    assert_same_weights(model, trained("AdamW")[0], atol=1e-5)
 
 
 def test_a_static_graph_stays_stock():

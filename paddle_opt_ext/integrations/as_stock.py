@@ -48,6 +48,10 @@ def _always(param: Tensor) -> bool:
     return True
 
 
+def _betas(groups: list[Group]) -> list[object]:
+    return [(group.get("beta1"), group.get("beta2")) for group in groups]
+
+
 class AsStock(FusedOptimizer):
     stock_class: Any
     _is_plain: bool  # without options: then checkpoints are stock's, and stock is the fallback
@@ -87,7 +91,7 @@ class AsStock(FusedOptimizer):
         if self._grouped:
             own = {key: group.get(key, self._stock_defaults.get(key)) for key in SERVED[name][1]}
             own = {key: value for key, value in own.items() if key in group or value is not None}
-            if group.get("grad_clip") is not self._first_clip:
+            if not self._follows_wrappers_clip(group):
                 own["grad_clip"] = group.get("grad_clip")
         values = {**defaults, **own}
         if name == "Momentum":
@@ -104,9 +108,21 @@ class AsStock(FusedOptimizer):
             own["exclude_from_layer_adaptation_fn"] = _always
         return super()._resolve(index, own, {**defaults, "clip_key": index}, rate)
 
+    def _follows_wrappers_clip(self, group: Group) -> bool:
+        """A wrapper would have put its clip into stock's groups too. Others' are ignored there."""
+        is_wrappers = type(self._clip).__module__.startswith("paddle.distributed.")
+        return is_wrappers and group.get("grad_clip") is self._first_clip
+
     def _resolve_groups(self, edited: Mapping[int, dict[str, Any]] | None = None) -> list[Group]:
-        self._last_groups = super()._resolve_groups(edited)
-        return self._last_groups
+        groups = super()._resolve_groups(edited)
+        if (
+            self._is_plain
+            and not self._engine.is_fresh
+            and _betas(groups) != _betas(self._last_groups)
+        ):
+            raise ValueError("a beta was changed, after which stock's bias correction differs")
+        self._last_groups = groups
+        return groups
 
     def _or_stock(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """A step that we refuse has changed nothing, so stock can take it."""
@@ -155,11 +171,19 @@ class AsStock(FusedOptimizer):
                 vars(engine.adapter.outer).pop(name, None)
         elif self._grouped:
             own["_parameter_list"] = self._param_groups
+        for group in filter(self._follows_wrappers_clip, self._groups):
+            group["grad_clip"] = self._clip
         own.update(_grad_clip=self._clip, _accumulators=defaultdict(dict), _master_weights={})
         own["_shard_fn"] = own.get("_sharding_stage")
         del own["_engine"]
         self.__class__ = type(self).__bases__[0]
-        self.set_state_dict(state)
+        self.stock_class.set_state_dict(self, state)
+        if engine.adapter.wrapper is None:  # or stock would look there for any new parameter, too
+            self.helper = paddle.base.layer_helper.LayerHelper(type(self).__name__)
+            block = paddle.static.default_main_program().global_block()
+            with paddle.no_grad():
+                self.stock_class._create_accumulators(self, block, [slot.param for slot in slots])
+            self._accumulators_holder = {}
         warn_of_fallback(self, cause)
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,17 +193,17 @@ class AsStock(FusedOptimizer):
             return save.stock_state_dict(self._snapshot(), copy=False, create=False)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        """Stock passes over the entries of other parameters, and keeps its own constant rate."""
-        names = tuple(f"{slot.alias}_" for slot in self._engine.registry.slots)
-        extras, rate = ("LR_Scheduler", "format_version"), self._learning_rate
-        known = {k: v for k, v in state_dict.items() if k in extras or str(k).startswith(names)}
-        if known.keys() - set(extras):
-            masters = state_dict.get("master_weights", {}).items()
-            state_dict = {**known, "master_weights": {k: v for k, v in masters if f"{k}_" in names}}
-        has_state = known.keys() - set(extras) or any("_0" in str(key) for key in state_dict)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "the checkpoint's learning rate")
-            report = super().set_state_dict(state_dict, strict and bool(has_state))
+        """Stock keeps its own constant rate, and takes some checkpoints that we would not."""
+        rate, has_state = self._learning_rate, bool(state_dict.keys() - {"LR_Scheduler"})
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "the checkpoint's learning rate")
+                report = super().set_state_dict(state_dict, strict and has_state)
+        except ValueError as error:
+            if "format_version" in state_dict:
+                raise
+            self._give_up(error)
+            return self.stock_class.set_state_dict(self, state_dict)
         if isinstance(rate, float):
             self.set_lr(rate)
         return report
@@ -204,7 +228,9 @@ def _serving(ours: type, stock: type) -> type:
 def joined(first: type, ours: type, stock: type) -> type:
     """The user's class comes first, so that its overrides do."""
     return type(first)(
-        first.__name__, (first, _serving(ours, stock)), {"__module__": "paddle.optimizer"}
+        first.__name__,
+        (first, _serving(ours, stock)),
+        {"__module__": "paddle.optimizer", "is_joined": True},
     )
 
 

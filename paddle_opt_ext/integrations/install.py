@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from .. import checks
 from . import launch
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb")
+_FORWARDED = (
+    *("step", "set_lr", "state_dict", "set_state_dict", "load_state_dict", "sharded_state_dict"),
+    *("_apply_optimize", "_append_optimize_op", "_create_accumulators", "_finish_update"),
+)
 
 
 def _late() -> Any:
@@ -89,12 +94,28 @@ def _replacement(stock: Any) -> type:
 
     @functools.wraps(stock.__init__)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
+        if vars(type(self)).get("is_joined"):  # as in type(optimizer)(...)
+            self.__class__ = type(self).__bases__[0]
         stock.__init__(self, *arguments, **keywords)
         if installation := Installation.current:
             _late().take_over(self, installation.options, installation.count)
 
     body = {"__init__": initialize, "__module__": "paddle.optimizer", "__doc__": stock.__doc__}
-    return _Replacement(stock.__name__, (stock,), {**body, "stock_class": stock})
+    cls = _Replacement(stock.__name__, (stock,), {**body, "stock_class": stock})
+    for name in filter(functools.partial(hasattr, stock), _FORWARDED):
+        setattr(cls, name, _forwarding(cls, name))
+    return cls
+
+
+def _forwarding(cls: type, name: str) -> Callable[..., Any]:
+    """A subclass may call AdamW.state_dict(self) in place of super(), and must reach ours too."""
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if cls not in type(self).__mro__:
+            return getattr(cls.__bases__[0], name)(self, *arguments, **keywords)
+        return getattr(super(cls, self), name)(*arguments, **keywords)  # type: ignore[arg-type]
+
+    return forward
 
 
 def _supply(name: str) -> Any:
