@@ -307,6 +307,18 @@ def test_errors_name_the_users_class_and_the_cause(cls):
         step_with(cls(parameters=[param]), [param], [[1, 1]])
 
 
+@pytest.mark.parametrize("option", ["beta1", "beta2", "epsilon"])
+def test_a_graphs_variable_as_an_option_is_refused_by_name(option):
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+            variable = paddle.full([1], 0.5)
+            with pytest.raises(TypeError, match=f"{option} must be a number"):
+                AdamWCustom(**{option: variable})
+    finally:
+        paddle.disable_static()
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.text(max_size=3),
     lambda inner: (

@@ -98,8 +98,7 @@ def test_a_missing_paddle_is_explained():
 def test_kernels_built_from_other_sources_are_not_used():
     code = """
         import importlib
-        from paddle_opt_ext.backends import threads
-from paddle_opt_ext import _kernels, backends
+        from paddle_opt_ext import _kernels, backends
         _kernels.interface = "of another request.h"
         importlib.reload(backends.native)
         backends.choose("native", [])

@@ -63,9 +63,9 @@ def sharded_state_dict(
         records = {k: v for k, v in saved.items() if k.endswith(".record_0")}
         stock_keys = not records
         if records and hasattr(rule, "kept"):
-            found = _read_records(saved_at, records)
+            read = _read_records(saved_at, records)
             slots = {f"{key_of(slot)}.record_0": slot for slot in engine.registry.slots}
-            format1.keep_blocks(engine, {slots[k]: found[k] for k in found if k in slots})
+            format1.keep_blocks(engine, {slots[k]: read[k] for k in read if k in slots})
             for slot in run.slots if engine.is_fresh else ():
                 engine.store.drop(slot)  # a Trainer has made it with the other blocks
     engine.is_fresh = False

@@ -113,7 +113,7 @@ def _forwarding(cls: type, name: str) -> Callable[..., Any]:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if cls not in type(self).__mro__:
             return getattr(cls.__bases__[0], name)(self, *arguments, **keywords)
-        return getattr(super(cls, self), name)(*arguments, **keywords)  # type: ignore[arg-type]
+        return getattr(super(cls, self), name)(*arguments, **keywords)
 
     return forward
 
