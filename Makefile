@@ -124,7 +124,7 @@ NEEDS_suites := -r tests/suites/requirements.txt
 	touch $@
 
 # What is left out here takes long, and does not depend on Paddle's version.
-CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture properties scale toolkit) \
+CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture partition properties scale toolkit) \
 	-k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready

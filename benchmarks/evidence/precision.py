@@ -38,7 +38,7 @@ def train(name, rate, seed, steps):
 
 
 def main():
-    arguments = study.arguments(__doc__, steps=800)
+    arguments = study.arguments(__doc__, steps=600)
     jobs = [("float32", rate, study.TUNING_SEED, arguments.steps) for rate in RATES]
     tuning = study.run_all(train, jobs, arguments.jobs)
     rate, label = study.best_rate({job[1]: run[0][-1] for job, run in tuning.items()})

@@ -26,7 +26,7 @@ def train(name, rate, seed, steps):
 
 
 def main():
-    arguments = study.arguments(__doc__, steps=800)
+    arguments = study.arguments(__doc__, steps=600)
     steps = arguments.steps
     jobs = [(name, rate, study.TUNING_SEED, steps) for name in CONTENDERS for rate in RATES]
     tuning = study.run_all(train, jobs, arguments.jobs)

@@ -125,7 +125,7 @@ class Registry:
             elif known.param is not param and paddle.in_dynamic_mode():
                 raise ValueError(
                     f"two different parameters are both named {param.name!r}, and Paddle files "
-                    "optimizer state by name. Give one of them another name."
+                    "optimizer state by name. Rename one of them, or leave out a frozen one."
                 )
             elif known.group != group:
                 raise ValueError(f"parameter {known.label} is in more than one group")

@@ -69,7 +69,7 @@ def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
             "or use save_checkpoint_format='flex_checkpoint'"
         )
     is_unified = getattr(args, "save_checkpoint_format", None) == "unified_checkpoint"
-    is_sliced = is_unified and args.split_param and "stage1" in args.sharding
+    is_sliced = is_unified and args.split_param and "stage1" in [o.value for o in args.sharding]
     keeps_slices = {"ignore_merge_optimizer", "gather_split_param"}
     if (
         is_sliced
