@@ -1,5 +1,6 @@
 """Loads that could go wrong without a word, and saves that could change something."""
 
+import copy
 import re
 from pathlib import Path
 from unittest import mock
@@ -141,6 +142,22 @@ def test_saving_while_the_model_is_float32_changes_nothing(master_format):
     cases.assert_same_bits(
         stored_state(optimizer, model.parameters()), stored_state(unbroken, twin.parameters())
     )
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("way", ["async_save", "safetensors"])
+def test_the_manuals_safe_ways_to_save(way, tmp_path):
+    (model, optimizer), (twin, resumed), file = started(2), started(0), str(tmp_path / "state")
+    before = stored_state(optimizer, model.parameters())
+    twin.set_state_dict(model.state_dict())
+    if way == "async_save":
+        paddle.async_save(copy.deepcopy(optimizer.state_dict()), file)
+        train(model, optimizer, [2])
+        paddle.clear_async_save_task_queue()
+    else:
+        paddle.save(optimizer.state_dict(), file, safetensors=True)
+    resumed.set_state_dict(paddle.load(file, safetensors=way == "safetensors"))
+    cases.assert_same_bits(before, stored_state(resumed, twin.parameters()))
 
 
 def test_another_scheduler_is_reported_when_not_strict():

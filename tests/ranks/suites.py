@@ -71,7 +71,7 @@ TOPOLOGIES = {
         {
             "Fleet": plan("groups-main_grad", *PLAIN, "muon:compact", muon=True),
             "V1Fusion": plan(
-                "main_grad", stock=False, forms=("files",), rules=("adamw", "momentum")
+                "main_grad", stock=False, forms=("files",), rules=("adamw", "adam", "momentum")
             ),
             "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
             "V2": plan("groups-main_grad", *SUMS),

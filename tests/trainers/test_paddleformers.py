@@ -5,9 +5,10 @@ import importlib
 import numpy as np
 import paddle
 import pytest
+import train_llama
 from helpers import Net, assert_same_weights, every_optimizer, step_with, train, wrap
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, use_in_trainer
+from paddle_opt_ext import AdamWCustom, AdamWMini
 
 pytestmark = pytest.mark.paddleformers
 
@@ -17,57 +18,17 @@ def module(name):
 
 
 def make_trainer(cls, folder, seed=0):
-    transformers, trainers = module("transformers"), module("trainer")
-    paddle.seed(seed)
-    config = transformers.LlamaConfig(
-        vocab_size=40,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=False,
-        fuse_rms_norm=False,
-        _attn_implementation="eager",
-    )
-    rows = (np.arange(13) + np.random.default_rng(0).integers(0, 40, (64, 1))) % 40
-    arguments = trainers.TrainingArguments(
-        str(folder),
-        device="cpu",
-        amp_master_grad=False,
-        max_steps=8,
-        save_steps=4,
-        logging_steps=1,
-        per_device_train_batch_size=8,
-        learning_rate=0.02,
-        weight_decay=0.1,
-        report_to="none",
-        disable_tqdm=True,
-    )
-    data = [{"input_ids": row[:-1], "labels": row[1:]} for row in rows]
-    trainer = trainers.Trainer(
-        model=transformers.LlamaForCausalLM(config), args=arguments, train_dataset=data
-    )
-    trainer.losses = []
-
-    class Recorder(trainers.TrainerCallback):
-        def on_log(self, *arguments, logs, **keywords):
-            trainer.losses += [logs["loss"]] if "loss" in logs else []
-
-    trainer.add_callback(Recorder())
-    if cls is not None:
-        use_in_trainer(trainer, cls)
-    return trainer
+    return train_llama.make_trainer("paddleformers", folder, cls and cls.__name__, seed=seed)
 
 
 @every_optimizer
 def test_the_trainer_trains_saves_and_resumes(cls, tmp_path):
     unbroken, resumed = make_trainer(cls, tmp_path / "a"), make_trainer(cls, tmp_path / "b", seed=1)
     unbroken.train()
-    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-4"))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
     assert type(resumed.optimizer) is cls
     assert unbroken.losses[-1] < unbroken.losses[0]
-    assert resumed.losses == unbroken.losses[-4:]
+    assert resumed.losses == unbroken.losses[-3:]
     assert_same_weights(unbroken.model, resumed.model)
     if cls is AdamWMini:
         rows = {
@@ -85,8 +46,8 @@ def test_a_run_of_the_trainers_own_adamw_continues(tmp_path):
         make_trainer(AdamWCustom, tmp_path / "b", seed=1),
     )
     stock.train()
-    ours.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-4"))
-    assert ours.losses == pytest.approx(stock.losses[-4:], rel=1e-4)
+    ours.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    assert ours.losses == pytest.approx(stock.losses[-3:], rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["AdamWCustom", "AdamWMini"])
