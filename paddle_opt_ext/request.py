@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
 GROUP = 32  # elements that share an int8 header
-# The elements that Muon orthogonalizes at a time, unless one parameter has more. A GPU needs many
-# to be busy, and the CPU few to keep them in cache.
-WAVE, WAVE_ON_CPU = 1 << 25, 1 << 19
 MOST_BUFFERS, MOST_CONSTANTS = 3, 6
 STATE_COLUMNS = 2 + 2 * MOST_BUFFERS
 
@@ -260,24 +257,6 @@ class SettingsColumn(tuple[Settings, ...]):
     @cached_property
     def block_count(self) -> int:
         return sum(settings.block_count for settings in self)
-
-    def waves(self, on_cpu: bool) -> list[tuple[Matrices, list[int], SettingsColumn]]:
-        """Muon's rows, in sets that are orthogonalized together."""
-        if on_cpu not in (known := vars(self).setdefault("_waves", {})):
-            known[on_cpu] = self._cut(WAVE_ON_CPU if on_cpu else WAVE)
-        return known[on_cpu]
-
-    def _cut(self, limit: int) -> list[tuple[Matrices, list[int], SettingsColumn]]:
-        alike: dict[tuple[Matrices, str], list[int]] = {}
-        for row, settings in enumerate(self):
-            if settings.matrices:
-                alike.setdefault((settings.matrices, settings.real), []).append(row)
-        waves = []
-        for (matrices, _), rows in alike.items():
-            most = max(1, limit // math.prod(matrices.shape))
-            for some in (rows[first : first + most] for first in range(0, len(rows), most)):
-                waves.append((matrices, some, SettingsColumn(self[row] for row in some)))
-        return waves
 
 
 Column = Optional[list[Optional["Tensor"]]]  # None if no update has that role

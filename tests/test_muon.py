@@ -17,13 +17,15 @@ from helpers import (
     scaler_on_cpu,
     step_with,
     stored_state,
+    tensor,
     train,
     values,
 )
 from paddle import nn
 
-from paddle_opt_ext import AdamWCustom, GradScaler, Muon, request
-from paddle_opt_ext.backends import orthogonal
+from paddle_opt_ext import AdamWCustom, GradScaler, Muon
+from paddle_opt_ext.backends import waves
+from paddle_opt_ext.paddle_api import compat
 
 RANDOM = np.random.default_rng(0)
 
@@ -222,10 +224,10 @@ def test_the_scaler_unscales_and_an_overflow_skips_both_rules(backend):
 
 
 def test_no_wave_is_larger_than_its_bound_and_the_waves_change_nothing(monkeypatch):
-    grads, sizes, real = RANDOM.standard_normal((5, 6, 4)), [], orthogonal.orthogonalized
-    monkeypatch.setattr(request, "WAVE_ON_CPU", 50)
+    grads, sizes, real = RANDOM.standard_normal((5, 6, 4)), [], waves.orthogonalized
+    monkeypatch.setattr(waves, "WAVE_ON_CPU", 50)
     monkeypatch.setattr(
-        orthogonal, "orthogonalized", lambda x, layout: sizes.append(x.shape[0]) or real(x, layout)
+        waves, "orthogonalized", lambda x, layout: sizes.append(x.size) or real(x, layout)
     )
     params = [parameter(np.zeros((6, 4))) for _ in grads]
     step_with(Muon(1.0, params), params, grads)
@@ -233,6 +235,50 @@ def test_no_wave_is_larger_than_its_bound_and_the_waves_change_nothing(monkeypat
     np.testing.assert_allclose(
         [-values(p) for p in params], reference.orthogonalized(grads), atol=1e-5
     )
+
+
+@every_backend
+def test_each_wave_clips_by_its_own_tensors_norms(backend, monkeypatch):
+    monkeypatch.setattr(waves, "WAVE_ON_CPU", 50)
+    shapes = [(6, 4), (4,), (3, 5), (6, 4), (6, 4), (3, 5)]
+    params = [parameter(np.zeros(shape)) for shape in shapes]
+    grads = [size * RANDOM.standard_normal(shape) for size, shape in enumerate(shapes, 1)]
+    optimizer = Muon(1.0, params, 0.9, grad_clip=nn.ClipGradByNorm(0.5), backend=backend)
+    step_with(optimizer, params, grads)
+    for state, grad in zip(stored_state(optimizer, params), grads):
+        np.testing.assert_allclose(state["moment1"], 0.05 * grad / reference.norm(grad), rtol=1e-5)
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(96, 32), (32, 96), (1, 40)])
+def test_the_iteration_as_a_gpu_takes_it(shape, backend, monkeypatch):
+    """The CPU has no bfloat16 products or sums, so those are rounded from float32 ones."""
+    dtypes = set()
+
+    def rounded(function):
+        def run(*arguments, **keywords):
+            dtypes.update(compat.dtype_name(x) for x in arguments if paddle.is_tensor(x))
+            wide = [x.astype("float32") if paddle.is_tensor(x) else x for x in arguments]
+            # Not by astype, which truncates on the CPU of Paddle 2.6.
+            return tensor(reference.to_stored(function(*wide, **keywords).numpy(), "bfloat16"))
+
+        return run
+
+    matmul, add = paddle.matmul, rounded(paddle.add)
+    monkeypatch.setattr(compat, "has_bfloat16_matmul", lambda place: True)
+    monkeypatch.setattr(paddle, "matmul", rounded(matmul))
+    monkeypatch.setattr(
+        compat, "add_product", rounded(lambda c, a, b, beta, alpha: beta * c + alpha * matmul(a, b))
+    )
+    monkeypatch.setattr(paddle.Tensor, "add_", lambda x, y: x.copy_(add(x, y), True))
+    random = np.random.default_rng(0)
+    grads = [size * random.standard_normal(shape) for size in (1e-6, 1, 1e6)]
+    params = [parameter(np.zeros(shape)) for _ in grads]
+    step_with(Muon(1.0, params, weight_decay=0, backend=backend), params, grads)
+    assert dtypes == {"bfloat16"}
+    for param, grad in zip(params, grads):
+        wanted = reference.orthogonalized(grad)
+        assert reference.norm(values(param) + wanted) < 0.03 * reference.norm(wanted)
 
 
 @pytest.mark.parametrize(

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import paddle
 from paddle import Tensor
 
 from ..paddle_api import compat
-from ..request import (
-    FLOAT_DTYPES,
-    WEIGHT_DTYPES,
-    Batch,
-    ClipKind,
-    Matrices,
-    Refused,
-    SettingsColumn,
-    Spec,
-    Stage,
-    Table,
-    TensorSum,
-)
-from . import orthogonal
+from ..request import FLOAT_DTYPES, WEIGHT_DTYPES, Batch, Refused, Spec, Stage
+from .waves import Waves
 
 
 class Backend:
@@ -33,6 +20,7 @@ class Backend:
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
         self._retired: list[Tensor] = []
+        self._waves: Waves | None = None
 
     def run(self, batch: Batch, place: compat.Place) -> Tensor:
         """Takes the step and returns its sums, or raises Refused and changes nothing."""
@@ -45,55 +33,10 @@ class Backend:
             for stage in Stage:
                 self.run_stages(batch, sums, stage, stage)
                 batch.exchange(batch, stage, sums)
-        if waves := batch.table.settings.waves(place.is_cpu_place()):
-            with paddle.amp.auto_cast(enable=False):
-                for wave in waves:
-                    self._run_wave(batch, sums, place, *wave)
+        if self._waves is None or self._waves.settings is not batch.table.settings:
+            self._waves = Waves(batch.table.settings, place)
+        self._waves.run(batch, sums, self.run_stages)
         return sums
-
-    def _run_wave(
-        self,
-        batch: Batch,
-        all_sums: Tensor,
-        place: compat.Place,
-        layout: Matrices,
-        rows: list[int],
-        settings: SettingsColumn,
-    ) -> None:
-        """Muon's passes for some matrices, which the step has so far only checked and measured."""
-        columns = [column and [column[row] for row in rows] for column in batch.table.columns]
-        wave = dataclasses.replace(batch, table=Table(columns, settings), exchange=None)
-        shared = compat.flat_view(all_sums, 0, batch.index_of(0))
-        own = [compat.zeros([wave.sums_size - shared.shape[0]], "float64", all_sums.place)]
-        if any(each.clip.kind is ClipKind.NORM for each in settings):
-            own[:0] = [
-                compat.flat_view(all_sums, at, at + 1)
-                for at in map(batch.index_of, [TensorSum.GRAD_SQUARES] * len(rows), rows)
-            ]
-        sums, size = paddle.concat([shared, *own]), math.prod(layout.shape)
-
-        def run(stage: Stage, directions: Tensor) -> None:
-            views = [
-                compat.flat_view(directions, i * size, (i + 1) * size) for i in range(len(rows))
-            ]
-            columns[2 + settings[0].roles.index("direction")] = views
-            self.run_stages(dataclasses.replace(wave), sums, stage, stage)
-
-        dtype = settings[0].real
-        if dtype == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place):
-            dtype = "bfloat16"
-        run(Stage.NORM, directions := self._scratch(len(rows) * size, dtype, place))
-        run(Stage.APPLY, orthogonal.orthogonalized(directions, layout))
-
-    def _scratch(self, size: int, dtype: str, place: compat.Place) -> Tensor:
-        """A device's allocator lends it for one step. New pages on the CPU would cost a pass."""
-        if not place.is_cpu_place():
-            return compat.moved(paddle.empty([size], dtype), place)
-        if (name := f"directions in {dtype}") not in self._buffers or self._buffers[name].shape[
-            0
-        ] < size:
-            self._buffers[name] = compat.zeros([size], dtype, place)
-        return compat.flat_view(self._buffers[name], 0, size)
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
         raise NotImplementedError
@@ -113,7 +56,8 @@ class Backend:
         return self._buffers[name]
 
     def buffer_bytes(self) -> int:
-        return sum(buffer.shape[0] * buffer.element_size() for buffer in self._buffers.values())
+        buffers = {**self._buffers, **(self._waves.buffers if self._waves else {})}
+        return sum(buffer.shape[0] * buffer.element_size() for buffer in buffers.values())
 
 
 def check_batch(batch: Batch) -> None:

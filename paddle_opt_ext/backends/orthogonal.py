@@ -12,8 +12,8 @@ from ..request import Matrices
 
 
 def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
-    """`directions` and the result are flat, and hold any number of parameters of that layout."""
-    _, rows, columns = layout.shape
+    """`directions` stacks the matrices of any number of parameters of that layout."""
+    count, rows, columns = directions.shape
     if layout.split:
         split, shape = layout.split
 
@@ -21,18 +21,18 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
             return _iterated(part.reshape([-1, *part.shape[-2:]]), layout).reshape(part.shape)
 
         results = [split(each, of_part) for each in directions.reshape([-1, *shape]).unbind()]
-        return paddle.stack(results).astype(directions.dtype).reshape([-1])
+        return paddle.stack(results).astype(directions.dtype).reshape(directions.shape)
     if not layout.widths:
-        return _iterated(directions.reshape([-1, rows, columns]), layout).reshape([-1])
+        return _iterated(directions, layout)
 
-    turn, count = sum(layout.widths), directions.shape[0] // (rows * columns)
+    turn = sum(layout.widths)
     if layout.outputs_first:
         axis, in_turns, as_matrix = 2, [count, -1, turn, columns], [count, -1, columns]
     else:
         axis, in_turns, as_matrix = 3, [count, rows, -1, turn], [count, rows, -1]
     parts = directions.reshape(in_turns).split(list(layout.widths), axis)
     parts = [_iterated(part.reshape(as_matrix), layout).reshape(part.shape) for part in parts]
-    return paddle.concat(parts, axis).reshape([-1])
+    return paddle.concat(parts, axis).reshape(directions.shape)
 
 
 def _iterated(x: Tensor, layout: Matrices) -> Tensor:

@@ -113,6 +113,14 @@ def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
     return flat.detach()._slice(begin, end)
 
 
+def equal_views(tensor: Tensor, count: int) -> list[Tensor]:
+    """Its parts along the first axis."""
+    if count == 1:
+        return [tensor]
+    size = tensor.shape[0] // count
+    return [flat_view(tensor, part * size, (part + 1) * size) for part in range(count)]
+
+
 def own_gpu() -> Place:
     return _general(paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id))
 
