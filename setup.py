@@ -32,6 +32,8 @@ OP_SOURCES = ["bindings/op.cc", "core/request.h"]
 # Without contraction into FMA, every instruction set and CUDA round alike.
 CXX_FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
 CXX_FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"]
+# These interleave a pack's lanes, so that their square roots and quotients overlap.
+GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 NVCC_FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 if os.environ.get("PADDLE_OPT_EXT_WERROR") == "1":
@@ -43,7 +45,7 @@ class BuildKernels(build_ext):
     """Compiles the sources side by side, and the CUDA kernels with nvcc."""
 
     def build_extension(self, ext: Extension) -> None:
-        nvcc = find_nvcc()
+        nvcc, flags = find_nvcc(), self.cxx_flags()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = []
             if nvcc:
@@ -53,16 +55,20 @@ class BuildKernels(build_ext):
                 ext.library_dirs += nvcc.library_folders()
                 ext.extra_link_args.append("-Wl,--exclude-libs,ALL")
                 jobs.append(pool.submit(self.compile_cuda, nvcc, nvcc.architecture_flags()))
-            jobs += [pool.submit(self.compile_cxx, ext, source) for source in ext.sources]
+            jobs += [pool.submit(self.compile_cxx, ext, source, flags) for source in ext.sources]
             ext.extra_objects = [job.result() for job in jobs]
         sources, ext.sources, self.force = ext.sources, [], True
         super().build_extension(ext)
         ext.sources = sources
 
-    def compile_cxx(self, ext: Extension, source: str) -> str:
+    def compile_cxx(self, ext: Extension, source: str, flags: list[str]) -> str:
         return self.compiler.compile(
-            [source], self.build_temp, ext.define_macros, [str(ROOT)], extra_postargs=CXX_FLAGS
+            [source], self.build_temp, ext.define_macros, [str(ROOT)], extra_postargs=flags
         )[0]
+
+    def cxx_flags(self) -> list[str]:
+        version = subprocess.check_output([*self.compiler.compiler_cxx, "--version"], text=True)
+        return CXX_FLAGS + (GCC_FLAGS if "Free Software Foundation" in version else [])
 
     def compile_cuda(self, nvcc: Nvcc, architectures: list[str]) -> str:
         target = Path(self.build_temp, "cuda_kernels.o")

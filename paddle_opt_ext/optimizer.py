@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -297,6 +298,7 @@ def _same(one: Any, other: Any) -> bool:
     return len(one or ()) == len(other or ()) and all(map(operator.is_, one or (), other or ()))
 
 
+@functools.cache
 def attribute_of(option: str) -> str:
     """Options are kept under Paddle's attribute names, which callbacks and wrappers assign to."""
     return {"grad_clip": "_clip", "always_adapt": "always_adapt"}.get(option, f"_{option}")

@@ -43,13 +43,14 @@ std::vector<Update> read_updates(PyObject* tensors, PyObject* settings, PyObject
   for (Py_ssize_t index = 0; index < count; ++index) {
     std::memcpy(&updates[index].settings, bytes + index * sizeof(Settings), sizeof(Settings));
   }
-  Seen* seen = view.remembers() ? seen_in(memo, kRoles * count) : nullptr;
-  for (int role = 0; role < kRoles; ++role) {
+  Seen* seen = seen_in(memo, kRoles * count);
+  for (int role = 0; role < kRoles; ++role, seen += count) {
     PyObject* list = checked(PyList_GetItem(tensors, role));
     if (list == Py_None) continue;
+    auto tensor = [&](Py_ssize_t index) { return checked(PyList_GetItem(list, index)); };
     for (Py_ssize_t index = 0; index < count; ++index) {
-      updates[index].views[role] = view(checked(PyList_GetItem(list, index)),
-                                        seen ? seen + role * count + index : nullptr, role > kGrad);
+      if (const Py_ssize_t ahead = index + 4; ahead < count) prefetch(tensor(ahead), seen[ahead]);
+      updates[index].views[role] = view(tensor(index), seen + index, role > kGrad);
     }
   }
   return updates;

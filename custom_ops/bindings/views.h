@@ -25,7 +25,19 @@ inline void read_shape(PyObject* list, View& view) {
 struct Seen {
   View view;
   long element_size, dtype;  // as Paddle numbers it
+  uintptr_t shape;           // where DLPack had it
 };
+
+// After a backward pass no tensor is in cache, and waiting for each is much of a step on small
+// ones. A tensor's description lies around its shape. Nothing is read, so a stale address does no
+// harm. Unless it is inlined, GCC drops a function that only prefetches.
+__attribute__((always_inline)) inline void prefetch(PyObject* tensor, const Seen& seen) {
+  auto fetch = [](uintptr_t base, int line) __attribute__((always_inline)) {
+    __builtin_prefetch(reinterpret_cast<void*>(base + 64 * line));
+  };
+  for (int line : {0, 1}) fetch(reinterpret_cast<uintptr_t>(tensor), line);
+  for (int line : {-1, 0, 1, 2, 3}) fetch(seen.shape, line);
+}
 
 // Reads a dense tensor through its methods, for Paddle before 3.3. There, asking for its place or
 // dtype costs as much as all the rest. So while address and layout stay as they were, the place is
@@ -90,12 +102,13 @@ class Viewer {
     if (reader_ && seen)
       return reader_->read(tensor, is_state, *seen, [&] { return described(tensor); });
     dlpack::Tensor facts;
-    if (borrow_ && borrow_(tensor, &facts) == 0) return dlpack::view_of(facts);
+    if (borrow_ && borrow_(tensor, &facts) == 0) {
+      if (seen) seen->shape = reinterpret_cast<uintptr_t>(facts.shape);
+      return dlpack::view_of(facts);
+    }
     PyErr_Clear();  // it fails for a tensor without storage, for one
     return described(tensor);
   }
-
-  bool remembers() const { return reader_.has_value(); }
 
  private:
   static constexpr const char* kCapsuleName = "dlpack_exchange_api";

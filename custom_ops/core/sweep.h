@@ -58,10 +58,13 @@ struct Operands {
     for (int role = 0; role < kRoles; ++role) data[role] = item.job().data[role];
   }
 
-  OPTEXT_INLINE void prefetch_gradient(int64_t index) const {
+  OPTEXT_INLINE int gradient_bytes() const {
     const bool is_half = kind.grad == Dtype::kFloat16 || kind.grad == Dtype::kBfloat16;
-    if (index < size)
-      prefetch(data[kGrad], index, is_half ? 2 : kind.grad == Dtype::kFloat32 ? 4 : 8);
+    return is_half ? 2 : kind.grad == Dtype::kFloat32 ? 4 : 8;
+  }
+
+  OPTEXT_INLINE void prefetch_gradient(int64_t index) const {
+    if (index < size) prefetch(data[kGrad], index, gradient_bytes());
   }
 
   template <class At>

@@ -42,11 +42,12 @@ OPTEXT_INLINE Workers warps() { return {0, 1}; }
 OPTEXT_INLINE double team_sum(double value) { return value; }
 OPTEXT_INLINE double warp_sum(double value) { return value; }
 
-// The hardware's own prefetching stops at the end of every page.
+// The hardware's own prefetching stops at the end of every page. Any address will do.
 OPTEXT_INLINE void prefetch(const void* base, int64_t index, int element_bytes) {
-  const char* pack = static_cast<const char*>(base) + index * element_bytes;
-  __builtin_prefetch(pack);
-  if (kGroup * element_bytes > kCacheLine) __builtin_prefetch(pack + kCacheLine);
+  const uintptr_t pack = reinterpret_cast<uintptr_t>(base) + index * element_bytes;
+  __builtin_prefetch(reinterpret_cast<void*>(pack));
+  if (kGroup * element_bytes > kCacheLine)
+    __builtin_prefetch(reinterpret_cast<void*>(pack + kCacheLine));
 }
 
 template <class T, class Function>

@@ -48,19 +48,24 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
   tensor.kind.weights = kDouble ? Weights::kFloat64 : Weights::kFloat32;
 
   // All fetches start in the rule's loop, which has time to spare and spreads them evenly.
-  const void *param = stored.data[kParam], *master = stored.data[kMaster];
   const Weights format = item.kind.weights;
   const int master_bytes = format == Weights::kSplit24 ? 1 : format == Weights::kSplit32 ? 2 : 4;
   const int state_bytes = sizeof(Real) >> static_cast<int>(item.kind.moments);
-  auto fetch = [&](int64_t index) OPTEXT_LAMBDA {
-    if (index >= tensor.size) return;
-    tiled ? prefetch(param, index, 2) : prefetch(param, index, sizeof(Real));
-    if (master) prefetch(master, index, master_bytes);
-    if (access.reads_gradient) tensor.prefetch_gradient(index);
-    if (!access.reads_state) return prefetch(tensor.data[kDirection], index, sizeof(Real));
+  const int grad_bytes = tensor.gradient_bytes();
+  auto fetch_from = [&](void* const* data, int64_t index) OPTEXT_LAMBDA {
+    tiled ? prefetch(data[kParam], index, 2) : prefetch(data[kParam], index, sizeof(Real));
+    if (data[kMaster]) prefetch(data[kMaster], index, master_bytes);
+    if (access.reads_gradient) prefetch(data[kGrad], index, grad_bytes);
+    if (!access.reads_state) return prefetch(data[kDirection], index, sizeof(Real));
     for_each_buffer<Rule>(item.kind, [&](auto buffer) OPTEXT_LAMBDA {
-      prefetch(tensor.data[buffer.kRole], index, state_bytes);
+      prefetch(data[buffer.kRole], index, state_bytes);
     });
+  };
+  // They run on into the next tensor, which usually has the same formats.
+  const Job& next = item.context.jobs[smaller(item.tensor + 1, item.context.count - 1)];
+  auto fetch = [&](int64_t index) OPTEXT_LAMBDA {
+    index < tensor.size ? fetch_from(stored.data, index)
+                        : fetch_from(next.data, index - tensor.size);
   };
 
   const int64_t step = tiled ? kTile : kChunk, chunk_end = item.end();

@@ -7,10 +7,9 @@ whatever they find has the parameter's shape.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -30,8 +29,8 @@ GetFilings = Callable[[], tuple[dict[str, Filing], Filing]]
 class ColumnSource(NamedTuple):
     """Where the tensors of one of the kernels' columns are found at each step."""
 
-    roles: list[str] | None  # None if none of them is filed
-    keys: list[str]
+    role: str | None  # under which Paddle files any of them
+    keys: list[Any]
     own: Column
 
 
@@ -91,22 +90,17 @@ class StateStore:
         filings, sources = self._filings(), []
         for index in range(STATE_COLUMNS):
             roles = [each.roles[index] for each in settings]
-            keys = list(map(Slot.key_of, slots, roles))
+            keys = [s.key_of(role) if role in filings else None for s, role in zip(slots, roles)]
             own = [slot.state.get(role) for slot, role in zip(slots, roles)]
-            filed = any(key in filings.get(role, ()) for role, key in zip(roles, keys))
+            filed = next((r for r, key in zip(roles, keys) if key in filings.get(r, ())), None)
             there = filed or any(tensor is not None for tensor in own)
-            sources.append(ColumnSource(roles if filed else None, keys, own if there else None))
+            sources.append(ColumnSource(filed, keys, own if there else None))
         return sources
 
     def columns(self, sources: list[ColumnSource]) -> list[Column]:
-        """The tensors as they are, unchecked. `map` loops in C, which halves the cost."""
-        filings, nowhere = self._filings(), itertools.repeat({})  # type: ignore[var-annotated]
-        return [
-            list(map(dict.get, map(filings.get, roles, nowhere), keys, own))
-            if roles and own
-            else own
-            for roles, keys, own in sources
-        ]
+        """The tensors as they are, unchecked."""
+        filings = self._filings()
+        return [_found(filings[r], keys, own) if r and own else own for r, keys, own in sources]
 
     def ensure(self, slot: Slot, settings: Settings) -> State:
         """Creates the state, or brings it in line with the parameter and the options."""
@@ -179,6 +173,11 @@ class StateStore:
                 size = math.prod(dist_tensors.local(tensor).shape) * tensor.element_size()
                 kinds["scales" if role.endswith("_scale") else role] += size
         return kinds
+
+
+def _found(filing: Filing, keys: list[Any], own: list[Tensor | None]) -> Column:
+    """A lookup waits for memory three times over, so the usual case does without."""
+    return list(filing.values() if list(filing) == keys else map(filing.get, keys, own))
 
 
 def entry_name(role: str, tensor: Tensor) -> str:
