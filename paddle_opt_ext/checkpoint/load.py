@@ -78,7 +78,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
     report = LoadReport(unexpected=unused + [each.label for each in saved if each not in pairs])
     found = {slot: each for each, slot in pairs.items() if slot in local}
 
-    kept = dict(getattr(rule, "kept", {}))
+    kept = dict(rule.kept)
     try:
         # Of a sliced parameter, not every rank's file has a record, and all must agree.
         format1.keep_blocks(
@@ -86,7 +86,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         )
         return _prepared(run, state, strict, found, saved[0].record if saved else None, report)
     except BaseException:
-        if getattr(rule, "kept", {}) != kept:
+        if rule.kept != kept:
             rule.kept.clear()
             rule.kept.update(kept)
             for slot in found:
@@ -165,7 +165,5 @@ def _into_old_storage(old: State, new: State) -> State:
         if role in new:
             compat.overwrite(dist_tensors.local(tensor), dist_tensors.local(new[role]))
         else:
-            dist_tensors.local(
-                tensor
-            ).zero_()  # beside a master of zeros the parameter counts alone
+            dist_tensors.local(tensor).zero_()  # a master of zeros leaves it to the parameter
     return {**new, **kept}

@@ -74,7 +74,7 @@ def carried_facts(rule: Rule, slot: Slot, settings: Settings) -> dict[str, Any]:
     return {
         "beta2": None if at is None else settings.constants[at],
         "noise_key": settings.noise_key,
-        **({"kept": True} if slot.name in getattr(rule, "kept", ()) else {}),
+        **({"kept": True} if slot.name in rule.kept else {}),
     }
 
 

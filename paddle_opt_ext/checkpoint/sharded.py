@@ -62,7 +62,7 @@ def sharded_state_dict(
     if saved_at is not None:
         records = {k: v for k, v in saved.items() if k.endswith(".record_0")}
         stock_keys = not records
-        if records and hasattr(rule, "kept"):
+        if records and any(map(rule.is_guess, engine.registry.slots)):
             read = _read_records(saved_at, records)
             slots = {f"{key_of(slot)}.record_0": slot for slot in engine.registry.slots}
             format1.keep_blocks(engine, {slots[k]: read[k] for k in read if k in slots})

@@ -121,7 +121,7 @@ def _refuse_fused(rule: Rule, inputs: Inputs, lost_options: Sequence[str]) -> No
     needs = {
         "Adam-mini's blocks": any(buffer.for_blocks for buffer in rule.declared),
         "Lamb's trust ratio": rule.has_trust_ratio,
-        "Muon": rule.name == "Muon",
+        rule.name: rule.has_matrices,
         "caution": inputs.group["caution"],
         "ClipGradByNorm": inputs.clip.kind is ClipKind.NORM,
         **{option: inputs.group.get(option) for option in lost_options},

@@ -60,7 +60,7 @@ def _check_support(engine: Engine, params_grads: ParamsGrads, groups: list[Group
     regularizers += [shared_regularizer(config.rule, group) for group in groups]
     unsupported = {
         f"backend={config.backend!r}": config.backend not in ("auto", "op"),
-        "Muon": config.rule.name == "Muon",
+        config.rule.name: config.rule.has_matrices,
         "a custom clip": None in fused_clips(groups, engine.adapter),
         "set_gradient_clip": any(getattr(p, "gradient_clip_attr", None) for p, _ in params_grads),
         "a custom regularizer": not all(map(fused_regularizer, regularizers)),

@@ -47,11 +47,13 @@ class Rule:
     decay_option: ClassVar[str] = "weight_decay"
     decay_function: ClassVar[str | None] = None  # the option that exempts parameters from decay
     has_trust_ratio: ClassVar[bool] = False
+    has_matrices: ClassVar[bool] = False  # which are orthogonalized between two passes
     # Stock Paddle keeps βᵗ⁺¹ in place of t. For each such entry, which of the constants β is.
     powers: ClassVar[Mapping[str, int]] = {}
 
     # By generated name, the fields of the Blocks that were taken from an old checkpoint.
-    kept: dict[str, tuple | None]
+    # It stays empty unless the rule guesses.
+    kept: dict[str, tuple | None] = {}  # noqa: RUF012
 
     def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
         """The rule that steps this parameter, and its blocks. `shape` spans all shards."""

@@ -78,6 +78,7 @@ class _Rest(AdamW):
 class Muon(AdamW):
     name, number = "Muon", 4
     also_loads: ClassVar = []
+    has_matrices = True
     declared = AdamW.declared[:2]  # a matrix has only the first
     options: ClassVar = {
         "momentum": checks.beta,
