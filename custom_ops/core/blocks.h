@@ -115,8 +115,9 @@ struct SumLines {
 
 // `runs` runs of `length` lines, a period apart. Only a pooled block has more than one.
 struct Block {
-  OPTEXT_INLINE Block(const Item& item, int64_t block) : number(block), s(item.job().settings) {
-    if (s.stacks > 1) {
+  OPTEXT_INLINE Block(const Item& item, int64_t block, bool is_one_line)
+      : number(block), s(item.job().settings) {
+    if (!is_one_line && s.stacks > 1) {
       stack = block / blocks_in_stack(s) - s.first_stack;
       block %= blocks_in_stack(s);
     }
@@ -124,6 +125,7 @@ struct Block {
     const int64_t in_heads = s.heads * s.head_width;
     period = in_heads + s.singles;
     start = block;
+    if (is_one_line) return;
     if (s.pooled && block == blocks_in_stack(s) - 1) {
       start = in_heads, length = s.singles, runs = s.lines / period;
     } else if (s.head_width > 1 || s.pooled) {
@@ -154,9 +156,15 @@ template <class Body>
 OPTEXT_INLINE void for_each_block(const Item& item, Body body) {
   const LinePlan& p = item.job().lines;
   const int64_t first = item.number * kBlockTile, last = smaller(first + kBlockTile, p.blocks);
-  for (int64_t number = first + team().rank; number < last; number += team().count) {
-    body(Block(item, number), item.context.sums[p.block_sums + number]);
-  }
+  double* sums = item.context.sums + p.block_sums;
+  auto loop = [&](bool is_one_line) OPTEXT_LAMBDA {
+    for (int64_t number = first + team().rank; number < last; number += team().count) {
+      body(Block(item, number, is_one_line), sums[number]);
+    }
+  };
+  // A LoRA factor has a block for every few elements, so the plain kind gets a loop of its own.
+  const Settings& s = item.job().settings;
+  s.stacks == 1 && s.head_width == 1 && !s.pooled ? loop(true) : loop(false);
 }
 
 struct FoldLines {
