@@ -102,6 +102,18 @@ def test_the_logger_records_norms_skips_and_trust_ratios(capsys):
     assert "trust ratio min" in capsys.readouterr().out
 
 
+def test_the_logger_counts_a_skipped_step_of_a_subclass_with_hooks():
+    class Hooked(AdamWCustom):
+        def _append_optimize_op(self, block, pair):
+            super()._append_optimize_op(block, pair)
+
+    network, logger, calls = Net(), OptimizerLogger(), iter(range(100))
+    network.first.weight.register_hook(lambda g: g * np.inf if next(calls) == 1 else g)
+    optimizer = Hooked(parameters=network.parameters(), skip_nonfinite=True)
+    fit(network, optimizer, 3, callbacks=[logger])
+    assert (logger.steps, logger.skipped_steps) == (3, 1)
+
+
 def test_the_logger_refuses_another_optimizer():
     network = Net()
     with pytest.raises(TypeError, match="OptimizerLogger needs"):

@@ -9,6 +9,7 @@ from itertools import compress, repeat
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import backends
@@ -96,14 +97,15 @@ class Engine(Inventory):
             )
             (last, params, grads), loss_scale = self._with_gradients(*gradients.unzip(pairs)), None
             regularizers = self._regularizers(last, groups)
+        # Not in `run`, which only some ranks may repeat. With `check` the sums tell every rank.
+        flag = self._overflow_flag(found_inf, vote=not check)
 
         def run(table: Table, last: _LastStep) -> None:
             assert self.backend is not None
-            scale = None if loss_scale is None else compat.moved(loss_scale, self._place)
-            device_rate, overflow = self._rate_on_device(rate), self._on_device(found_inf)
-            batch = Batch(table, rate, clips, check, device_rate, overflow, scale)
-            if paddle.distributed.get_world_size() > 1 and not alone:
-                self._connect(batch, last, groups, found_inf is not None and not check)
+            moved = [x if x is None else compat.moved(x, self._place) for x in (flag, loss_scale)]
+            batch = Batch(table, rate, clips, check, self._rate_on_device(rate), *moved)
+            if dist.get_world_size() > 1 and not alone:
+                self._connect(batch, last, groups)
             self.is_fresh = False
             sums = self.backend.run(batch, self._place)
             self._pending = PendingReport.of(batch, sums, last.slots, raw)
@@ -173,17 +175,14 @@ class Engine(Inventory):
             loss_scale,
             check,
         )
-        if isinstance(found_inf, paddle.Tensor):
-            found_inf = bool(dist_tensors.whole(found_inf).astype("bool").any())
-        skip = bool(found_inf) or (check and gradients.overflows(pairs))
-        if check or found_inf is not None:
-            votes = compat.from_numpy([skip], "float32", compat.default_place())
-            skip = add_up(votes, self.adapter.norm_groups()).item() > 0
-        return None if skip else pairs
+        if check:
+            found_inf = bool(self._overflow_flag(found_inf, False)) or gradients.overflows(pairs)
+        return None if self._overflow_flag(found_inf, vote=True) else pairs
 
     def report_only(self, skipped: bool) -> None:
         sums = compat.from_numpy([skipped], "float64", compat.default_place())
         self._pending = PendingReport(sums, False, 1, [])
+        self.steps += 1
 
     def skipped(self) -> Tensor:
         """Whether the last step was, as a flag on the device."""
@@ -268,12 +267,19 @@ class Engine(Inventory):
             self.backend, self._devices, self._place = backend, devices, places[0]
             self._device_rate = None
 
-    def _on_device(self, flag: Tensor | bool | None) -> Tensor | None:
-        """GradScaler's flag is left on the device if it is there."""
-        if isinstance(flag, paddle.Tensor):
-            flags = compat.cast(dist_tensors.whole(flag), "bool")
-            return compat.moved(flags if flags.shape in ([], [1]) else flags.any(), self._place)
-        return compat.from_numpy([True], "bool", self._place) if flag else None
+    def _overflow_flag(self, found_inf: Tensor | bool | None, vote: bool) -> Tensor | None:
+        """A GradScaler's flag, which stays on its device. With `vote`, whether any rank's is set."""
+        if found_inf is None:
+            return None
+        groups = self.adapter.norm_groups() if vote and dist.get_world_size() > 1 else []
+        if isinstance(found_inf, paddle.Tensor):
+            flag = compat.cast(dist_tensors.whole(found_inf), "bool")
+            flag = flag if flag.shape in ([], [1]) else flag.any()
+        elif found_inf or groups:
+            flag = compat.from_numpy([found_inf], "bool", compat.default_place())
+        else:
+            return None
+        return add_up(flag.astype("float32").reshape([1]), groups) > 0 if groups else flag
 
     def _rate_on_device(self, rate: float) -> Tensor | None:
         capturing = self.backend is not None and self.backend.is_capturing(self._place)
@@ -287,17 +293,10 @@ class Engine(Inventory):
             self.refresh_rate(rate)
         return self._device_rate
 
-    def _connect(self, batch: Batch, last: _LastStep, groups: list[Group], vote: bool) -> None:
-        """Gives the batch its exchange. `vote`: only Paddle's scaler has looked for overflow."""
+    def _connect(self, batch: Batch, last: _LastStep, groups: list[Group]) -> None:
+        """Gives the batch its exchange."""
         if not (norm_groups := self.adapter.norm_groups()):
             return
-        if vote:
-            own = (
-                compat.zeros([1], "bool", self._place)
-                if batch.found_inf is None
-                else batch.found_inf
-            )
-            batch.found_inf = add_up(own.astype("float32"), norm_groups) > 0
         if last.exchange is None:
             wanted = {
                 TensorSum.GRAD_SQUARES: any(clip.kind is ClipKind.NORM for clip in batch.clips),

@@ -97,6 +97,27 @@ def flag_on_one_rank(setup, folder):
     assert_same(run.weights(), trained(setup, [0]).weights())
 
 
+def late_gradient(setup, folder):
+    """Its owner alone must then make state, and the ranks still vote once on Paddle's flag."""
+
+    def weights(steps, overflow_at=None):
+        run = setup("adamw", PLAIN)
+        engine = run.inner._engine
+        for step in steps:
+            run.backward(step)
+            params = [s.param for s in engine.registry.slots if s.structured_name == "up.weight"]
+            params[0].stop_gradient = step < 2
+            if overflow_at is not None:
+                flag = paddle.to_tensor([step == overflow_at and RANK == 1])
+                run.optimizer._set_auxiliary_var("found_inf", flag)
+            run.optimizer.step()
+            params[0].stop_gradient = False
+            run.optimizer.clear_grad()
+        return run.weights()
+
+    assert_same(weights(range(5), overflow_at=3), weights([0, 1, 2, 4]))
+
+
 def clip_is_fused(setup, folder):
     """The wrapper's clip is never called, there are few collectives, and a hook sees the norm."""
     run, seen = trained(setup, [0], "lamb", caution=True), []

@@ -57,6 +57,7 @@ TOPOLOGIES = {
             scaler="Stage2 Stage3",
             paddles_scaler="Stage2 Stage3",
             flag_on_one_rank="Stage2",
+            late_gradient="Stage2",
             clip_is_fused="Stage2 Stage3",
             other_ranks_file="Stage2 Stage3",
             only_own_state="Stage2",
