@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from . import rules
 from .arguments import GradClip, Number, Parameters, Rate, Regularizer, documented
 from .backends import BackendName
@@ -35,6 +32,8 @@ class Adam(FusedOptimizer):
         >>> optimizer.clear_grad()
     """
 
+    _rule_class = rules.Adam
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -60,7 +59,3 @@ class Adam(FusedOptimizer):
         rounding_seed: int = 0,
     ) -> None:
         super().__init__(locals())
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> rules.Adam:
-        return rules.Adam()

@@ -39,6 +39,8 @@ class AdamWCustom(FusedOptimizer):
         >>> optimizer.clear_grad()
     """
 
+    _rule_class = AdamW
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -70,10 +72,6 @@ class AdamWCustom(FusedOptimizer):
         tensorwise_offload_optimizer: bool = False,
     ) -> None:
         super().__init__(locals())
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> AdamW:
-        return AdamW()
 
     @staticmethod
     def _own_config(arguments: Mapping[str, Any], params: dict[str, Tensor]) -> dict[str, Any]:

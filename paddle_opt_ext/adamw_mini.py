@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from typing import Any, Literal, cast
+from collections.abc import Callable
+from typing import Literal, cast
 
 from paddle import Tensor
 
@@ -49,6 +48,8 @@ class AdamWMini(ModelAware):
         >>> optimizer = AdamWMini.from_model(model, learning_rate=1e-3)
         >>> table = optimizer.partition_summary()
     """
+
+    _rule_class = AdamMini
 
     def __init__(
         self,
@@ -106,11 +107,6 @@ class AdamWMini(ModelAware):
                 stacklevel=2,
             )
         _warn_of_undivided_matrices(engine)
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> AdamMini:
-        names = {field.name for field in fields(AdamMini)}  # older pickles lack some
-        return AdamMini(**{name: value for name, value in arguments.items() if name in names})
 
     def partition_summary(self) -> str:
         """A table of each parameter's partition and number of blocks."""

@@ -59,9 +59,9 @@ def regularizer(name: str, value: Any) -> WeightDecayRegularizer | None:
 
 
 def peak(name: str, value: Any) -> float | None:
-    if value is not None and number(name, value) == 0:
+    if value is not None and (value := number(name, value)) == 0:
         raise ValueError(f"{name} must be above 0")
-    return None if value is None else number(name, value)
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import paddle
 
-from .optimizer import FusedOptimizer, own_engine
+from .optimizer import FusedOptimizer
 from .rules.layers import read_model
 
 _Self = TypeVar("_Self", bound="ModelAware")
@@ -18,10 +18,8 @@ class ModelAware(FusedOptimizer):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         model = self.__dict__.pop("model", paddle.nn.Layer())
         layers = {name: tuple(layer) for name, layer in read_model(model).items()}
-        super().__init__({**arguments, "layers": layers})
         names = {param.name: name for name, param in model.named_parameters()}
-        for slot in own_engine(self).registry.slots:
-            slot.structured_name = slot.structured_name or names.get(slot.name)
+        super().__init__({**arguments, "layers": layers, "names": names})
 
     @classmethod
     def from_model(

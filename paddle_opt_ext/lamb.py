@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from paddle import Tensor
 
@@ -43,6 +42,8 @@ class Lamb(FusedOptimizer):
         ['bias', 'weight']
     """
 
+    _rule_class = rules.Lamb
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -72,7 +73,3 @@ class Lamb(FusedOptimizer):
         rounding_seed: int = 0,
     ) -> None:
         super().__init__(locals())
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> rules.Lamb:
-        return rules.Lamb()

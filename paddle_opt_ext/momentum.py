@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from . import rules
 from .arguments import GradClip, Number, Parameters, Rate, Regularizer, documented
 from .backends import BackendName
@@ -34,6 +31,8 @@ class Momentum(FusedOptimizer):
         >>> optimizer.clear_grad()
     """
 
+    _rule_class = rules.Momentum
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -57,7 +56,3 @@ class Momentum(FusedOptimizer):
         rounding_seed: int = 0,
     ) -> None:
         super().__init__(locals())
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> rules.Momentum:
-        return rules.Momentum()

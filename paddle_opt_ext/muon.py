@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -41,8 +42,8 @@ class Muon(ModelAware):
         muon_version: s is √max(1, out/in) for 1, √(out/in) for 2, and √max(in, out) for 3.
         muon_exclude_patterns: A parameter with one of these in a name is left to AdamW.
         muon_extra_scale_factor: A factor on s.
-        muon_param_info_map: By generated name, an object whose `use_muon` decides, and whose
-            `split_concat_func(matrix, orthogonalize)`, if it has one, does the splitting.
+        muon_param_info_map: By either name of a parameter, an object whose `use_muon` decides, and
+            whose `split_concat_func(matrix, orthogonalize)`, if it has one, does the splitting.
         ns_matmul_dtype: float32 keeps the iteration out of bfloat16, which only GPUs use.
 
     Example:
@@ -56,6 +57,8 @@ class Muon(ModelAware):
         >>> model(paddle.ones([3, 4])).sum().backward()
         >>> optimizer.step()
     """
+
+    _rule_class = rules.Muon
 
     def __init__(
         self,
@@ -90,25 +93,18 @@ class Muon(ModelAware):
         rounding_seed: int = 0,
     ) -> None:
         arguments: dict[str, Any] = dict(locals(), caution=False, capturable=False)
-        patterns = arguments["muon_exclude_patterns"] = muon_exclude_patterns or ()
-        if isinstance(patterns, str) or not all(isinstance(text, str) for text in patterns):
-            raise TypeError(f"muon_exclude_patterns must be a list of strings, not {patterns!r}")
+        patterns = arguments["muon_exclude_patterns"] = tuple(muon_exclude_patterns or ())
+        if isinstance(muon_exclude_patterns, str) or not all(isinstance(p, str) for p in patterns):
+            raise TypeError(
+                f"muon_exclude_patterns must be a list of strings, not {muon_exclude_patterns!r}"
+            )
         dtype = str(arguments.pop("ns_matmul_dtype") or "bfloat16").removeprefix("paddle.")
         checks.choice("ns_matmul_dtype", dtype, ("float32", "bfloat16"))
         orders = _orders(arguments.pop("muon_param_info_map") or {})
         super().__init__({**arguments, "in_float32": dtype == "float32", "orders": orders})
         self.routing_summary()  # which raises for an order that does not fit
-        for slot in own_engine(self).registry.slots:
-            wanted, split = orders.get(slot.name, (False, None))
-            # Tried now, since in a step it runs after the momentum has been written.
-            tried = wanted and split and split(paddle.zeros(slot.param.shape), lambda part: part)
-            if wanted and split and getattr(tried, "shape", None) != slot.param.shape:
-                raise ValueError(f"the split_concat_func of {slot.label} must keep its shape")
-
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> rules.Muon:
-        names = ("muon_exclude_patterns", "in_float32", "layers", "orders")
-        return rules.Muon(**{name: arguments[name] for name in names})
+        if slots := own_engine(self).registry.slots:
+            _check_matches(slots, patterns, orders)
 
     @classmethod
     def from_model(cls, model: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Muon:
@@ -141,6 +137,22 @@ def _describe(rule: rules.Muon, slot: Slot) -> tuple[str, ...]:
         matrices += ", split by its function" if layout.split else ""
     taker = "Muon" if layout else "AdamW"
     return slot.structured_name or slot.name, str(shape), taker, role, matrices
+
+
+def _check_matches(slots: list[Slot], patterns: Sequence[str], orders: Mapping[str, Any]) -> None:
+    if orders and not any({slot.name, slot.structured_name} & orders.keys() for slot in slots):
+        raise ValueError(
+            f"no key of muon_param_info_map, such as {next(iter(orders))!r}, names a parameter, "
+            f"such as {slots[0].label}"
+        )
+    names = " ".join(slot.name for slot in slots).lower()
+    is_bare = not any(slot.structured_name for slot in slots)
+    if is_bare and (idle := [text for text in patterns if text.lower() not in names]):
+        warnings.warn(
+            f"muon_exclude_patterns {idle} match none of Paddle's generated names, such as "
+            f"{slots[0].name}. Use Muon.from_model, or pass model.named_parameters().",
+            stacklevel=3,
+        )
 
 
 def _orders(infos: Mapping[str, Any]) -> dict[str, tuple[bool, Any]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import paddle
 from paddle import Tensor
@@ -27,7 +28,9 @@ from .rules.base import Group, Rule
 
 
 class FusedOptimizer(Persistent):
-    """A subclass spells out its arguments, passes them on, and makes its rule from them."""
+    """A subclass names its rule, spells out its arguments, and passes them on."""
+
+    _rule_class: ClassVar[type[Rule]]
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of the subclass's constructor."""
@@ -55,16 +58,18 @@ class FusedOptimizer(Persistent):
         self._arguments = arguments  # the rest, which never change
         self._queue = []
 
-        registry = Registry()
+        registry = Registry(arguments.get("names", {}))
         self._read_parameters(parameters, registry, rule)
         self._start_engine(registry, rule)
         options.check_combinations(self._resolve_groups())
         if arguments["backend"] in ("native", "op"):
             backends.choose(arguments["backend"], [])
 
-    @staticmethod
-    def _make_rule(arguments: Mapping[str, Any]) -> Rule:
-        raise NotImplementedError
+    @classmethod
+    def _make_rule(cls, arguments: Mapping[str, Any]) -> Rule:
+        """A rule's fields are arguments, of which older pickles lack some."""
+        fields = inspect.signature(cls._rule_class).parameters
+        return cls._rule_class(**{name: arguments[name] for name in fields if name in arguments})
 
     @staticmethod
     def _own_config(arguments: Mapping[str, Any], params: dict[str, Tensor]) -> dict[str, Any]:

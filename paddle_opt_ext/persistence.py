@@ -54,8 +54,8 @@ class Persistent(PassHooks):
                 entries = save.state_dict(self._snapshot(), self._first_rate)
                 self._fresh_entries = self._fresh_key(), entries
             entries = dict(self._fresh_entries[1])
-            run = save.Run(self._engine, [], [], self._learning_rate)
-            return save.with_extras(run, entries, dict(entries.get("master_weights", {})))
+            masters = dict(entries.get("master_weights", {}))
+            return save.with_extras(entries, masters, self._learning_rate)
 
     def _fresh_key(self) -> object:
         engine, params = self._engine, optimizers.parameters_of(self)
@@ -147,10 +147,7 @@ class Persistent(PassHooks):
         if handed := self._fresh_entries[1]:
             self._fresh_entries = None, {}
             if handed["format_version"].item() != record.VERSION:  # it was filled in place
-                scheduler = save.with_extras(
-                    save.Run(self._engine, [], [], self._learning_rate), {}, {}
-                )
-                self.set_state_dict({**handed, **scheduler})
+                self.set_state_dict(save.with_extras(dict(handed), {}, self._learning_rate))
         if self._waiting_load:
             self.set_state_dict(*self._waiting_load)
         if self._pending_loads:
@@ -175,7 +172,7 @@ class Persistent(PassHooks):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = old_pickles.upgraded(state)
         record.check_version(version := state.pop("_format_version"), "the pickle")
-        registry = Registry(state.pop("_slots"))
+        registry = Registry(state["_arguments"].get("names", {}), state.pop("_slots"))
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         self._start_engine(registry, self._make_rule(self._arguments))
         store, self._engine.is_fresh = self._engine.store, False

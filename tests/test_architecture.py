@@ -97,14 +97,16 @@ def test_few_modules_read_private_attributes_of_an_optimizer():
         self_counts = re.search(
             r"FusedOptimizer|ModelAware|Persistent|PassHooks|optimizer\.", bases
         )
-        return any(
+        keys = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
+        return any(isinstance(key, ast.Constant) and key.value in private for key in keys) or any(
             isinstance(node, ast.Attribute)
             and node.attr in private
             and (self_counts or ast.unparse(node.value) != "self")
             for node in ast.walk(tree)
         )
 
-    readers = {module for module, tree in MODULES.items() if reads(tree)}
+    # old_pickles edits the dict in a pickle, before there is an optimizer.
+    readers = {module for module, tree in MODULES.items() if reads(tree)} - {("old_pickles",)}
     assert ("optimizer",) in readers and len(readers) <= 5, readers
 
 

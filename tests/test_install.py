@@ -312,6 +312,19 @@ def test_a_copy_goes_on_alike():
     assert_same_weights(run[0], twin[0])
 
 
+def test_paddleformers_pattern_for_routers_spares_a_dense_gate(capsys):
+    names = ("gate", "gate_proj")
+    mlp = paddle.nn.LayerDict({name: paddle.nn.Linear(4, 3, bias_attr=False) for name in names})
+    model = paddle.nn.LayerDict({"mlp": mlp})
+    with install():
+        paddle.optimizer.Muon(parameters=model.parameters(), muon_exclude_patterns=["mlp.gate"])
+    rows = [line.split() for line in capsys.readouterr().err.splitlines()[-2:]]
+    assert [(row[0], row[3]) for row in rows] == [
+        ("mlp.gate.weight", "AdamW"),
+        ("mlp.gate_proj.weight", "Muon"),
+    ]
+
+
 def test_muon_is_supplied_and_an_idle_installation_warns():
     with install():
         assert isinstance(paddle.optimizer.Muon(parameters=Net().parameters(), beta1=0.8), Muon)

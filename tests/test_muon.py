@@ -1,6 +1,7 @@
 """Muon's routing, options and state. The case table has its arithmetic."""
 
 import pickle
+import re
 import types
 
 import cases
@@ -175,12 +176,79 @@ def test_bad_options_are_named(options, message):
         Muon(**{"parameters": Net().parameters(), **options})
 
 
-def test_a_function_that_splits_wrongly_is_refused_before_any_step():
-    info = types.SimpleNamespace(use_muon=True, split_concat_func=lambda matrix, _: matrix[1:])
-    with pytest.raises(ValueError, match="must keep its shape"):
-        Muon(
-            parameters=[param := parameter(np.ones((3, 3)))], muon_param_info_map={param.name: info}
-        )
+@every_backend
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda matrix, orthogonalize: orthogonalize(matrix.T),
+        lambda matrix, orthogonalize: paddle.stack([orthogonalize(row) for row in matrix]),
+    ],
+    ids=["another shape", "vectors"],
+)
+def test_a_function_that_splits_wrongly_is_refused_and_nothing_moves(split, backend):
+    params = [parameter(np.ones(3)), parameter(np.ones((3, 4)))]
+    infos = {"w": types.SimpleNamespace(use_muon=True, split_concat_func=split)}
+    optimizer = Muon(1.0, zip("bw", params), muon_param_info_map=infos, backend=backend)
+    step_with(optimizer, params, [np.ones(3), None])
+    before = values(params[0])
+    with pytest.raises(ValueError, match=r"parameter w .* must keep its shape"):
+        step_with(optimizer, params, [np.ones(3), np.ones((3, 4))])
+    assert (values(params[0]) == before).all() and (values(params[1]) == 1).all()
+
+
+def left_to_adamw(optimizer):
+    rows = optimizer.routing_summary().splitlines()
+    return {row.split()[0] for row in rows if "AdamW" in row and not re.search("bias|norm", row)}
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [("LeNet", "fc.2"), ("squeezenet1_1", "_conv9"), ("shufflenet_v2_x0_25", "_fc")],
+)
+def test_a_classifier_is_found_by_the_number_of_classes(name, head):
+    model = getattr(paddle.vision.models, name)(num_classes=7)
+    assert left_to_adamw(Muon.from_model(model)) == {f"{head}.weight"}
+
+
+def test_a_wrapper_layer_does_not_change_the_routing():
+    model = nn.Sequential(("hidden", nn.Linear(4, 4)), ("fc", nn.Linear(4, 2)))
+    assert left_to_adamw(Muon.from_model(paddle.DataParallel(model))) == {"_layers.fc.weight"}
+
+
+@needs_paddle(3, 3)  # for the pickle
+def test_a_group_that_is_added_later_is_routed_alike():
+    model, options = Decoder(), {"muon_exclude_patterns": ["o_proj"]}
+    first, *rest = model.parameters()
+    optimizer = Muon.from_model(model, parameters=[{"params": [first]}], **options)
+    for each in (pickle.loads(pickle.dumps(optimizer)), optimizer):
+        each._add_param_group({"params": rest})
+        assert each.routing_summary() == Muon.from_model(model, **options).routing_summary()
+
+
+def test_orders_that_match_nothing_are_not_passed_over():
+    params = (model := Decoder()).parameters()
+    with pytest.raises(ValueError, match="no key of muon_param_info_map, such as 'typo'"):
+        Muon(1.0, params, muon_param_info_map={"typo": types.SimpleNamespace(use_muon=False)})
+    with pytest.warns(UserWarning, match=r"\['o_proj'\] match none"):
+        Muon(1.0, params, muon_exclude_patterns=["o_proj", "embedding"])
+    optimizer = Muon.from_model(model, muon_exclude_patterns=iter(["o_proj"]))
+    assert "o_proj.weight" in left_to_adamw(optimizer)
+
+
+def test_gate_and_up_columns_that_take_turns():
+    model = type("GptOssExperts", (nn.Layer,), {})()
+    model.gate_up_proj = param = parameter(np.zeros((1, 5, 12)))
+    grad = RANDOM.standard_normal((1, 5, 12))
+    step_with(Muon.from_model(model, 1.0), [param], [grad])
+    wanted = by_columns(grad[0], np.r_[0:12:2], np.r_[1:12:2])
+    np.testing.assert_allclose(-values(param)[0], wanted, atol=2e-5)
+
+
+def test_a_checkpoint_with_other_routing_says_so():
+    model = Decoder()
+    saved = Muon.from_model(model, muon_exclude_patterns=["o_proj"]).state_dict()
+    with pytest.raises(ValueError, match=r"without moment2 \(see routing_summary"):
+        Muon.from_model(model).set_state_dict(saved)
 
 
 def test_groups_and_the_other_parameters_adamw():

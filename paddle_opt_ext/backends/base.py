@@ -26,6 +26,8 @@ class Backend:
         """Takes the step and returns its sums, or raises Refused and changes nothing."""
         if not self.checks_cheaply:
             check_batch(batch)
+        if self._waves is None or self._waves.settings is not batch.table.settings:
+            self._waves = Waves(batch.table.settings, place)
         sums = self.buffer("sums", batch.sums_size, batch, place)
         if batch.exchange is None:
             self.run_stages(batch, sums, Stage.MEASURE, Stage.APPLY)
@@ -33,8 +35,6 @@ class Backend:
             for stage in Stage:
                 self.run_stages(batch, sums, stage, stage)
                 batch.exchange(batch, stage, sums)
-        if self._waves is None or self._waves.settings is not batch.table.settings:
-            self._waves = Waves(batch.table.settings, place)
         self._waves.run(batch, sums, self.run_stages)
         return sums
 

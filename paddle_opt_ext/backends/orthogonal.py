@@ -35,6 +35,21 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
     return paddle.concat(parts, axis).reshape(directions.shape)
 
 
+def splits_rightly(layout: Matrices, dtype: str) -> bool:
+    """Tries the user's function, which in a step runs only after the momentum has been written."""
+    if not layout.split:
+        return True
+    (split, shape), parts = layout.split, []
+
+    def noted(part: Tensor) -> Tensor:
+        parts.append(part.shape)
+        return part
+
+    joined = split(paddle.zeros(shape, dtype), noted)
+    are_matrices = all(len(part) > 1 and 0 not in part for part in parts)
+    return are_matrices and tuple(getattr(joined, "shape", ())) == shape
+
+
 def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     """A tall matrix is multiplied from the right, which saves transposing it."""
     inputs, outputs = x.shape[:0:-1] if layout.outputs_first else x.shape[1:]

@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from ..paddle_api import compat
-from ..request import Batch, ClipKind, Matrices, SettingsColumn, Stage, Table, TensorSum
-from .orthogonal import orthogonalized
+from ..request import Batch, ClipKind, Matrices, Refused, SettingsColumn, Stage, Table, TensorSum
+from .orthogonal import orthogonalized, splits_rightly
 
 # The elements in a wave, unless one parameter has more. A GPU needs many to be busy, and the CPU
 # few to keep them in cache.
@@ -79,6 +79,9 @@ def _cut(settings: SettingsColumn, place: compat.Place) -> list[_Wave]:
     for (layout, dtype), rows in alike.items():
         if dtype == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place):
             dtype = "bfloat16"
+        if not splits_rightly(layout, dtype):
+            fault = "its split_concat_func must keep its shape, and split it into matrices"
+            raise Refused(rows[0], fault)
         most = max(1, (WAVE_ON_CPU if place.is_cpu_place() else WAVE) // math.prod(layout.shape))
         for some in (rows[first : first + most] for first in range(0, len(rows), most)):
             shape = [len(some) * layout.shape[0], *layout.shape[1:]]

@@ -45,7 +45,8 @@ def check_state(rule: Rule, saved: Saved, slot: Slot, settings: Settings) -> int
     for name in (buffer.name for buffer in rule.declared):
         if (name in settings.roles) != (name in entries):
             wanted, found = ("without", "with") if name in entries else ("with", "without")
-            raise first.mismatch(f"state {wanted} {name} (see amsgrad)", f"state {found}")
+            cause = "routing_summary()" if rule.has_matrices else "amsgrad"
+            raise first.mismatch(f"state {wanted} {name} (see {cause})", f"state {found}")
 
     blocks, own_blocks = saved_blocks(saved, rule, shape), settings.blocks
     last = entries[settings.buffers[-1].name]

@@ -16,7 +16,7 @@ from ..paddle_api import compat
 from ..request import State
 from . import format1, record
 from .check import check_rate, check_state
-from .conform import converted
+from .conversion import converted
 from .match import match
 from .read import Entry, Saved, read
 from .save import Run

@@ -108,7 +108,7 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
     if run.constant_rate and any(group.get("corrected_weight_decay") for group in run.groups):
         entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
-    return with_extras(run, entries, masters)
+    return with_extras(entries, masters, run.rate)
 
 
 def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
@@ -169,13 +169,13 @@ def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any
                 tensor.name = key = f"{prefix}{role}_0"
                 entries[key] = tensor
         entries |= powers(settings, state["step"], prefix)
-    return with_extras(run, entries, masters)
+    return with_extras(entries, masters, run.rate)
 
 
-def with_extras(run: Run, entries: dict[str, Any], masters: State) -> dict[str, Any]:
+def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[str, Any]:
     """Adds Paddle's two entries that are not tensors."""
     if masters:
         entries["master_weights"] = masters
-    if isinstance(run.rate, LRScheduler):
-        entries["LR_Scheduler"] = run.rate.state_dict()
+    if isinstance(rate, LRScheduler):
+        entries["LR_Scheduler"] = rate.state_dict()
     return entries

@@ -23,7 +23,7 @@ from ..request import GROUP, Moments, Settings, State, Weights
 from ..rules.base import Group
 from . import format1, load, record, save
 from .check import check_values
-from .conform import converted
+from .conversion import converted
 from .read import Entry, Saved
 
 Shape = tuple[int, ...]

@@ -100,7 +100,9 @@ def read_group(group: dict[str, Any]) -> dict[str, Any]:
 class Registry:
     """Finds the slot of each tensor that Paddle or a wrapper hands over."""
 
-    def __init__(self, data: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, names: Mapping[str, str], data: Iterable[dict[str, Any]] = ()) -> None:
+        """`names` has the model's structured names by generated one, for parameters given bare."""
+        self._names = names
         slots = [Slot(**each) for each in data]
         self.slots = [slot for slot in slots if not slot.flat]
         self.by_name = {slot.name: slot for slot in self.slots}
@@ -121,6 +123,7 @@ class Registry:
             known = new.get(param.name) or self.by_name.get(param.name)
             if known is None:
                 position = len(self.slots) + len(new)
+                structured_name = structured_name or self._names.get(param.name)
                 new[param.name] = Slot(param, param.name, structured_name, group, position)
             elif known.param is not param and paddle.in_dynamic_mode():
                 raise ValueError(

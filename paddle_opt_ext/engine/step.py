@@ -268,7 +268,7 @@ class Engine(Inventory):
             self._device_rate = None
 
     def _overflow_flag(self, found_inf: Tensor | bool | None, vote: bool) -> Tensor | None:
-        """A GradScaler's flag, which stays on its device. With `vote`, whether any rank's is set."""
+        """A GradScaler's flag, left on its device. With `vote`, whether any rank's is set."""
         if found_inf is None:
             return None
         groups = self.adapter.norm_groups() if vote and dist.get_world_size() > 1 else []

@@ -21,7 +21,7 @@ from ..checkpoint import save
 from ..engine.parameters import Registry
 from ..lamb import Lamb
 from ..momentum import Momentum
-from ..optimizer import FusedOptimizer
+from ..optimizer import FusedOptimizer, attribute_of
 from ..paddle_api import compat
 from ..rules.base import Group, Rule
 
@@ -42,6 +42,8 @@ SERVED: dict[str, tuple[type, tuple[str, ...], tuple[str, ...]]] = {
     ),
 }
 CANNOT_SERVE = (TypeError, ValueError, RuntimeError)
+_OURS_ALONE = {"_accumulators", "_master_weights", "_grad_clip", "_multi_precision"}
+_OURS_ALONE |= {"_parameter_list", "_param_groups"}
 
 
 def _always(param: Tensor) -> bool:
@@ -216,6 +218,27 @@ class AsStock(FusedOptimizer):
     def __reduce_ex__(self, protocol: Any) -> Any:
         first, ours = type(self).__bases__[0], type(self).__bases__[1].__bases__[1]
         return _blank, (first, self.stock_class.__name__, ours), self.__getstate__()
+
+
+def rebuild_as(
+    ours: Any, optimizer: Any, keywords: dict[str, Any], is_plain: bool, model: object
+) -> None:
+    """Runs our constructor on a stock optimizer, with its arguments and those keywords."""
+    stock, stocks = optimizer.stock_class, dict(vars(optimizer))
+    if stocks.get("_use_lowprecision_moment"):
+        raise ValueError("stock's use_lowprecision_moment rounds in another way")
+    _, grouped, others = SERVED[stock.__name__]
+    given = {k: stocks[attribute_of(k)] for k in (*grouped, *others) if attribute_of(k) in stocks}
+    given |= keywords | {"name": stocks["_name"], "grad_clip": stocks["_grad_clip"]}
+    given["multi_precision"] = stocks["_multi_precision"] or keywords["master_format"] != "float32"
+
+    if model is not None:
+        optimizer.model = model  # until the constructor has read it
+    optimizer.__class__ = joined(optimizer.__class__, ours, stock)
+    optimizer._is_plain, optimizer._first_clip = is_plain, stocks["_grad_clip"]
+    optimizer._stock_defaults = stocks.get("_default_dict", {})
+    ours.__init__(optimizer, stocks["_learning_rate"], parameters=stocks["_param_groups"], **given)
+    vars(optimizer).update({key: value for key, value in stocks.items() if key not in _OURS_ALONE})
 
 
 @functools.cache

@@ -18,14 +18,12 @@ from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..checkpoint import save
 from ..muon import Muon
-from ..optimizer import FusedOptimizer, attribute_of, run_of
+from ..optimizer import FusedOptimizer, run_of
 from ..paddle_api import compat
 from ..paddle_api.optimizers import parameters_of
 from . import trainer
-from .as_stock import ADAM_OPTIONS, CANNOT_SERVE, SERVED, joined, warn_of_fallback
+from .as_stock import ADAM_OPTIONS, CANNOT_SERVE, SERVED, rebuild_as, warn_of_fallback
 from .launch import Options
-
-_OURS_ALONE = ("_accumulators", "_master_weights", "_grad_clip", "_parameter_list")
 
 
 def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> None:
@@ -33,7 +31,7 @@ def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> No
         return
     first, before = type(optimizer), dict(vars(optimizer))
     try:
-        _become_ours(optimizer, options, before)
+        _become_ours(optimizer, options)
         _announce(optimizer, options)
     except CANNOT_SERVE as error:
         optimizer.__class__, optimizer.__dict__ = first, before
@@ -43,30 +41,16 @@ def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> No
     count()
 
 
-def _become_ours(optimizer: Any, options: Options, stocks: dict[str, Any]) -> None:
-    stock, params = optimizer.stock_class, parameters_of(optimizer)
-    ours, grouped, others = SERVED[stock.__name__]
+def _become_ours(optimizer: Any, options: Options) -> None:
+    params = parameters_of(optimizer)
+    ours, model = SERVED[optimizer.stock_class.__name__][0], None
     if not paddle.in_dynamic_mode():
         raise ValueError("it is in a static graph")
-    if stocks.get("_use_lowprecision_moment"):
-        raise ValueError("stock's use_lowprecision_moment rounds in another way")
     if options == Options():
         backends.choose("native", {compat.device_of(compat.place_of(param)) for param in params})
-    keywords = {
-        k: stocks[attribute_of(k)] for k in (*grouped, *others) if attribute_of(k) in stocks
-    }
-    keywords |= _keywords(options) | {"name": stocks["_name"], "grad_clip": stocks["_grad_clip"]}
-    keywords["multi_precision"] = stocks["_multi_precision"] or options.master_format != "float32"
     if options.mini and ours is AdamWCustom:
-        ours, optimizer.model = AdamWMini, _owner_of(params)
-
-    optimizer.__class__ = joined(optimizer.__class__, ours, stock)
-    optimizer._is_plain, optimizer._first_clip = options == Options(), stocks["_grad_clip"]
-    optimizer._stock_defaults = stocks.get("_default_dict", {})
-    rate, listed = stocks["_learning_rate"], stocks["_param_groups"]
-    cast(Any, ours).__init__(optimizer, rate, parameters=listed, **keywords)
-    kept = (*_OURS_ALONE, "_param_groups", "_multi_precision")
-    vars(optimizer).update({key: value for key, value in stocks.items() if key not in kept})
+        ours, model = AdamWMini, _owner_of(params)
+    rebuild_as(ours, optimizer, _keywords(options), options == Options(), model)
 
 
 def _keywords(options: Options) -> dict[str, Any]:
@@ -109,7 +93,8 @@ def _owner_of(params: list[Tensor]) -> paddle.nn.Layer:
     inner = {id(child) for layer in layers for child in layer.children()}
     roots = [layer for layer in layers if id(layer) not in inner]
     roots = [layer for layer in roots if wanted & set(map(id, layer.parameters()))]
-    model = roots[0] if len(roots) == 1 else paddle.nn.LayerList(roots)
+    whole = [layer for layer in roots if wanted <= set(map(id, layer.parameters()))]
+    model = whole[0] if len(whole) == 1 else paddle.nn.LayerList(roots)
     if strays := wanted - set(map(id, model.parameters())):
         warnings.warn(
             f"paddle_opt_ext could not find the layers of {len(strays)} of {len(wanted)} "
@@ -127,13 +112,19 @@ def muon_class(options: Options, count: Callable[[], None]) -> type:
         self: Muon, learning_rate: Any = 0.02, parameters: Any = None, *more: Any, **keywords: Any
     ) -> None:
         keywords |= {f"adam_{key}": keywords.pop(key) for key in ADAM_OPTIONS if key in keywords}
-        for ours_already in ("muon_qkv_update_mode", "muon_ffn_split"):
-            keywords.pop(ours_already, None)
+        for read_by_the_model in ("muon_qkv_update_mode", "muon_ffn_split"):
+            keywords.pop(read_by_the_model, None)
+        if isinstance(patterns := keywords.get("muon_exclude_patterns"), list):
+            # PaddleFormers' pattern for routers, which must not take in mlp.gate_proj.
+            patterns = [f"{text}." if text == "mlp.gate" else text for text in patterns]
+            keywords["muon_exclude_patterns"] = patterns
         parameters = list(parameters or ())
         groups = [each["params"] if isinstance(each, dict) else [each] for each in parameters]
         self.__dict__.setdefault("model", _owner_of([p for group in groups for p in group]))
         Muon.__init__(self, learning_rate, parameters, *more, **{**_keywords(options), **keywords})
         _announce(self, options)
+        if paddle.distributed.get_rank() == 0:
+            print(self.routing_summary(), file=sys.stderr, flush=True)
         count()
 
     return type("Muon", (Muon,), {"__init__": initialize, "__module__": "paddle.optimizer"})

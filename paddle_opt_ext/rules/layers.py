@@ -65,6 +65,7 @@ _LOCAL_HEADS = ("num_local_heads", "num_attention_heads_per_partition", *_HEADS)
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "multi_query_group_num")
 _HEAD_DIMS = ("head_dim", "head_size", "attention_head_size", "dim_head", "kv_channels")
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_CLASSES = ("num_classes", "class_num", "num_labels")
 
 
 class LayerInfo(NamedTuple):
@@ -84,6 +85,8 @@ class LayerInfo(NamedTuple):
     n_experts: int | None = None
     groups: int = 1  # of a convolution
     transposed: bool = False  # its matrices are [out, in]
+    n_classes: int | None = None
+    alternating: bool = False  # fused gate and up weights take turns column by column
 
 
 def role_of(name: str, structured_name: str | None, shape: Sequence[int], info: LayerInfo) -> Role:
@@ -189,6 +192,8 @@ def _read(param: Tensor, path: list[Layer], tokens: int | None) -> LayerInfo:
         n_experts=_count(nearest, _EXPERTS),
         groups=_count([layer], ["_groups"]) or 1,
         transposed=bool(transposed),
+        n_classes=_count(nearest, _CLASSES),
+        alternating="gptoss" in classes.lower(),
     )
 
 

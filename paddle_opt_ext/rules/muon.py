@@ -48,7 +48,7 @@ COEFFICIENTS: dict[str, tuple[tuple[float, ...], ...]] = {
     "deepseekv4": (_SIMPLE,) * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
 _LEFT_TO_ADAMW = ("bias", "norm", "embedding", "head", "router")
-_CLASSIFIER = r"(^|\.)(head|classifier)\.weight$|^(fc|output|score)\.weight$"
+_CLASSIFIER = r"(^|\.)(head|classifier)\.weight$|^(_layers?\.)*(fc|output|score)\.weight$"
 
 
 def _triples(name: str, value: Any) -> tuple[tuple[float, ...], ...] | None:
@@ -100,7 +100,7 @@ class Muon(AdamW):
 
     muon_exclude_patterns: tuple[str, ...] = ()
     in_float32: bool = False
-    # By generated name. Plain values, since they are pickled.
+    # By name. Plain values, since they are pickled.
     layers: dict[str, tuple] = field(default_factory=dict)  # the fields of a LayerInfo
     orders: dict[str, tuple] = field(default_factory=dict)  # use_muon, and split_concat_func
     layout: Matrices | None = None  # of the one parameter that this copy of the rule is for
@@ -113,9 +113,13 @@ class Muon(AdamW):
         """The reason, and the matrices, of which a parameter that is left to AdamW has none."""
         info = LayerInfo(*self.layers.get(named.name, ()))
         role = role_of(named.name, named.structured_name, shape, info)
-        if len(shape) == 2 and re.search(_CLASSIFIER, named.structured_name or ""):
+        by_row = outputs_first(role, named.name, shape, info)
+        is_conv = role in ("conv", "conv_transpose")
+        has_classes = role in ("matrix", "conv") and shape[0 if by_row else 1] == info.n_classes
+        if has_classes or (len(shape) == 2 and re.search(_CLASSIFIER, named.structured_name or "")):
             role = "head"
-        wanted, split = self.orders.get(named.name, (None, None))
+        order = self.orders.get(named.name) or self.orders.get(named.structured_name or "")
+        wanted, split = order or (None, None)
         names = f"{named.name} {named.structured_name or ''}".lower()
         if wanted is None and any(text.lower() in names for text in self.muon_exclude_patterns):
             wanted = False
@@ -126,11 +130,10 @@ class Muon(AdamW):
         if not wanted and (role in _LEFT_TO_ADAMW or (role == "other" and len(shape) > 2)):
             return role, None
 
-        if role in ("conv", "conv_transpose"):
+        if is_conv:
             sizes = 1, shape[0], math.prod(shape[1:])
         else:
             sizes = math.prod(shape[:-2]), shape[-2], shape[-1]
-        by_row = outputs_first(role, named.name, shape, info)
         if split:
             return role, Matrices(sizes, split=(split, tuple(shape)))
         fuses_gate = role == "experts" and re.search("gate_up|up_gate", names)

@@ -73,7 +73,7 @@ def blocks_of(
 def fused_widths(role: Role, outputs: int, info: LayerInfo) -> tuple[int, ...]:
     """How many outputs each of the weights in a fused one has in a turn; nothing if unknown."""
     if role == "gate_up":
-        return () if outputs % 2 else (outputs // 2,) * 2
+        return () if outputs % 2 else (1 if info.alternating else outputs // 2,) * 2
     is_fused = role in ("qkv_interleaved", "qkv_concatenated", "latent_kv")
     if not (blocks := is_fused and _heads_of(role, [outputs, outputs], info)):
         return ()
