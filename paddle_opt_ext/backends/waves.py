@@ -48,20 +48,20 @@ class Waves:
         """The step has so far only checked and measured these matrices, and left its `sums`."""
         if not self._waves:
             return
-        own_sums = compat.copied(sums, sums.place)  # a wave numbers its tensors anew
+        own_sums = sums.clone()  # a wave numbers its tensors anew
         scalars = (batch.skip_nonfinite, batch.device_rate, batch.found_inf, batch.loss_scale)
 
         def run_pass(stage: Stage, wave: _Wave, directions: Tensor) -> None:
             columns = [each and [each[row] for row in wave.rows] for each in batch.table.columns]
-            parts = compat.equal_views(directions, len(wave.rows))
-            columns[2 + wave.settings[0].roles.index("direction")] = [*parts]
+            column = 2 + wave.settings[0].roles.index("direction")
+            columns[column] = [*compat.equal_views(directions, len(wave.rows))]
             table = Table(columns, wave.settings)
             run_stages(Batch(table, batch.rate, batch.clips, *scalars), own_sums, stage, stage)
 
         with paddle.amp.auto_cast(enable=False):
             for number, wave in enumerate(self._waves):
                 if self._clips_by_norm:
-                    _bring_norms(sums, own_sums, batch.index_of(TensorSum.GRAD_SQUARES), wave.rows)
+                    own_sums = _with_norms(sums, batch.index_of(TensorSum.GRAD_SQUARES), wave.rows)
                 if self._scratch:
                     directions = self._scratch[number]
                 else:
@@ -90,6 +90,8 @@ def _cut(settings: SettingsColumn, place: compat.Place) -> list[_Wave]:
     return waves
 
 
-def _bring_norms(sums: Tensor, own_sums: Tensor, first: int, rows: list[int]) -> None:
-    norms = paddle.concat([compat.flat_view(sums, first + row, first + row + 1) for row in rows])
-    compat.overwrite(compat.flat_view(own_sums, first, first + len(rows)), norms)
+def _with_norms(sums: Tensor, first: int, rows: list[int]) -> Tensor:
+    """A copy in which the gradients' squares, from `first` on, are those of these rows."""
+    spans = [(0, first), *((first + row, first + row + 1) for row in rows)]
+    spans.append((first + len(rows), sums.shape[0]))
+    return paddle.concat([compat.flat_view(sums, *span) for span in spans])
