@@ -1,4 +1,4 @@
-"""What a release offered and stored still works. tests/fixtures/write.py wrote the fixtures."""
+"""What version 0.1.0 offered and stored still works. tests/fixtures/write.py wrote the fixtures."""
 
 import io
 import json

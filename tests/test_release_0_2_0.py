@@ -1,0 +1,128 @@
+"""What version 0.2.0 offered and stored still works. fixtures/write_0_2_0.py wrote the fixtures."""
+
+import importlib
+import json
+import pickle
+from pathlib import Path
+
+import cases
+import numpy as np
+import paddle
+import pytest
+from fixtures import write
+from fixtures import write_0_2_0 as release
+from helpers import needs_paddle, stored_state, train
+
+import paddle_opt_ext
+
+FOLDER = Path(__file__).parent / "fixtures/0.2.0"
+every_run = pytest.mark.parametrize("run", release.RUNS)
+every_launched_run = pytest.mark.parametrize("run", release.LAUNCHED)
+
+
+def test_every_call_that_worked_still_binds_the_same_way():
+    today = write.signatures()
+    for name, then in json.loads((FOLDER / "signatures.json").read_text()).items():
+        positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
+        assert today[name][: len(positional)] == positional, name
+        assert all(each in today[name] for each in then), name
+        assert all("_empty" not in each[2] for each in today[name] if each not in then), name
+
+
+def test_every_public_name_can_still_be_imported_from_its_module():
+    for module, names in json.loads((FOLDER / "imports.json").read_text()).items():
+        for name in names:
+            assert getattr(importlib.import_module(module), name) is getattr(paddle_opt_ext, name)
+
+
+def with_saved_weights(run, model, optimizer):
+    model.set_state_dict(paddle.load(str(FOLDER / run / "model.pdparams"), return_numpy=True))
+    return model, optimizer
+
+
+def assert_goes_on(run, optimizer, params):
+    """The state has the release's bits, and so has the next step, but for Muon's matmuls."""
+    expected = pickle.loads((FOLDER / run / "expected.pickle").read_bytes())
+    cases.assert_same_bits(expected["state"], stored_state(optimizer, params))
+    for wanted, found in zip(expected["next"], write.one_more(optimizer, params)):
+        if run.startswith("Muon") and "moment2" not in wanted:
+            assert_close_weights(wanted, found)
+        else:
+            cases.assert_same_bits([wanted], [found])
+
+
+def assert_close_weights(wanted, found):
+    """The order in which a matmul adds depends on the machine."""
+    weights = [
+        cases.reference.decode_weight(state.pop("param"), state.pop("master", None))
+        for state in (wanted, found)
+    ]
+    np.testing.assert_allclose(*weights, rtol=2**-15, atol=1e-7)
+    cases.assert_same_bits([wanted], [found])
+
+
+@every_run
+def test_a_state_dict_opens_whole(run):
+    model, optimizer = with_saved_weights(run, *release.build(run))
+    optimizer.set_state_dict(paddle.load(str(FOLDER / run / "state.pdopt"), return_numpy=True))
+    assert_goes_on(run, optimizer, model.parameters())
+
+
+@needs_paddle(3, 3)
+@every_run
+def test_a_flex_folder_opens_whole(run):
+    model, optimizer = with_saved_weights(run, *release.build(run))
+    folder = FOLDER / run / "flex"
+    entries = optimizer.sharded_state_dict(write.sharded(model), saved_at=folder)
+    paddle.distributed.load_state_dict(entries, str(folder))
+    assert_goes_on(run, optimizer, model.parameters())
+
+
+def unpickled(run, again=False):
+    optimizer, params = pickle.loads((FOLDER / run / "optimizer.pickle").read_bytes())
+    return pickle.loads(pickle.dumps((optimizer, params))) if again else (optimizer, params)
+
+
+@needs_paddle(3, 3)
+@every_run
+@pytest.mark.parametrize("again", [False, True])
+def test_a_pickled_optimizer_opens_whole(run, again):
+    optimizer, params = unpickled(run, again)
+    records = [key for key in optimizer.state_dict() if key.endswith("_record_0")]
+    for param, key in zip(params, records):
+        param.name = key.removesuffix("_record_0")  # which Paddle's pickles leave out
+    assert_goes_on(run, optimizer, params)
+
+
+def assert_trains_on(run, model, optimizer):
+    train(model, optimizer, [2])
+    expected = paddle.load(str(FOLDER / run / "next.pdparams"), return_numpy=True)
+    for name, param in model.named_parameters():
+        # A lost moment would show as 1e-3. The forward pass's last bits depend on the machine.
+        np.testing.assert_allclose(param.numpy(), expected[name], atol=2e-6, rtol=0)
+
+
+@every_launched_run
+@pytest.mark.parametrize("form", ["state.pdopt", pytest.param("flex", marks=needs_paddle(3, 3))])
+def test_a_checkpoint_of_the_launcher_opens_whole(run, form):
+    path = str(FOLDER / run / form)
+    with paddle.utils.unique_name.guard(), paddle_opt_ext.install(**release.LAUNCHED[run]):
+        model, optimizer = with_saved_weights(run, *release.build_launched())
+        if form == "flex":
+            entries = optimizer.sharded_state_dict(write.sharded(model))
+            paddle.distributed.load_state_dict(entries, path)
+        else:
+            optimizer.set_state_dict(paddle.load(path))
+        assert_trains_on(run, model, optimizer)
+
+
+@needs_paddle(3, 3)
+@every_launched_run
+def test_a_pickle_of_the_launcher_opens_whole(run):
+    with paddle.utils.unique_name.guard(), paddle_opt_ext.install(**release.LAUNCHED[run]):
+        model, _ = release.build_launched()
+        optimizer, params = unpickled(run)
+        layers = [model.first, model.second, model.third]
+        for layer, weight, bias in zip(layers, params[::2], params[1::2]):
+            layer._parameters.update(weight=weight, bias=bias)  # a pickle made them plain tensors
+        assert_trains_on(run, model, optimizer)
