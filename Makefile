@@ -4,7 +4,8 @@ PYTHON ?= python3
 PADDLE ?= paddlepaddle
 SOURCES := setup.py pyproject.toml tools/cuda_toolkit.py $(shell find custom_ops -type f)
 PACKAGE := $(shell find paddle_opt_ext -name '*.py')
-CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) benchmarks/floor.cc
+CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) \
+	$(wildcard tests/second_device/*.cc tests/second_device/*.h) benchmarks/floor.cc
 PIP = bin/python -m pip install --quiet --no-compile
 UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 PYTEST = bin/pytest -q
@@ -16,7 +17,7 @@ export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
-	simulator test-asan test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
+	simulator test-asan test-device test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
 	bench bench-launcher bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
@@ -57,6 +58,10 @@ test-op: .venv/ready
 
 test-ranks: .venv/ready
 	.venv/$(PYTEST) -n 2 --dist loadgroup -m ranks tests/ranks
+
+# The simulated device of tests/second_device is the default place.
+test-device: .venv/ready
+	SECOND_DEVICE=1 .venv/$(PYTEST) -n 2 --dist loadgroup $(DEVICE_TESTS)
 
 test-slow: .venv/ready
 	.venv/$(PYTEST) -m slow

@@ -1,4 +1,4 @@
-"""Starts a script on two CPU ranks that talk over gloo on 127.0.0.1."""
+"""Starts a script on several ranks that meet on 127.0.0.1, by default on the CPU over gloo."""
 
 import contextlib
 import os
@@ -16,8 +16,11 @@ def _free_endpoints(count):
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
-def launch(script, *arguments, ranks=2, timeout=200, **popen_options):
-    """Returns the ranks' exit codes. When one fails or time runs out, the others are ended."""
+def launch(*arguments, ranks=2, timeout=200, environment=None, **popen_options):
+    """Runs Python with those arguments on each rank, and returns the exit codes.
+
+    When one rank fails or time runs out, the others are ended.
+    """
     master, *endpoints = _free_endpoints(1 + ranks)
     shared = {
         **os.environ,
@@ -27,10 +30,11 @@ def launch(script, *arguments, ranks=2, timeout=200, **popen_options):
         "PADDLE_DISTRI_BACKEND": "gloo",
         "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",
+        **(environment or {}),
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, script, *map(str, arguments)],
+            [sys.executable, *map(str, arguments)],
             env={
                 **shared,
                 **dict.fromkeys(["PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE"], str(rank)),

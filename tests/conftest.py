@@ -1,3 +1,8 @@
+import second_device
+
+if second_device.IS_WANTED:
+    second_device.enter()
+
 import paddle
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,15 +20,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-paddle.set_device("cpu")
+DEFAULT_DEVICE = second_device.NAME if second_device.IS_WANTED else "cpu"
+paddle.set_device(DEFAULT_DEVICE)
 
 
-@pytest.fixture(params=["cpu", "gpu"] if HAS_GPU else ["cpu"])
+@pytest.fixture(params=[DEFAULT_DEVICE, "gpu"] if HAS_GPU else [DEFAULT_DEVICE])
 def device(request):
     """Tests that take this fixture also run on a GPU when one is visible."""
     paddle.set_device(request.param)
     yield request.param
-    paddle.set_device("cpu")
+    paddle.set_device(DEFAULT_DEVICE)
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 import pytest
 import reference
+import second_device
 
 from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon
 
@@ -38,7 +39,9 @@ def tensor(stored, offset=0):
     if not offset:
         return paddle.to_tensor(stored)
     buffer = paddle.to_tensor(np.concatenate([np.zeros(offset, stored.dtype), stored.reshape(-1)]))
-    view = buffer._slice(offset, offset + stored.size)
+    view = paddle.Tensor(
+        buffer.get_tensor()._slice(offset, offset + stored.size), place=buffer.place
+    )
     view.get_tensor()._set_dims(list(stored.shape))
     return view
 
@@ -206,8 +209,9 @@ def assert_same_weights(one, other, rtol=0.0, atol=0.0):
 def run_python(code, *arguments, check=True, **environment):
     """Runs code in a new process, where the test modules can be imported."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    prelude = "import second_device; second_device.enter()\n" if second_device.IS_WANTED else ""
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],
         cwd=Path(__file__).parent,  # in the checkout's root, its package would hide a wheel's
         env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,

@@ -37,15 +37,33 @@ def dtype_name(tensor: Tensor) -> str:
     return _known_dtypes[key]
 
 
+_served_by_cpu_kernels: set[str] = set()
+
+
+def serve_with_cpu_kernels(device_type: str) -> None:
+    """Lets the CPU kernels step the tensors of a custom device whose memory is the host's.
+
+    It is for the simulated device of the tests, where they stand in for the CUDA kernels.
+    """
+    global VIEWER
+    _served_by_cpu_kernels.add(device_type)
+    VIEWER = (describe, None, True)  # DLPack would go on calling that memory a device's
+
+
 def device_of(place: Place) -> tuple[int, int]:
-    """A place as (kind of memory, device number)."""
+    """Returns a place as (kind of memory, device number)."""
     if place.is_cpu_place():
         return CPU, 0
     if place.is_gpu_place():
         return CUDA, place.gpu_device_id()
     if place.is_cuda_pinned_place():
         return CUDA_PINNED, 0
-    return OTHER_MEMORY, place.xpu_device_id() if place.is_xpu_place() else place.custom_device_id()
+    if place.is_xpu_place():
+        return OTHER_MEMORY, place.xpu_device_id()
+    if place.custom_device_type() in _served_by_cpu_kernels:
+        # Not the host's number, so that the kernels refuse a mix, as they do on a GPU.
+        return CPU, 1 + place.custom_device_id()
+    return OTHER_MEMORY, place.custom_device_id()
 
 
 def describe(tensor: object) -> tuple[int, int, list[int], bool, int, int]:
@@ -107,10 +125,14 @@ def copied(tensor: Tensor, place: Place) -> Tensor:
 
 
 def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
-    """Unlike indexing, this shares memory whatever Paddle's flags say."""
+    """Returns a run of the tensor's first axis that shares its memory.
+
+    Indexing shares memory only under some of Paddle's flags. `Tensor._slice` copies a tensor that
+    is not on the default place, and leaks a list at each call.
+    """
     if end <= begin:
         return zeros([0], dtype_name(flat), place_of(flat))
-    return flat.detach()._slice(begin, end)
+    return paddle.Tensor(flat.get_tensor()._slice(begin, end), place=flat.place)
 
 
 def equal_views(tensor: Tensor, count: int) -> list[Tensor]:
@@ -133,10 +155,25 @@ def host_place() -> Place:
     return _general(paddle.CPUPlace())
 
 
+def offload_place(place: Place) -> Place:
+    """Returns where the offloaded state of a parameter on `place` is kept."""
+    return pinned_place() if place.is_gpu_place() else host_place()
+
+
+@functools.cache
+def _dtype_named(name: str) -> Any:
+    return paddle.zeros([0], name).dtype
+
+
+def full(shape: list[int], value: float, dtype: str, place: Place) -> Tensor:
+    """Returns a tensor that is filled on `place` itself, so the host need not wait for a copy."""
+    if place.is_cuda_pinned_place():  # no kernel runs there
+        return moved(full(shape, value, dtype, host_place()), place)
+    return paddle._C_ops.full(shape, value, _dtype_named(dtype), place)
+
+
 def zeros(shape: list[int], dtype: str, place: Place) -> Tensor:
-    if place.is_cpu_place() and not default_place().is_cpu_place():  # not by way of the device
-        return from_numpy(np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype), None, place)
-    return moved(paddle.zeros(shape, dtype), place)
+    return full(shape, 0, dtype, place)
 
 
 def from_numpy(array: ArrayLike, dtype: str | None, place: Place) -> Tensor:
@@ -148,8 +185,8 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
-    """Paddle's own x * factor rounds the factor to float32, also for float64."""
-    return x * from_numpy(factor, dtype_name(x), x.place)
+    """Returns x * factor. Paddle's own product rounds the factor to float32, also for float64."""
+    return x * full([], factor, dtype_name(x), x.place)
 
 
 def long_sum(tensor: Tensor, axis: int | None = None) -> Tensor:
@@ -178,7 +215,9 @@ def overwrite(target: Tensor, source: Tensor) -> None:
         return
     source = source.reshape(target.shape)
     if target.is_contiguous():
-        target.detach().copy_(source, True)
+        # Within one place the stream keeps the order, so the host need not wait.
+        must_wait = not source.place._equals(target.place)
+        target.detach().copy_(source, must_wait)
     else:
         target.detach()[...] = source
 
