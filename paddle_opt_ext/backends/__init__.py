@@ -20,12 +20,16 @@ from .threads import set_num_threads as set_num_threads
 BackendName = Literal["auto", "native", "op", "composite"]
 
 
-def choose(name: BackendName, devices: Collection[tuple[int, int]]) -> Backend:
+def choose(
+    name: BackendName, devices: Collection[tuple[int, int]], offload: bool = False
+) -> Backend:
     """The backend for tensors on `devices`. A named one that cannot serve them is an error."""
     if name == "composite":
         return Composite()
     # The op is a second way to the extension's kernels, so what one lacks the other lacks too.
     obstacle = _obstacle(devices)
+    if offload and not obstacle and not all(map(_reaches_the_host, devices)):
+        obstacle = "the kernels reach offloaded state only from an NVIDIA GPU."
     if obstacle is None:
         return Op() if name == "op" else native.Native()
     if name != "auto":
@@ -45,6 +49,10 @@ def _obstacle(devices: Collection[tuple[int, int]]) -> str | None:
         if memory != compat.CPU:
             return "there are no kernels for this device."
     return None
+
+
+def _reaches_the_host(device: tuple[int, int]) -> bool:
+    return device[0] == compat.CUDA or device == compat.device_of(compat.host_place())
 
 
 def _gpu_obstacle(device: int) -> str | None:

@@ -102,7 +102,7 @@ def _fault(tensor: object, role: str, spec: Spec | None, param: Tensor) -> str |
         return "has no dense storage"
     if not tensor.is_contiguous():
         return "is not contiguous"
-    offloaded = param.place.is_gpu_place() and tensor.place.is_cuda_pinned_place()
+    offloaded = role != "grad" and tensor.place._equals(compat.offload_place(param.place))
     if not (offloaded or tensor.place._equals(param.place)):
         return "is on another device than the parameter"
     return None

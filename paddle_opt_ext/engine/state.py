@@ -161,8 +161,8 @@ class StateStore:
             sharded = settings.is_elementwise(role)
             placements = slot.piece.placements if sharded else dist_tensors.replicated(mesh)
             return dist_tensors.placed(tensor, mesh, placements)
-        if self.config.offload and place.is_gpu_place() and role != "step":
-            place = compat.pinned_place()
+        if self.config.offload and role != "step":
+            place = compat.offload_place(place)
         return compat.moved(compat.contiguous(dist_tensors.whole(tensor)), place)
 
     def bytes_by_kind(self, slots: Sequence[Slot]) -> dict[str, int]:

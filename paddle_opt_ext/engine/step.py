@@ -261,7 +261,7 @@ class Engine(Inventory):
         places = places or [compat.default_place()]
         devices = {compat.device_of(place) for place in places}
         if self.backend is None or devices != self._devices:
-            backend = backends.choose(self.config.backend, devices)
+            backend = backends.choose(self.config.backend, devices, self.config.offload)
             if self.config.capturable and isinstance(backend, backends.Composite):
                 raise RuntimeError("capturable=True needs the fused kernels, which cannot run here")
             self.backend, self._devices, self._place = backend, devices, places[0]
