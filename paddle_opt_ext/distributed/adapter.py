@@ -1,4 +1,7 @@
-"""What a rank holds when no wrapper deals out the parameters: wrappers.py has the others."""
+"""The base adapter, which tells the engine what this rank holds of each parameter.
+
+It serves when no sharding wrapper is in use. wrappers.py has a subclass for each wrapper.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,18 @@ from paddle import Tensor
 from .pieces import Piece, on_mesh
 from .topology import Ranks, data_group, hybrid_group, leads, tied_copies
 
+_FLEET_CLIP = "HybridParallelClipGrad"
+_SHARDING_CLIPS = (_FLEET_CLIP, "MoEHybridParallelClipGrad", "GroupShardedClipGrad")
+
 
 class Adapter:
-    """It knows DistTensors, and fleet's tensor, pipeline and expert parallelism."""
+    """Describes DistTensors, and fleet's tensor, pipeline and expert parallelism."""
 
+    # Whether the wrapper hands over one parameter at a time, through Paddle's own hooks.
     runs_paddles_pass = False
+    # Whether the wrapper may free a weight between steps, and count on its master.
     releases_weights = False
+    # The wrapper's methods that the optimizer's own must replace.
     takes_over: tuple[str, ...] = (
         "state_dict",
         "set_state_dict",
@@ -27,105 +36,109 @@ class Adapter:
     )
 
     def __init__(self, wrapper: Any = None, params: Sequence[Tensor] = ()) -> None:
-        self.wrapper, self.params = wrapper, params
+        self.wrapper = wrapper
+        self.params = params
 
     @property
     def outer(self) -> Any:
-        """The object that the user calls, whose methods in `takes_over` become the optimizer's."""
+        """The object that the user calls, on which the methods in `takes_over` are replaced."""
         return self.wrapper
 
     @property
     def is_ready(self) -> bool:
-        """Whether the pieces are known yet."""
+        """Whether the wrapper has decided yet which rank holds what."""
         return True
 
     @property
     def fuses_tensors(self) -> bool:
-        """Whether it hands over flat buffers of which nothing more is known."""
+        """Whether the wrapper hands over flat buffers that mix parameters in an unknown way."""
         return False
 
     @property
     def lost_options(self) -> tuple[str, ...]:
-        """Those that such a buffer cannot honour."""
+        """The optimizer's options that cannot work on such buffers."""
         return ()
 
     @property
     def own_options(self) -> dict[str, Any]:
-        """The optimizer's, where the wrapper has overwritten them to no purpose."""
+        """The first values of the optimizer's options that the wrapper has needlessly replaced."""
         return {}
 
     @property
     def group(self) -> Ranks | None:
-        """The ranks among which the wrapper deals out the parameters."""
+        """The ranks among which the wrapper shards the parameters or their state."""
         return None
 
     def piece_of(self, param: Tensor) -> Piece:
+        """Returns which part of the parameter this rank updates."""
         shape = list(param.shape)
         if not paddle.in_dynamic_mode():
             return Piece.whole(shape)
         if param.is_dist():
             return on_mesh(shape, param.process_mesh, self.placements_of(param), dist.get_rank())
-        piece = Piece.whole(shape)
         if dist.get_world_size() < 2:
-            return piece
-        piece, group = piece._replace(counted=self._counts(param)), hybrid_group("model")
-        is_expert = getattr(param, "is_moe_param", False) or getattr(param, "no_sync", False)
-        is_shard = hasattr(param, "split_axis") or not is_expert
-        if not (group and shape and getattr(param, "is_distributed", False) and is_shard):
-            return piece
-        # Fleet's tensor-parallel layers cut a weight evenly along `split_axis`.
-        axis, whole = getattr(param, "split_axis", 0), list(shape)
-        piece.offsets[axis] = shape[axis] * group.rank
-        whole[axis] *= group.nranks
-        axis_known = len(shape) == 1 or hasattr(param, "split_axis")
-        return piece._replace(shape=whole, groups=(group,), axis_known=axis_known)
+            return Piece.whole(shape)
+        piece = _tensor_parallel_piece(param) or Piece.whole(shape)
+        return piece._replace(counted=self._counts_in_norm(param))
 
     def placements_of(self, param: Tensor) -> list[dist.Placement]:
-        """Where a DistTensor's state lives."""
+        """Returns how a DistTensor's state is laid out on its mesh."""
         return list(param.placements)
 
     def weight_of(self, param: Tensor) -> Tensor:
-        """This rank's piece as it is between steps. It has no storage while it is released."""
+        """Returns this rank's values of the parameter. They have no storage while released."""
         return param
 
     def alias_of(self, param: Tensor) -> str | None:
-        """The name under which the wrapper expects the state, if it has one of its own."""
+        """Returns the name under which the wrapper expects the state, if it has one of its own."""
         return None
 
     def original_name(self, stand_in: Tensor) -> str | None:
-        """None if the wrapper has no stand-ins."""
+        """Returns the name of the parameter that a wrapper's slice is of, if it makes slices."""
         return None
 
     def to_update(
         self, params: list[Tensor], grads: list[Tensor | None]
     ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Returns the tensors to step and their gradients, given those that were handed over."""
         return params, grads
 
     def released(self) -> Collection[str]:
-        """The parameters whose storage is new in this step, and holds no values."""
+        """Returns the names of the parameters whose storage is new in this step, and unfilled."""
         return ()
 
     def norm_groups(self) -> list[Ranks]:
-        """Adding up the counted pieces over each of these in turn gives the whole model."""
-        groups = [self._mesh_ranks, self._expert_ranks, self.group]
-        return list(filter(None, [*groups, hybrid_group("model"), hybrid_group("pipe")]))
+        """Returns the groups over which to add up in turn, to cover the whole model."""
+        groups = [
+            self._mesh_ranks,
+            self._expert_ranks,
+            self.group,
+            hybrid_group("model"),
+            hybrid_group("pipe"),
+        ]
+        return [group for group in groups if group]
 
     def fuses_clip(self, clip: object) -> bool:
-        """Whether that is a wrapper's clip by the norm over just those groups."""
-        names = ("HybridParallelClipGrad", "MoEHybridParallelClipGrad", "GroupShardedClipGrad")
-        if self.group is None:
-            names = () if hybrid_group("sharding") else names[:1]  # type: ignore[assignment]
-        return type(clip).__name__ in names
+        """Returns whether `clip` is a wrapper's clip by the norm over just those groups."""
+        name = type(clip).__name__
+        if self.group is not None:
+            return name in _SHARDING_CLIPS
+        # If fleet shards and we were not told, its clip knows more than we do.
+        return name == _FLEET_CLIP and hybrid_group("sharding") is None
 
-    def _counts(self, param: Tensor) -> bool:
+    def _counts_in_norm(self, param: Tensor) -> bool:
+        """Returns whether this is the one rank, of all with this part, that adds it to a norm."""
         if id(param) in self._tied_copies or not getattr(param, "is_firstly_shared", True):
             return False
-        if group := experts_group(param):
-            return leads(group)
+        own_group = experts_group(param)
+        if own_group:
+            return leads(own_group)
+        is_local_expert = getattr(param, "no_sync", False)
+        is_split = getattr(param, "is_distributed", False)
         return (
             leads(self._mesh_ranks)
-            and (getattr(param, "no_sync", False) or leads(self._expert_ranks))
-            and (getattr(param, "is_distributed", False) or leads(hybrid_group("model")))
+            and (is_local_expert or leads(self._expert_ranks))
+            and (is_split or leads(hybrid_group("model")))
         )
 
     @cached_property
@@ -134,21 +147,46 @@ class Adapter:
 
     @cached_property
     def _mesh_ranks(self) -> Ranks | None:
+        """All ranks that are in the mesh of any parameter."""
         meshes = [param.process_mesh for param in self.params if param.is_dist()]
-        return tuple(sorted({rank for mesh in meshes for rank in mesh.process_ids})) or None
+        ranks = {rank for mesh in meshes for rank in mesh.process_ids}
+        return tuple(sorted(ranks)) or None
 
     @cached_property
     def _expert_ranks(self) -> Ranks | None:
-        """Data-parallel ranks hold replicas, and so need no sum, unless they have experts."""
-        apart = any(getattr(p, "no_sync", False) or experts_group(p) for p in self.params)
-        groups_given = self.group is not None and hybrid_group("data") is None
-        return data_group() if apart and not (groups_given or self._mesh_ranks) else None
+        """The data-parallel ranks, if they hold different experts. Replicas need no sum."""
+        has_experts = any(getattr(p, "no_sync", False) or experts_group(p) for p in self.params)
+        sharding_covers_them = self.group is not None and hybrid_group("data") is None
+        if not has_experts or sharding_covers_them or self._mesh_ranks:
+            return None
+        return data_group()
+
+
+def _tensor_parallel_piece(param: Tensor) -> Piece | None:
+    """Returns this rank's shard of a weight that fleet's layers have cut evenly, or else None."""
+    group = hybrid_group("model")
+    local_shape = list(param.shape)
+    if not (group and local_shape and getattr(param, "is_distributed", False)):
+        return None
+    has_axis = hasattr(param, "split_axis")
+    is_expert = getattr(param, "is_moe_param", False) or getattr(param, "no_sync", False)
+    if is_expert and not has_axis:  # experts are marked as distributed too, but are whole
+        return None
+    axis = getattr(param, "split_axis", 0)
+    shape = list(local_shape)
+    shape[axis] *= group.nranks
+    offsets = [0] * len(shape)
+    offsets[axis] = local_shape[axis] * group.rank
+    axis_known = has_axis or len(shape) == 1
+    return Piece(shape, offsets, local_shape, groups=(group,), axis_known=axis_known)
 
 
 def experts_group(param: Tensor) -> Ranks | None:
-    """The ranks that hold this expert, if it has a group of its own."""
+    """Returns the ranks that hold this expert, if it has a group of its own."""
     color = getattr(param, "color", None)
     if not isinstance(color, dict) or "shared_weight_name" in color:
         return None
     group = color.get("group")
-    return None if group is hybrid_group("sharding") else group
+    if group is hybrid_group("sharding"):
+        return None
+    return group

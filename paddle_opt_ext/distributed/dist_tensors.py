@@ -20,13 +20,16 @@ def replicated(mesh: dist.ProcessMesh) -> list[dist.Placement]:
 def placed(
     tensor: Tensor, mesh: dist.ProcessMesh, placements: list[dist.Placement] | None
 ) -> Tensor:
-    """The tensor laid out on `mesh`. It reduces a partial one."""
+    """Returns the tensor laid out on `mesh`. A partial tensor is reduced."""
     if tensor.is_dist() and tensor.process_mesh == mesh and list(tensor.placements) == placements:
         return tensor
     # On the CPU, Paddle can neither cut half-precision tensors nor reduce and scatter at once.
-    on_cpu, dtype = compat.place_of(tensor).is_cpu_place(), compat.dtype_name(tensor)
+    # No collective takes int16.
+    on_cpu = compat.place_of(tensor).is_cpu_place()
+    dtype = compat.dtype_name(tensor)
     if dtype == "int16" or (on_cpu and dtype in ("float16", "bfloat16")):
-        return copy_as(placed(copy_as(tensor, "float32"), mesh, placements), dtype)
+        widened = copy_as(tensor, "float32")
+        return copy_as(placed(widened, mesh, placements), dtype)
     if not tensor.is_dist():
         return dist.shard_tensor(tensor, mesh, placements, stop_gradient=True)
     if _has_empty_shard(tensor):
@@ -38,15 +41,15 @@ def placed(
 
 
 def copy_as(tensor: Tensor, dtype: str) -> Tensor:
-    """A copy in the same layout. Paddle's own ops would gather an uneven shard first."""
+    """Returns a copy in the same layout. Paddle's own ops would gather an uneven shard first."""
     part = local(tensor)
     place = compat.place_of(part)
     if 0 in part.shape:
         part = compat.zeros(list(part.shape), dtype, place)
+    elif compat.dtype_name(part) == dtype:
+        part = compat.copied(part, place)
     else:
-        part = (
-            compat.copied(part, place) if compat.dtype_name(part) == dtype else part.astype(dtype)
-        )
+        part = part.astype(dtype)
     if not tensor.is_dist():
         return part
     layout = {"process_mesh": tensor.process_mesh, "placements": tensor.placements}
@@ -54,12 +57,16 @@ def copy_as(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def _has_empty_shard(tensor: Tensor) -> bool:
-    mesh, shape, placements = tensor.process_mesh, list(tensor.shape), tensor.placements
-    return 0 in on_mesh(shape, mesh, placements, rank=mesh.process_ids[-1]).local_shape
+    mesh = tensor.process_mesh
+    last_shard = on_mesh(list(tensor.shape), mesh, tensor.placements, rank=mesh.process_ids[-1])
+    return 0 in last_shard.local_shape
 
 
 def _gathered_by_sum(tensor: Tensor) -> Tensor:
-    """Paddle's reshard crashes on a rank whose shard is empty, so each rank pads its own."""
+    """Returns the tensor replicated, as the sum of each rank's shard padded with zeros.
+
+    Paddle's reshard crashes on a rank whose shard is empty.
+    """
     mesh, dtype = tensor.process_mesh, compat.dtype_name(tensor)
     shard = on_mesh(list(tensor.shape), mesh, tensor.placements, dist.get_rank())
     wide = "float64" if dtype == "float64" else "float32"
@@ -73,13 +80,14 @@ def _gathered_by_sum(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """Returns all of the tensor as a plain one. Every rank of its mesh must ask."""
     if not tensor.is_dist():
         return tensor
     return local(placed(tensor, tensor.process_mesh, replicated(tensor.process_mesh)))
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, as a view."""
+    """Returns this rank's part, as a view."""
     return tensor._local_value() if tensor.is_dist() else tensor
 
 
@@ -95,6 +103,7 @@ class LocalViews:
         self._kept: dict[int, tuple[list[int], Column]] = {}
 
     def of(self, columns: list[Column]) -> list[Column]:
+        """Returns the columns with local tensors, and each gradient in its state's layout."""
         params, grads = cast(list[list[Tensor]], columns[:2])
         for row, (grad, placements) in enumerate(zip(grads, self._placements)):
             if not (isinstance(grad, paddle.Tensor) and grad._is_initialized()):
@@ -102,13 +111,16 @@ class LocalViews:
             if placements and not (grad.is_dist() and grad.placements == placements):
                 # In the caller's list, so that no rank repeats this collective after a refusal.
                 grads[row] = placed(grad, params[row].process_mesh, placements)
-        return [
-            [*map(local, grads)] if index == 1 else column and self._views(index, column)
-            for index, column in enumerate(columns)
-        ]
+        views = [self._views(0, columns[0]), [local(grad) for grad in grads]]
+        for index, column in enumerate(columns[2:], start=2):
+            views.append(self._views(index, column))
+        return views
 
-    def _views(self, index: int, column: list[Tensor | None]) -> Column:
+    def _views(self, index: int, column: Column) -> Column:
+        if not column:
+            return column
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in column]
         if index not in self._kept or self._kept[index][0] != addresses:
-            self._kept[index] = addresses, [None if t is None else local(t) for t in column]
+            views = [None if tensor is None else local(tensor) for tensor in column]
+            self._kept[index] = addresses, views
         return self._kept[index][1]

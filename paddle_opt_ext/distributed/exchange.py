@@ -10,24 +10,31 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
+from paddle.distributed.communication.group import Group
 
 from ..paddle_api import compat
 from ..request import Batch, Stage, TensorSum
 from .pieces import Piece
-from .topology import Ranks, group_of, members_of
+from .topology import Ranks, group_of, members_of, own_device
 
 
 def add_up(values: Tensor, groups: Sequence[Ranks]) -> Tensor:
-    """Over each group in turn."""
+    """Returns the sum of `values` over each group in turn. It may write to `values`."""
     for ranks in groups:
-        group = group_of(ranks)
-        if dist.get_rank() in members_of(ranks) and len(members_of(ranks)) > 1:
-            # An offloaded step has its sums on the host, which NCCL does not take.
-            on_gpu = paddle.is_compiled_with_cuda() and group and group.backend.upper() == "NCCL"
-            place = compat.own_gpu() if on_gpu and values.place.is_cpu_place() else values.place
-            dist.all_reduce(total := compat.moved(values, place), group=group)
+        group = group_of(ranks)  # every rank must ask, also those outside it
+        members = members_of(ranks)
+        if len(members) > 1 and dist.get_rank() in members:
+            total = compat.moved(values, _place_for_collective(values, group))
+            dist.all_reduce(total, group=group)
             values = compat.moved(total, values.place)
     return values
+
+
+def _place_for_collective(values: Tensor, group: Group | None) -> compat.Place:
+    """Returns where `group` takes values. Under a wrapper's offloading they are on the host."""
+    if values.place.is_cpu_place() and dist.get_backend(group).upper() != "GLOO":
+        return own_device()
+    return values.place
 
 
 class Share(NamedTuple):
@@ -37,43 +44,94 @@ class Share(NamedTuple):
     indices: np.ndarray  # of this rank's, in some buffer; -1 for each if it has none
 
 
+class _Round(NamedTuple):
+    """One all-reduce. Its tensors are made once, because a copy to the device waits for it."""
+
+    ranks: Ranks
+    sources: Tensor  # for each number of the message, its index in the buffer
+    is_sent: Tensor  # whether this rank adds that number, or else zero
+    received: Tensor  # the positions in the message of the totals that this rank needs
+    targets: Tensor  # and their indices in the buffer
+
+    @classmethod
+    def of(cls, ranks: Ranks, shares: Sequence[Share], place: compat.Place) -> _Round:
+        indices = np.concatenate([share.indices for share in shares])
+        is_here = indices >= 0
+        # Only a mesh has replicas among the ranks that add up, and one of those sends.
+        sends_share = [share.piece.counted or not share.piece.mesh for share in shares]
+        is_sent = np.repeat(sends_share, [len(share.indices) for share in shares]) & is_here
+        return cls(
+            ranks,
+            sources=compat.from_numpy(np.maximum(indices, 0), "int64", place),
+            is_sent=compat.from_numpy(is_sent, "bool", place),
+            received=compat.from_numpy(np.flatnonzero(is_here), "int64", place),
+            targets=compat.from_numpy(indices[is_here], "int64", place),
+        )
+
+
 class Reduction:
     """Replaces numbers in a buffer by their totals. All ranks of a group list the same shares."""
 
     def __init__(self, shares: Sequence[Share], place: compat.Place) -> None:
-        self._rounds: list[tuple[Ranks, list[Tensor]]] = []
+        self._rounds: list[_Round] = []
         groups = {ranks for share in shares for ranks in share.piece.groups}
-        # Ranks agree on this order, so none waits for another in a circle.
-        for ranks in sorted(groups, key=lambda each: (getattr(each, "id", -1), members_of(each))):
-            own = [share for share in shares if ranks in share.piece.groups]
-            indices = np.concatenate([share.indices for share in own])
-            # Only a mesh has replicas among the ranks that add up.
-            speaks = [share.piece.counted or not share.piece.mesh for share in own]
-            sent = np.repeat(speaks, [len(share.indices) for share in own]) & (indices >= 0)
-            kept = np.flatnonzero(indices >= 0)
-            arrays = (np.maximum(indices, 0), sent, kept, indices[kept])
-            # Made once, because a copy to the device would wait for it.
-            tensors = [compat.from_numpy(each, each.dtype.name, place) for each in arrays]
-            self._rounds.append((ranks, tensors))
+        for ranks in sorted(groups, key=_agreed_order):
+            shares_of_group = [share for share in shares if ranks in share.piece.groups]
+            self._rounds.append(_Round.of(ranks, shares_of_group, place))
 
     def __call__(self, buffer: Tensor) -> None:
-        for ranks, (source, sent, kept, target) in self._rounds:
-            own = paddle.gather(buffer, source)
-            totals = add_up(paddle.where(sent, own, paddle.zeros_like(own)), [ranks])
-            if kept.shape[0]:
-                paddle.scatter_(buffer, target, paddle.gather(totals, kept))
+        for each in self._rounds:
+            own = paddle.gather(buffer, each.sources)
+            message = paddle.where(each.is_sent, own, paddle.zeros_like(own))
+            totals = add_up(message, [each.ranks])
+            if each.received.shape[0]:
+                paddle.scatter_(buffer, each.targets, paddle.gather(totals, each.received))
+
+
+def _agreed_order(ranks: Ranks) -> tuple[int, list[int]]:
+    """Sorts groups alike on all ranks, so that none waits for another in a circle."""
+    return getattr(ranks, "id", -1), members_of(ranks)
 
 
 class Member(NamedTuple):
     """A parameter that is spread over ranks, as each of them knows it."""
 
     piece: Piece
-    blocks: int
-    row: int | None  # in this rank's batch
+    blocks: int  # how many Adam-mini gives it
+    row: int | None  # in this rank's batch, if it is there
+
+
+_SUMS_OF_STAGE = {
+    Stage.MEASURE: [TensorSum.GRAD_SQUARES],
+    Stage.COUNT: [TensorSum.AGREEING],
+    Stage.NORM: [TensorSum.WEIGHT_SQUARES, TensorSum.UPDATE_SQUARES],
+}
+
+
+def _shares(
+    batch: Batch, members: Sequence[Member], kinds: Sequence[TensorSum], with_blocks: bool
+) -> list[Share]:
+    """Returns where each member's sums of those kinds, and its blocks' sums, lie in the batch's."""
+    block_counts = [settings.block_count for settings in batch.table.settings]
+    first_blocks = np.cumsum([batch.block_sums, *block_counts])
+    shares = []
+    for piece, blocks, row in members:
+        blocks = blocks if with_blocks else 0
+        if row is None:
+            indices = np.full(len(kinds) + blocks, -1)
+        else:
+            tensor_sums = np.array([batch.index_of(kind, row) for kind in kinds], "int64")
+            indices = np.concatenate([tensor_sums, first_blocks[row] + np.arange(blocks)])
+        if len(indices):
+            shares.append(Share(piece, indices))
+    return shares
 
 
 class Exchange:
-    """It serves every batch with the same parameters and settings as the first."""
+    """Adds up a batch's sums across ranks, between the stages of a step.
+
+    It serves every batch with the same parameters and settings as the first.
+    """
 
     def __init__(
         self,
@@ -84,27 +142,23 @@ class Exchange:
         norm_groups: Sequence[Ranks],
         place: compat.Place,
     ) -> None:
-        """`needed` are the sums of single tensors that the options call for."""
-        self._norm_groups, self._place, self._counted = norm_groups, place, counted
+        """Plans the collectives.
+
+        Args:
+            counted: For each row of the batch, whether this rank adds it to the global norm.
+            needed: The sums of single tensors that the options call for.
+            norm_groups: The groups over which the global norm adds up.
+        """
+        self._norm_groups = norm_groups
+        self._place = place
+        self._counted = counted
         self._clip_groups = [settings.clip.group for settings in batch.table.settings]
         self._clip_count = batch.clip_groups
-        starts = np.cumsum([batch.block_sums, *(s.block_count for s in batch.table.settings)])
-
-        def reduction(kinds: Sequence[TensorSum], with_blocks: bool = False) -> Reduction:
-            kinds, shares = [kind for kind in kinds if kind in needed], []
-            for piece, blocks, row in members:
-                at = [batch.index_of(kind, row or 0) for kind in kinds]
-                at = np.r_[at, starts[row or 0] + np.arange(blocks * with_blocks)].astype("int64")
-                shares += [Share(piece, np.full_like(at, -1) if row is None else at)] * (
-                    len(at) > 0
-                )
-            return Reduction(shares, place)
-
-        self._reductions = {
-            Stage.MEASURE: reduction([TensorSum.GRAD_SQUARES]),
-            Stage.COUNT: reduction([TensorSum.AGREEING], with_blocks=True),
-            Stage.NORM: reduction([TensorSum.WEIGHT_SQUARES, TensorSum.UPDATE_SQUARES]),
-        }
+        self._reductions = {}
+        for stage, kinds in _SUMS_OF_STAGE.items():
+            wanted = [kind for kind in kinds if kind in needed]
+            shares = _shares(batch, members, wanted, with_blocks=stage is Stage.COUNT)
+            self._reductions[stage] = Reduction(shares, place)
 
     def __call__(self, batch: Batch, stage: Stage, sums: Tensor) -> None:
         if stage is Stage.MEASURE and batch.measure:
@@ -114,17 +168,20 @@ class Exchange:
 
     @cached_property
     def _masks(self) -> tuple[Tensor, Tensor]:
+        """Which rows belong to each clip group, and 1 for each row that this rank counts."""
         belongs = np.arange(self._clip_count)[:, None] == np.array(self._clip_groups)
         counted = compat.from_numpy(self._counted, "float64", self._place)
         return compat.from_numpy(belongs, "bool", self._place), counted
 
     def _total_clip_groups(self, batch: Batch, sums: Tensor) -> None:
+        """Replaces each clip group's sum of squares by that of the whole model."""
         totals = compat.flat_view(sums, Batch.CLIP_TOTALS, Batch.CLIP_TOTALS + batch.clip_groups)
         own = totals
         if not all(self._counted):
             belongs, counted = self._masks
-            rows = batch.index_of(TensorSum.GRAD_SQUARES), batch.index_of(TensorSum.AGREEING)
+            begin = batch.index_of(TensorSum.GRAD_SQUARES)
+            end = batch.index_of(TensorSum.AGREEING)
             # A replica adds nothing, unless it has overflowed: zero times inf is NaN.
-            squares = (compat.flat_view(sums, *rows) * counted).expand(belongs.shape)
+            squares = (compat.flat_view(sums, begin, end) * counted).expand(belongs.shape)
             own = paddle.where(belongs, squares, paddle.zeros_like(squares)).sum(axis=1)
         compat.overwrite(totals, add_up(own.clone(), self._norm_groups))

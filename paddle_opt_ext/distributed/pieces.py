@@ -20,22 +20,28 @@ class Slice(NamedTuple):
 
     @classmethod
     def within(cls, begin: int, end: int, size: int, spacing: int) -> Slice:
-        """Whatever of [begin, end) lies past the shard's `size` is padding."""
+        """Returns the slice [begin, end) of a shard. Whatever lies past `size` is padding."""
         elements = range(min(begin, size), min(end, size))
         return cls(elements, end - begin - len(elements), spacing)
 
 
 class Piece(NamedTuple):
+    """The part of a parameter that this rank updates.
+
+    Tensor parallelism or a mesh cuts a parameter into rectangular shards. A sharding wrapper may
+    then give this rank only a flat slice of its shard, or nothing.
+    """
+
     shape: list[int]  # of the whole parameter
     offsets: list[int]  # of this rank's shard
     local_shape: list[int]
     slice: Slice | None = None  # if only that much of the shard is here
-    held: bool = True  # whether anything is
+    held: bool = True  # whether any of it is here
     groups: tuple[Ranks, ...] = ()  # over which the parameter's own sums add up
-    counted: bool = True  # of the ranks that hold this part, whether this one speaks for them
+    counted: bool = True  # whether this rank adds it to a norm; only one of its replicas does
     mesh: dist.ProcessMesh | None = None
     placements: list[dist.Placement] | None = None  # of the state
-    axis_known: bool = True
+    axis_known: bool = True  # false if a tensor-parallel layer does not say where it cuts
 
     @classmethod
     def whole(cls, shape: list[int]) -> Piece:
@@ -43,18 +49,23 @@ class Piece(NamedTuple):
 
     @property
     def state_shape(self) -> list[int]:
+        """The shape of a state tensor that has a number for each element."""
         if self.slice:
             return [len(self.slice.elements) + self.slice.padding]
-        return self.shape if self.mesh else self.local_shape  # a DistTensor shows its whole shape
+        if self.mesh:
+            return self.shape  # a DistTensor shows its whole shape
+        return self.local_shape
 
     @property
     def location(self) -> list[int] | None:
         """What tells this rank's state from another's of the same shape."""
         if self.mesh or (self.local_shape == self.shape and not self.slice):
             return None
-        return [*self.offsets, self.slice.elements.start if self.slice else 0]
+        first_element = self.slice.elements.start if self.slice else 0
+        return [*self.offsets, first_element]
 
     def sliced(self, begin: int, end: int, spacing: int, groups: tuple[Ranks, ...]) -> Piece:
+        """Returns the elements [begin, end) of this shard, whose rest is with `groups`."""
         part = Slice.within(begin, max(begin, end), math.prod(self.local_shape), spacing)
         return self._replace(slice=part, held=begin < end, groups=(*self.groups, *groups))
 
@@ -62,20 +73,32 @@ class Piece(NamedTuple):
 def on_mesh(
     shape: list[int], mesh: dist.ProcessMesh, placements: list[dist.Placement], rank: int
 ) -> Piece:
+    """Returns the piece that `rank` holds of a DistTensor of that shape and layout."""
     found = np.argwhere(np.reshape(mesh.process_ids, mesh.shape) == rank)
-    coordinates = found[0].tolist() if len(found) else [0] * len(mesh.shape)
-    offsets, local = [0] * len(shape), list(shape)
-    split, counted = False, len(found) > 0
+    is_in_mesh = len(found) > 0
+    coordinates = found[0].tolist() if is_in_mesh else [0] * len(mesh.shape)
+    offsets = [0] * len(shape)
+    local_shape = list(shape)
+    is_split = False
+    counted = is_in_mesh
     for placement, ranks, coordinate in zip(placements, mesh.shape, coordinates):
         if not placement.is_shard():
             counted = counted and coordinate == 0
             continue
-        # Paddle rounds the pieces up, so the last ones may be short or empty.
+        # Paddle rounds the shards up, so the last ones may be short or empty.
         axis = placement.get_dim()
-        piece = -(-local[axis] // ranks)
-        start = min(piece * coordinate, local[axis])
+        length = math.ceil(local_shape[axis] / ranks)
+        start = min(length * coordinate, local_shape[axis])
         offsets[axis] += start
-        local[axis] = min(piece, local[axis] - start)
-        split = split or ranks > 1
-    groups = (tuple(sorted(mesh.process_ids)),) if split else ()
-    return Piece(shape, offsets, local, None, len(found) > 0, groups, counted, mesh, placements)
+        local_shape[axis] = min(length, local_shape[axis] - start)
+        is_split = is_split or ranks > 1
+    return Piece(
+        shape,
+        offsets,
+        local_shape,
+        held=is_in_mesh,
+        groups=(tuple(sorted(mesh.process_ids)),) if is_split else (),
+        counted=counted,
+        mesh=mesh,
+        placements=placements,
+    )

@@ -1,4 +1,4 @@
-"""Groups of ranks."""
+"""The groups of ranks that fleet has made, and this rank's place in them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from collections.abc import Iterator
 from typing import Union
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-Ranks = Union[Group, tuple[int, ...]]  # the second kind has no group yet
+from ..paddle_api import compat
+
+Ranks = Union[Group, tuple[int, ...]]  # a tuple lists ranks that have no Group yet
 
 
 def hybrid_group(kind: str) -> Group | None:
-    """Fleet's "data", "model", "sharding" or "pipe" group, or None if it has only this rank."""
+    """Returns fleet's "data", "model", "sharding" or "pipe" group, or None if it has one rank."""
     topology = getattr(dist.fleet.fleet, "_hcg", None)
     if topology is None or getattr(topology, f"get_{kind}_parallel_world_size")() < 2:
         return None
@@ -25,7 +28,7 @@ def hybrid_group(kind: str) -> Group | None:
 
 
 def data_group() -> Ranks | None:
-    """Without fleet, all ranks are data-parallel."""
+    """Returns the data-parallel ranks. Without fleet, those are all ranks."""
     if getattr(dist.fleet.fleet, "_hcg", None) is not None:
         return hybrid_group("data")
     return tuple(range(dist.get_world_size()))
@@ -36,31 +39,47 @@ def members_of(ranks: Ranks) -> list[int]:
 
 
 def leads(ranks: Ranks | None) -> bool:
+    """Returns whether this rank is the first of the group. None stands for this rank alone."""
     return ranks is None or members_of(ranks)[0] == dist.get_rank()
 
 
 @functools.cache
 def group_of(ranks: Ranks) -> Group | None:
-    """None stands for all ranks. Every rank must ask, in the same order."""
+    """Returns a Group of those ranks, or None for all. Every rank must ask, in the same order."""
     if not isinstance(ranks, tuple):
         return ranks
-    return None if len(ranks) == dist.get_world_size() else dist.new_group(list(ranks))
+    if len(ranks) == dist.get_world_size():
+        return None
+    return dist.new_group(list(ranks))
+
+
+def own_device() -> compat.Place:
+    """Returns this rank's accelerator, also while a wrapper has made the host the default place."""
+    environment = dist.ParallelEnv()
+    if paddle.is_compiled_with_cuda():
+        return compat.own_gpu()
+    place = compat.core.Place()
+    if paddle.is_compiled_with_xpu():
+        place.set_place(paddle.XPUPlace(environment.device_id))
+    else:
+        place.set_place(paddle.CustomPlace(environment.device_type, environment.device_id))
+    return place
 
 
 def tied_copies() -> set[int]:
-    """The ids of the weights that this pipeline stage shares with an earlier one.
+    """Returns the ids of the weights that this pipeline stage shares with an earlier one.
 
     Paddle 3.3 fails to mark them, and no optimizer is shown the model, so it is looked up.
     """
     pipeline = dist.fleet.meta_parallel.PipelineLayer
     models = [each for each in gc.get_objects() if issubclass(type(each), pipeline)]
-    ties = [tie for model in models for tie in getattr(model, "shared_comm", {}).values()]
-    return {
-        id(getattr(tie["layer"], name))
-        for tie in ties
-        if dist.get_rank() != min(tie["ranks"])
-        for name in np.atleast_1d(tie["weight_attr"])  # one name in Paddle 2.6
-    }
+    copies = set()
+    for model in models:
+        for tie in getattr(model, "shared_comm", {}).values():
+            if dist.get_rank() != min(tie["ranks"]):
+                names = np.atleast_1d(tie["weight_attr"])  # one name in Paddle 2.6
+                copies |= {id(getattr(tie["layer"], name)) for name in names}
+    return copies
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One adapter for each of Paddle's wrappers that deals out parameters or their state."""
+"""One adapter for each of Paddle's wrappers that shards parameters or their state."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from paddle import Tensor
 from ..paddle_api import compat
 from ..paddle_api.optimizers import innermost, sharding_stage_of
 from .adapter import Adapter, experts_group
+from .gradient_buffers import keep_gradients_in_buffers
 from .pieces import Piece
 from .topology import Ranks, leads
 
 
 class ShardingV1(Adapter):
-    """Each parameter has one owner."""
+    """Fleet's sharding, in which each parameter has one rank that updates all of it."""
 
     @property
     def group(self) -> Ranks:
@@ -34,9 +35,11 @@ class ShardingV1(Adapter):
 
     @property
     def own_options(self) -> dict[str, Any]:
-        # For overlap it fuses the gradients alone, but its function knows only the buffers' names.
+        # For overlap it fuses only the gradients, yet installs a function of the buffers' names.
         original = vars(self.wrapper).get("origin_decay_param_fun")
-        return {"apply_decay_param_fun": original} if original and not self.fuses_tensors else {}
+        if not original or self.fuses_tensors:
+            return {}
+        return {"apply_decay_param_fun": original}
 
     def piece_of(self, param: Tensor) -> Piece:
         owner = self.wrapper._param2rank.get(param.name)
@@ -44,7 +47,10 @@ class ShardingV1(Adapter):
 
 
 class ShardingV2(Adapter):
-    """Parameters lie padded in buffers, and each buffer is cut evenly."""
+    """Fleet's sharding with `split_param`.
+
+    Parameters lie padded in flat buffers, and each buffer is cut evenly among the ranks.
+    """
 
     releases_weights = True
     group = ShardingV1.group
@@ -52,14 +58,21 @@ class ShardingV2(Adapter):
     def __init__(self, wrapper: Any, params: Sequence[Tensor]) -> None:
         super().__init__(wrapper, params)
         self._buffers: list[Any] = []
+        # By parameter name: Paddle's note of its place in a buffer, and that buffer's ranks.
         self._views: dict[str, tuple[Any, Any]] = {}
+        keep_gradients_in_buffers(wrapper)
 
     @property
     def is_ready(self) -> bool:
-        """With pipeline overlap the model makes the buffers, and the first step collects them."""
-        buffers = self.wrapper._comm_buffer_list or [
-            param.comm_buffer_ref() for param in self.params if hasattr(param, "comm_buffer_ref")
-        ]
+        self._find_buffers()
+        return bool(self._buffers)
+
+    def _find_buffers(self) -> None:
+        buffers = self.wrapper._comm_buffer_list
+        if not buffers:
+            # With pipeline overlap the model makes them, and only the first step collects them.
+            holders = [param for param in self.params if hasattr(param, "comm_buffer_ref")]
+            buffers = [param.comm_buffer_ref() for param in holders]
         if buffers != self._buffers:
             self._buffers = list(buffers)
             self._views = {
@@ -67,17 +80,26 @@ class ShardingV2(Adapter):
                 for buffer in buffers
                 for name, view in buffer._sharding_param_grad_view.items()
             }
-        return bool(buffers)
 
     def piece_of(self, param: Tensor) -> Piece:
         piece = super().piece_of(param)
-        if param.name not in self._views and not (self.is_ready and param.name in self._views):
+        if param.name not in self._views:
+            self._find_buffers()
+        if param.name not in self._views:
             return piece._replace(held=False)
+
         view, group = self._views[param.name]
-        share, start = view._param_buffer.shape[0] // group.nranks, int(view._index)
-        is_cut = start // share < (start + math.prod(param.shape) - 1) // share
-        begin, end = int(view._param_begin) - start, int(view._param_end) - start
-        piece = piece.sliced(begin, end, math.gcd(share, start), (group,) if is_cut else ())
+        elements_per_rank = view._param_buffer.shape[0] // group.nranks
+        first = int(view._index)
+        last = first + math.prod(param.shape) - 1
+        spans_ranks = first // elements_per_rank < last // elements_per_rank
+        piece = piece.sliced(
+            begin=int(view._param_begin) - first,
+            end=int(view._param_end) - first,
+            spacing=math.gcd(elements_per_rank, first),
+            groups=(group,) if spans_ranks else (),
+        )
+        # An expert's own group shares out its slices, so each of those ranks counts.
         return piece._replace(counted=piece.counted or bool(experts_group(param)))
 
     def weight_of(self, param: Tensor) -> Tensor:
@@ -90,13 +112,15 @@ class ShardingV2(Adapter):
         return stand_in.name
 
     def released(self) -> Collection[str]:
-        colors = getattr(self.wrapper, "clear_color", ())
-        buffers = (b for c in colors for b in self.wrapper._color_to_comm_buffer_list.get(c, ()))
-        return {param.name for buffer in buffers for param in buffer.params}
+        names: set[str] = set()
+        for color in getattr(self.wrapper, "clear_color", ()):
+            for buffer in self.wrapper._color_to_comm_buffer_list.get(color, ()):
+                names.update(param.name for param in buffer.params)
+        return names
 
 
 class Stage2(Adapter):
-    """Each parameter has one owner, but all are handed over."""
+    """Group-sharded stage 2. One rank updates each parameter, but all are handed over to all."""
 
     takes_over = (*Adapter.takes_over, "_get_auxiliary_var")
 
@@ -118,7 +142,7 @@ class Stage2(Adapter):
 
 
 class Stage3(Adapter):
-    """Each large parameter is padded and cut evenly. The small ones are replicas."""
+    """Group-sharded stage 3. It pads and cuts each large parameter, and replicates small ones."""
 
     takes_over = ("sharded_state_dict",)
 
@@ -131,26 +155,35 @@ class Stage3(Adapter):
         return self.wrapper._optim
 
     def _range_of(self, param: Tensor) -> tuple[int, int] | None:
+        """Returns where this rank's slice begins and ends, or None for a replica."""
         ranges = self.wrapper._param2buffer.get(param.name)
-        return ranges and tuple(map(int, ranges[self.wrapper._rank]))
+        if not ranges:
+            return None
+        begin, end = ranges[self.wrapper._rank]
+        return int(begin), int(end)
 
     def piece_of(self, param: Tensor) -> Piece:
         piece = super().piece_of(param)
-        if own := self._range_of(param):
-            return piece.sliced(*own, own[1] - own[0], (self.group,))
-        return piece._replace(counted=piece.counted and leads(self.group))
+        own_range = self._range_of(param)
+        if own_range is None:
+            return piece._replace(counted=piece.counted and leads(self.group))
+        begin, end = own_range
+        return piece.sliced(begin, end, spacing=end - begin, groups=(self.group,))
 
     def weight_of(self, param: Tensor) -> Tensor:
         if self.wrapper._offload and getattr(param, "master_weight", None) is not None:
             return param.master_weight
-        if not (own := self._range_of(param)):
+        own_range = self._range_of(param)
+        if own_range is None:
             return param
         if param.fw_storage is not None and param.fw_storage._is_initialized():
             return param.fw_storage
-        # The parameter has been gathered, and its slice freed.
-        padded = compat.zeros([own[1] - own[0]], compat.dtype_name(param), param.place)
-        part = compat.flat_view(param.detach().flatten(), own[0], min(own[1], param._numel()))
-        compat.overwrite(compat.flat_view(padded, 0, part.shape[0]), part)
+
+        # The parameter has been gathered and its slice freed, so the slice is made anew.
+        begin, end = own_range
+        padded = compat.zeros([end - begin], compat.dtype_name(param), param.place)
+        values = compat.flat_view(param.detach().flatten(), begin, min(end, param._numel()))
+        compat.overwrite(compat.flat_view(padded, 0, values.shape[0]), values)
         return padded
 
     def alias_of(self, param: Tensor) -> str | None:
@@ -162,7 +195,7 @@ class Stage3(Adapter):
     def to_update(
         self, params: list[Tensor], grads: list[Tensor | None]
     ) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The wrapper's own lists are stale if there are groups."""
+        """Returns the present slices, since the wrapper's lists are stale if there are groups."""
         trained = (param for param in self.params if not param.stop_gradient)
         params = [param.fw_storage if self._range_of(param) else param for param in trained]
         return params, compat.gradients_of(params)
@@ -183,11 +216,11 @@ class ShardOptimizer(Adapter):
         return param.name
 
     def placements_of(self, param: Tensor) -> list[dist.Placement]:
-        """Stages 1 and 2 shard the state further than the parameter."""
-        stages = isinstance(
-            sharding_stage_of(self.wrapper), (dist.ShardingStage1, dist.ShardingStage2)
-        )
-        if not stages or self.fuses_tensors or list(param.shape[:1]) in ([], [1]):
+        """Returns the state's layout, which stages 1 and 2 shard further than the parameter."""
+        stage = sharding_stage_of(self.wrapper)
+        shards_state = isinstance(stage, (dist.ShardingStage1, dist.ShardingStage2))
+        is_too_small = list(param.shape[:1]) in ([], [1])
+        if not shards_state or self.fuses_tensors or is_too_small:
             return list(param.placements)
         return dist.auto_parallel.api.get_placement_with_sharding(
             param, self.wrapper._sharding_axis
@@ -204,11 +237,16 @@ _ADAPTERS = {
 
 
 def wrapper_being_built(optimizer_id: int) -> tuple[type[Adapter], Any] | None:
-    """A wrapper never says who it is, so its constructor is looked for among the callers."""
+    """Returns the wrapper that is being built around that optimizer, with its adapter's class.
+
+    A wrapper never says who it is, so its constructor is looked for among the callers.
+    """
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        for name in (cls.__name__ for cls in type(caller).__mro__):
-            if name in _ADAPTERS and id(innermost(caller)) == optimizer_id:
-                return _ADAPTERS[name], caller
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            caller = frame.f_locals.get("self")
+            for cls in type(caller).__mro__:
+                if cls.__name__ in _ADAPTERS and id(innermost(caller)) == optimizer_id:
+                    return _ADAPTERS[cls.__name__], caller
+        frame = frame.f_back
     return None

@@ -3,7 +3,6 @@
 import types
 from unittest import mock
 
-import cpu_wrappers
 import model as m
 import numpy as np
 import paddle
@@ -27,6 +26,11 @@ def trained(setup, steps, rule="adamw", variant=PLAIN, **options):
     for step in steps:
         run.step(step)
     return run
+
+
+def make_scaler(cls):
+    paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"  # as auto_cast leaves it
+    return cls(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=1)
 
 
 def poison_after_reduction(run, key):
@@ -66,7 +70,7 @@ def scaler(setup, folder):
     kinds = [(GradScaler, PLAIN, False), (GradScaler, MAIN_GRAD, False)]
     kinds += [(GradScaler, PLAIN, True), (GradScaler, MAIN_GRAD, True)]
     for cls, variant, unscales in kinds:
-        run, scaler = setup("adamw", variant), cpu_wrappers.scaler(cls)
+        run, scaler = setup("adamw", variant), make_scaler(cls)
         for step in range(4):
             factor = np.inf if step in (1, 2) and step - 1 == RANK else 1.0
             run.backward(step, lambda loss: scaler.scale(loss) * factor)  # noqa: B023
@@ -81,7 +85,7 @@ def scaler(setup, folder):
 
 def paddles_scaler(setup, folder):
     run = setup("adamw", PLAIN)
-    scaler = GroupShardedScaler(cpu_wrappers.scaler(paddle.amp.GradScaler))
+    scaler = GroupShardedScaler(make_scaler(paddle.amp.GradScaler))
     for step in range(2):
         run.backward(step, scaler.scale)
         scaler.step(run.optimizer)

@@ -3,6 +3,7 @@
 No size is a multiple of what the wrappers pad to, and three heads on two ranks cut a head.
 """
 
+import contextlib
 import zlib
 from dataclasses import dataclass, field
 
@@ -36,7 +37,11 @@ VARIANTS = {
     "groups-main_grad": Variant(groups=True, main_grad=True),
     "caution-norm": Variant({"caution": True}, nn.ClipGradByNorm),
     "composite": Variant({"caution": True, "backend": "composite"}),
+    "amsgrad": Variant({"amsgrad": True}, main_grad=True),
+    "offload": Variant({"tensorwise_offload_optimizer": True}, main_grad=True, dtype="bfloat16"),
     "bfloat16": Variant(main_grad=True, dtype="bfloat16"),
+    "bfloat16_grads": Variant(dtype="bfloat16"),
+    "split32": Variant({"master_format": "split32"}, main_grad=True, dtype="bfloat16"),
     "compact": Variant(
         {"moment_format": "int8", "master_format": "split24"}, main_grad=True, dtype="bfloat16"
     ),
@@ -44,7 +49,7 @@ VARIANTS = {
 
 
 class Gather(paddle.autograd.PyLayer):
-    """The CPU has no kernels for the forward pass of fleet's tensor-parallel layers."""
+    """Joins the outputs of the tensor-parallel ranks. The device has no kernel for fleet's way."""
 
     @staticmethod
     def forward(context, part, axis):
@@ -72,12 +77,28 @@ class Shared(paddle.autograd.PyLayer):
         return total
 
 
-def whole(param):
-    """In float32, since the CPU computes in nothing smaller."""
+def computable(param):
+    """Returns the parameter in float32, since the device computes in nothing smaller."""
     weight = param if param.dtype == paddle.float32 else param.astype("float32")
     if share := getattr(param, "gradient_share", None):
         weight = weight * share + weight.detach() * (1 - share)
-    return Gather.apply(weight, param.split_axis) if hasattr(param, "split_axis") else weight
+    return weight
+
+
+@contextlib.contextmanager
+def computable_weights(layer):
+    params = dict(layer._parameters)
+    layer._parameters.update({name: computable(p) for name, p in params.items() if p is not None})
+    try:
+        yield
+    finally:
+        layer._parameters.update(params)
+
+
+def own_forward(layer, x):
+    """Runs the forward pass that Paddle gave the layer."""
+    with computable_weights(layer):
+        return type(layer).forward(layer, x)
 
 
 def own_part(array, param):
@@ -101,7 +122,10 @@ def embedding(cut):
     def forward(layer, ids):
         """The last column is each row's expert."""
         ids = ids[:, 0]
-        rows = nn.functional.one_hot(ids, VOCABULARY) @ whole(layer.weight)
+        if cut:
+            rows = own_forward(layer, ids)
+        else:
+            rows = nn.functional.one_hot(ids, VOCABULARY) @ computable(layer.weight)
         return paddle.concat([rows, (ids % 2).astype("float32").unsqueeze(1)], axis=1)
 
     cls = fleet.meta_parallel.VocabParallelEmbedding if cut else nn.Embedding
@@ -109,22 +133,28 @@ def embedding(cut):
 
 
 def head(layer, x):
-    return x @ whole(layer.weight).T
+    return x @ computable(layer.weight).T
 
 
 def linear(key, inputs, outputs, cut=None):
     def forward(layer, x):
-        return paddle.tanh(x @ whole(layer.weight) + whole(layer.bias))
+        if cut:
+            return paddle.tanh(own_forward(layer, x))
+        return paddle.tanh(x @ computable(layer.weight) + computable(layer.bias))
 
-    layer = nn.Linear(inputs, outputs)
-    if cut:
-        layer = getattr(fleet.meta_parallel, f"{cut}ParallelLinear")(inputs, outputs, has_bias=True)
+    parallel = fleet.meta_parallel
+    if cut == "Column":
+        layer = parallel.ColumnParallelLinear(inputs, outputs, has_bias=True, gather_output=False)
+    elif cut == "Row":
+        layer = parallel.RowParallelLinear(inputs, outputs, has_bias=True, input_is_parallel=True)
+    else:
+        layer = nn.Linear(inputs, outputs)
     return prepared(layer, key, forward, weight=[inputs, outputs], bias=[outputs])
 
 
 def norm():
     def forward(layer, x):
-        return x * whole(layer.weight)
+        return x * computable(layer.weight)
 
     return prepared(nn.LayerNorm(36, bias_attr=False), "norm", forward, weight=[36])
 
@@ -146,6 +176,7 @@ class Experts(nn.Layer):
 class Model(nn.Layer):
     def __init__(self, cut=False, experts=(0, 1), tied=False):
         super().__init__()
+        self.cut = cut
         self.embed, self.experts = embedding(cut), Experts(experts)
         self.q_proj, self.norm = linear("q_proj", WIDTH, 36, cut and "Column"), norm()
         self.up = linear("up", 36, 54, cut and "Column")
@@ -153,7 +184,10 @@ class Model(nn.Layer):
         self.out = None if tied else linear("out", WIDTH, VOCABULARY)
 
     def forward(self, ids):
-        x = self.down(self.up(self.norm(self.q_proj(self.experts(self.embed(ids))))))
+        x = self.q_proj(self.experts(self.embed(ids)))
+        if self.cut:
+            x = Gather.apply(x, 1)
+        x = self.down(self.up(self.norm(x)))
         return self.out(x) if self.out else head(self.embed, x)
 
 

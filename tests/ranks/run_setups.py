@@ -3,6 +3,8 @@
 The first run trains, evaluates, saves and trains on. The second goes on from what that saved.
 """
 
+import contextlib
+import functools
 import gc
 import pickle
 import sys
@@ -11,21 +13,31 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import cpu_wrappers
 import faults
 import model as m
 import paddle
 import paddle.distributed as dist
+import second_device
 import setups
 from suites import TOPOLOGIES, runs_of
 
 RANK = dist.get_rank()
+counting = second_device.counting if second_device.IS_WANTED else contextlib.nullcontext
+
+
+@functools.cache
+def stock_counts(name):
+    """Returns what the device counts in stock AdamW's second step under that setup."""
+    run = getattr(setups, name)("stock", m.VARIANTS[getattr(setups, name).stock_variant])
+    run.step(0)
+    return run.step(1, counting)
 
 
 def first(name, rule, variant, forms, folder):
-    run, norms = getattr(setups, name)(rule, m.VARIANTS[variant]), []
+    run = getattr(setups, name)(rule, m.VARIANTS[variant])
+    norms, counts = [], []
     for step in range(m.STEPS):
-        run.step(step)
+        counts.append(run.step(step, counting))
         norms.append(rule != "stock" and run.inner.last_step.grad_norm)
         if step + 1 == m.SAVED_AFTER:
             run.evaluate()
@@ -35,7 +47,12 @@ def first(name, rule, variant, forms, folder):
             if "flex" in forms:
                 state = run.optimizer.sharded_state_dict(m.sharded(run.model))
                 dist.save_state_dict(state, str(folder / "flex"))
-    return {"saved": saved, "weights": run.weights(), "norms": norms}
+    result = {"saved": saved, "weights": run.weights(), "norms": norms}
+    if second_device.IS_WANTED:
+        # The first step makes the state, and the one after a save looks for a load.
+        result["waits"] = max(counts[1].waits, counts[-1].waits)
+        result["stock_waits"] = stock_counts(name).waits
+    return result
 
 
 def resume(name, rule, variant, forms, folder):
@@ -66,7 +83,9 @@ def record(file, work, *arguments):
 if __name__ == "__main__":
     topology, root, phase = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
     gc.freeze()  # or each collection, which Paddle's checkpoints ask for, walks all of Paddle
-    cpu_wrappers.install()
+    if not second_device.IS_WANTED:
+        paddle.set_device("cpu")
+        paddle.Tensor.cuda = lambda tensor: tensor  # dist.load_state_dict takes a GPU for granted
     setups.start(TOPOLOGIES[topology].degrees)
     for run in runs_of(topology):
         folder = root / "-".join(run[:3])

@@ -1,31 +1,23 @@
 """Paddle's real wrappers around the model. Each setup is built as Paddle's docs or Trainers do."""
 
+import contextlib
+
 import model as m
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
-from paddle.distributed.fleet.meta_parallel.sharding import (
-    group_sharded_optimizer_stage2,
-    group_sharded_stage2,
-    group_sharded_stage3,
-)
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-
-SHARDING_DEFAULTS = dict.fromkeys(
-    ("split_param", "tensor_fusion", "comm_overlap", "use_reduce_avg", "release_gradients"), False
-)
+from paddle.distributed.sharding import group_sharded_parallel
 
 
 def start(degrees):
-    paddle.set_device("cpu")
     if not degrees:
         return dist.init_parallel_env()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, **degrees}
-    strategy.pipeline_configs = {"accumulate_steps": 2, "enable_partial_send_recv": False}
-    strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
+    strategy.pipeline_configs = {"accumulate_steps": 2}
     fleet.init(is_collective=True, strategy=strategy)
 
 
@@ -36,7 +28,8 @@ def topology():
 class Setup:
     """With no wrapper, and the whole batch."""
 
-    tied = needs_main_grad = False
+    tied = False
+    stock_variant = "main_grad"  # in which stock AdamW works here
 
     def __init__(self, rule, variant, weights=None, **options):
         paddle.utils.unique_name.switch()  # stock's checkpoints go by generated names
@@ -47,7 +40,7 @@ class Setup:
         if variant.dtype != "float32":
             self.model.to(dtype=variant.dtype)
         self.optimizer = self.inner = m.optimizer_for(rule, variant, self.model, **options)
-        if variant.main_grad or self.needs_main_grad:
+        if variant.main_grad:
             self.use_main_grad()
         self.wrap()
 
@@ -69,10 +62,13 @@ class Setup:
         ids, targets = m.batch(step, *self.share())
         scale(m.loss_of(self.wrapped(ids), targets)).backward()
 
-    def step(self, step):
+    def step(self, step, watching=contextlib.nullcontext):
+        """Takes a step, and returns what the context manager `watching` saw of the update."""
         self.backward(step)
-        self.optimizer.step()
-        self.optimizer.clear_grad()
+        with watching() as seen:
+            self.optimizer.step()
+            self.optimizer.clear_grad()
+        return seen
 
     def evaluate(self):
         with paddle.no_grad():
@@ -129,7 +125,8 @@ class Fleet(Setup):
 
     def wrap(self):
         configs = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
-        for name, value in {**SHARDING_DEFAULTS, "accumulate_steps": 1, **self.sharding}.items():
+        configs.Clear()  # back to Paddle's defaults
+        for name, value in {"accumulate_steps": 1, **self.sharding}.items():
             setattr(configs, name, value)
         self.wrapped = fleet.distributed_model(self.model)
         self.optimizer = fleet.distributed_optimizer(self.optimizer)
@@ -148,7 +145,10 @@ class V1Overlap(Fleet):
 
 class V2(Fleet):
     sharding = {"split_param": True}  # noqa: RUF012
-    needs_main_grad = True  # a cleared `grad` leaves the wrapper's buffer, also for stock AdamW
+
+
+class V2Overlap(V2):
+    sharding = {"split_param": True, "comm_overlap": True}  # noqa: RUF012
 
 
 class V2Releasing(V2):
@@ -172,10 +172,6 @@ class TensorParallel(Fleet):
         model.experts.gathers = True
         mark_experts(model, 1.0)
         return model
-
-    def wrap(self):
-        super().wrap()
-        self.wrapped = self.model
 
 
 class V2TensorParallel(TensorParallel, V2):
@@ -212,8 +208,10 @@ class Pipeline(Fleet):
             slices = getattr(self.optimizer._inner_opt, "_slice_params", {})
             slices.get(tied.name, tied).is_firstly_shared = False
 
-    def step(self, step):
-        self.wrapped.train_batch(m.batch(step, *self.share()), self.optimizer)
+    def step(self, step, watching=contextlib.nullcontext):
+        with watching() as seen:
+            self.wrapped.train_batch(m.batch(step, *self.share()), self.optimizer)
+        return seen
 
     def evaluate(self):
         self.wrapped.eval_batch(m.batch(0, *self.share()))
@@ -232,26 +230,28 @@ class V2PipelineOverlap(V2Pipeline):
 
 
 class Stage2(DataParallel):
+    level, offload, stock_variant = "os_g", False, "clip"
+
     def wrap(self):
-        group = dist.collective._get_global_group()
-        self.optimizer = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2(
-            self.model.parameters(), self.optimizer, group=group, device="cpu"
-        )
-        self.wrapped = group_sharded_stage2.GroupShardedStage2(
-            self.model, self.optimizer, group=group, device="cpu"
+        self.wrapped, self.optimizer, _ = group_sharded_parallel(
+            self.model, self.optimizer, self.level, offload=self.offload, segment_size=100
         )
 
 
-class Stage3(DataParallel):
-    def wrap(self):
-        group = dist.collective._get_global_group()
-        self.wrapped = group_sharded_stage3.GroupShardedStage3(
-            self.model, self.optimizer, group=group, device="cpu", segment_size=100, sync_comm=True
-        )
+class Stage2Offload(Stage2):
+    offload = True
+
+
+class Stage3(Stage2):
+    level = "p_g_os"
 
     def weights(self):
         self.wrapped.get_all_parameters()
         return super().weights()
+
+
+class Stage3Offload(Stage3):
+    offload = True
 
 
 class Parallelize(Setup):

@@ -21,7 +21,7 @@ def plan(
     return runs + [("stock", plain, ("files",) * ("files" in forms))] * stock
 
 
-SUMS = ("mini:caution-norm", "lamb:composite", "mini:compact", "adamw:bfloat16")
+SUMS = ("mini:caution-norm", "lamb:composite", "mini:compact", "adamw:bfloat16", "adamw:split32")
 PLAIN = ("adamw:clip", "lamb:groups")
 
 
@@ -30,6 +30,7 @@ class Topology(NamedTuple):
     setups: dict
     faults: tuple = ()
     ranks: int = 2
+    on_device: bool = True  # else on the CPU, over gloo
 
 
 def faults(**names):
@@ -44,16 +45,11 @@ TOPOLOGIES = {
             "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
             "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
-            "Parallelize": plan(
-                "groups",
-                "mini:caution-norm",
-                *(f"{rule}:main_grad" for rule in OURS),
-                forms=("flex",),
-            ),
-            "ParallelizeStage1": plan("groups", "mini:main_grad", forms=("flex",)),
+            "Stage2Offload": plan("clip", forms=("files",), rules=("adamw",)),
+            "Stage3Offload": plan("clip", forms=("files",), rules=ADAM_FAMILY),
         },
         faults(
-            overflow_on_one_rank="Stage2 Stage3 Parallelize",
+            overflow_on_one_rank="Stage2 Stage3",
             scaler="Stage2 Stage3",
             paddles_scaler="Stage2 Stage3",
             flag_on_one_rank="Stage2",
@@ -67,6 +63,20 @@ TOPOLOGIES = {
             unknown_stand_ins="DataParallel",
         ),
     ),
+    "meshes": Topology(
+        {},
+        {
+            "Parallelize": plan(
+                "groups",
+                "mini:caution-norm",
+                *(f"{rule}:main_grad" for rule in OURS),
+                forms=("flex",),
+            ),
+            "ParallelizeStage1": plan("groups", "mini:main_grad", forms=("flex",)),
+        },
+        faults(overflow_on_one_rank="Parallelize"),
+        on_device=False,
+    ),
     "sharding": Topology(
         {"sharding_degree": 2},
         {
@@ -75,8 +85,9 @@ TOPOLOGIES = {
                 "main_grad", stock=False, forms=("files",), rules=("adamw", "adam", "momentum")
             ),
             "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
-            "V2": plan("groups-main_grad", *SUMS),
-            "V2Releasing": plan(forms=("files",), rules=("lamb",)),
+            "V2": plan("groups-main_grad", *SUMS, *PLAIN, "adamw:amsgrad", "adamw:bfloat16_grads"),
+            "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=("mini",)),
+            "V2Releasing": plan("groups-main_grad", "adamw:clip", forms=("files",), rules=("lamb",)),
         },
         faults(
             overflow_on_one_rank="Fleet V2",
@@ -111,20 +122,20 @@ TOPOLOGIES = {
     "sharding-pipeline": Topology(
         {"sharding_degree": 2, "pp_degree": 2},
         {
-            "V2Pipeline": plan(rules=("mini", "lamb")),
+            "V2Pipeline": plan(),
             "V2PipelineOverlap": plan("main_grad", stock=False, forms=("files",), rules=("mini",)),
         },
         ranks=4,
     ),
     "sharding-tensor": Topology(
         {"sharding_degree": 2, "mp_degree": 2},
-        {"V2TensorParallel": plan(rules=("mini", "lamb"))},
+        {"V2TensorParallel": plan()},
         faults(clip_is_fused="V2TensorParallel"),
         ranks=4,
     ),
     "experts": Topology({"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY)}, ranks=4),
     "data": Topology(
-        {"dp_degree": 2}, {"Fleet": plan("groups-main_grad", *PLAIN, forms=("files",))}
+        {"dp_degree": 2}, {"Fleet": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",))}
     ),
 }
 

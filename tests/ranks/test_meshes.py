@@ -8,14 +8,13 @@ from pathlib import Path
 
 import paddle
 import pytest
+import ranks
 from helpers import CLASSES, every_optimizer, needs_paddle, parameter, step_with
 from mesh_suites import SCENARIOS
 
 from paddle_opt_ext import AdamWCustom, Lamb
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parents[1] / "examples"))
-import ranks  # noqa: E402
 
 pytestmark = [pytest.mark.ranks, needs_paddle(3, 3), pytest.mark.xdist_group("ranks")]
 

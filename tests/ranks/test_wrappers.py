@@ -1,20 +1,22 @@
-"""Paddle's real wrappers on gloo ranks, against one process."""
+"""Paddle's real wrappers on ranks of the simulated device, against one process on the CPU.
+
+DistTensors do not reshard on that device, so their ranks are on the CPU, over gloo.
+"""
 
 import functools
 import importlib
 import pickle
-import sys
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+import ranks
+import second_device
 from helpers import needs_paddle
 from suites import TOPOLOGIES, runs_of
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parents[1] / "examples"))
-import ranks  # noqa: E402
 
 pytestmark = [pytest.mark.ranks, needs_paddle(3, 3), pytest.mark.timeout(900)]
 RUNS = {f"{t}-{'-'.join(run[:3])}": (t, *run) for t in TOPOLOGIES for run in runs_of(t)}
@@ -46,7 +48,8 @@ def results(tmp_path_factory):
                 "stdout": log,
                 "stderr": log,
             }
-            ranks.launch(HERE / "run_setups.py", topology, root, phase, cwd=root, **options)
+            start = second_device.launch if TOPOLOGIES[topology].on_device else ranks.launch
+            start(HERE / "run_setups.py", topology, root, phase, cwd=root, **options)
         return root
 
     def read(topology, phase, *names):
@@ -89,9 +92,15 @@ class Sizes(dict):
 SIZES = Sizes()
 
 
+def is_half(variant):
+    return importlib.import_module("model").VARIANTS[variant].dtype == "bfloat16"
+
+
 def assert_close(found, expected, variant):
     """A bfloat16 weight may land on the next value, and int8's groups follow the shards."""
-    atol = {"bfloat16": 2**-7, "compact": 0.02}.get(variant, 1e-5)
+    atol = 2**-7 if is_half(variant) else 1e-5
+    if variant == "compact":
+        atol = 0.02
     assert found.keys() == expected.keys()
     for key in expected:
         np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=atol, err_msg=key)
@@ -106,9 +115,15 @@ def test_matches_one_process(topology, setup, rule, variant, forms, results):
         alone.step(step)
         norms.append(rule != "stock" and alone.inner.last_step.grad_norm)
     assert_close(joined([part["weights"] for part in parts]), alone.weights(), variant)
-    rtol = 0.02 if variant in ("bfloat16", "compact") else 1e-5
+    rtol = 0.02 if is_half(variant) else 1e-5
     for part in parts:
         assert part["norms"] == pytest.approx(norms, rel=rtol)
+
+
+@runs(lambda topology, setup, rule, *_: TOPOLOGIES[topology].on_device and rule != "stock")
+def test_a_step_waits_no_more_often_than_stock(topology, setup, rule, variant, forms, results):
+    for part in results(topology, "first", setup, rule, variant)[1]:
+        assert part["waits"] <= part["stock_waits"]
 
 
 @runs(lambda topology, setup, rule, variant, forms: forms)

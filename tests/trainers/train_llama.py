@@ -1,6 +1,6 @@
 """A tiny Llama in a real Trainer: python train_llama.py PACKAGE RUNS.
 
-RUNS is JSON: by output folder, a run's arguments for `train`. The package paddle_opt_ext is
+On the simulated device the Trainer has its defaults for bfloat16 O2. RUNS is JSON: by output folder, a run's arguments for `train`. The package paddle_opt_ext is
 imported only for a run that names an optimizer, so the others show what the launcher does.
 """
 
@@ -11,9 +11,6 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from unittest import mock
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "ranks"))
 
 import numpy as np
 import paddle
@@ -21,19 +18,27 @@ import paddle
 RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
 
 
+def in_float32(param):
+    if param.dtype == paddle.float32:
+        return param
+    weight = param.astype("float32")
+    weight.is_distributed = param.is_distributed
+    return weight
+
+
 def llama(package, dtype):
     transformers = importlib.import_module(f"{package}.transformers")
 
     class LlamaForCausalLM(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels):
-            """In float32, since the CPU computes in nothing smaller."""
+            """In float32, since neither the CPU nor the device computes in anything smaller."""
             held = [(layer._parameters, dict(layer._parameters)) for layer in self.sublayers()]
-            for params, own in held if dtype != "float32" else ():
+            for params, own in held:
                 for name in (name for name in own if own[name] is not None):
-                    params[name] = own[name].astype("float32")
-                    params[name].is_distributed = False
+                    params[name] = in_float32(own[name])
             try:
-                return super().forward(input_ids=input_ids, labels=labels)
+                with paddle.amp.auto_cast(enable=False):
+                    return super().forward(input_ids=input_ids, labels=labels)
             finally:
                 for params, own in held:
                     params.update(own)
@@ -51,7 +56,9 @@ def llama(package, dtype):
     )
     paddle.utils.unique_name.switch()  # as in a new process
     model = LlamaForCausalLM(config)
-    model.to(dtype=dtype)
+    if dtype == "float32":  # stock AdamW has no bfloat16 kernel here
+        for layer in model.sublayers(include_self=True):
+            layer._cast_to_low_precision = False  # as amp.decorate marks its excluded_layers
     return model
 
 
@@ -63,12 +70,16 @@ def in_order(rows):
 
 def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", seed=0, **arguments):
     trainers = importlib.import_module(f"{package}.trainer")
-    if RANKS > 1:  # with bf16 for the checks of the arguments, and for main_grad
-        arguments |= {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
-        arguments |= {"sharding": "stage1", "sharding_parallel_size": 2, "stage1_reduce_avg": False}
+    device = paddle.get_device().partition(":")[0]
+    if device == "cpu":
+        arguments = {"amp_master_grad": False, **arguments}
+    else:
+        arguments = {"bf16": True, "fp16_opt_level": "O2", **arguments}
+    if RANKS > 1:
+        arguments = {"sharding": "stage1", "sharding_parallel_size": RANKS, **arguments}
     arguments = trainers.TrainingArguments(
         str(folder),
-        device="cpu",
+        device=device,
         max_steps=6,
         save_steps=3,
         logging_steps=1,
@@ -78,9 +89,8 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
         weight_decay=0.1,
         report_to="none",
         disable_tqdm=True,
-        **{"amp_master_grad": False, **arguments},
+        **arguments,
     )
-    arguments.bf16 = False
     paddle.seed(seed)
     # One batch, so that a run sees the same data on any number of ranks.
     rows = (np.arange(13) + np.random.default_rng(0).integers(0, 40, (8, 1))) % 40
@@ -88,7 +98,7 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
     trainer = trainers.Trainer(
         model=llama(package, dtype), args=arguments, train_dataset=data, data_collator=in_order
     )
-    trainer.amp_dtype, trainer.losses = "bfloat16", []
+    trainer.losses = []
 
     class Recorder(trainers.TrainerCallback):
         def on_log(self, *arguments, logs, **keywords):
@@ -103,27 +113,17 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
 
 def train(package, folder, resume=None, **arguments):
     trainer = make_trainer(package, folder, seed=bool(resume), **arguments)
-    if RANKS > 1 and arguments.get("dtype") == "bfloat16":
-        wrap = trainer._wrap_model
-
-        def wrap_and_load_as_on_a_gpu(*given):
-            model, load = wrap(*given), trainer._load_flex_checkpoint
-            trainer._load_flex_checkpoint = mock.patch.object(trainer.args, "bf16", True)(load)
-            return model
-
-        trainer._wrap_model = wrap_and_load_as_on_a_gpu
     trainer.train(resume_from_checkpoint=resume and f"{resume}/checkpoint-3")
     weights = {k: p.astype("float32").numpy().tolist() for k, p in trainer.model.named_parameters()}
     optimizer = trainer.optimizer
     wrappers = [type(optimizer).__name__]
     while optimizer := vars(optimizer).get("_inner_opt"):
         wrappers.append(type(optimizer).__name__)
-    return {"losses": trainer.losses, "weights": weights, "wrappers": wrappers}
+    dtypes = sorted({param.dtype.name.lower() for param in trainer.model.parameters()})
+    return {"losses": trainer.losses, "weights": weights, "wrappers": wrappers, "dtypes": dtypes}
 
 
 if __name__ == "__main__":
-    if RANKS > 1:
-        importlib.import_module("cpu_wrappers").install()
     importlib.import_module(f"{sys.argv[1]}.trainer")
     gc.freeze()
     for name, run in json.loads(sys.argv[2]).items():
