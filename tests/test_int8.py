@@ -44,6 +44,18 @@ def test_every_code_decodes_and_comes_back_in_paddle_ops(signed):
     np.testing.assert_array_equal(reference.decode_moment(*again), wanted)
 
 
+@pytest.mark.parametrize("shift", range(4))
+def test_a_group_that_uses_both_ends_of_its_codes_comes_back(shift):
+    """A Trainer's unified checkpoint carries int8 moments as float32."""
+    codes = np.linspace(1, 255, 32).astype("uint8")
+    headers = np.array([(shift << 14) + 700], "uint16")
+    wanted = reference.decode_moment(codes, headers)
+    again = [
+        each.numpy() for each in int8.encode(paddle.to_tensor(wanted, "float32"), "uint8", None)
+    ]
+    np.testing.assert_array_equal(reference.decode_moment(*again), wanted)
+
+
 @pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 @pytest.mark.parametrize("role", ["velocity", "moment2_max"])
 def test_the_kernels_never_round_a_value_that_does_not_change(role, instruction_set):

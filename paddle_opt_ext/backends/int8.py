@@ -63,6 +63,9 @@ def encode(flat: Tensor, dtype: str, noise: Noise | None) -> tuple[Tensor, Tenso
     peak, dither = largest.minimum(limit), in_groups(noise_for(noise, flat))
     if dtype == "uint8":
         least = paddle.where(bits == 0, peak.expand(bits.shape), bits).min(axis=1, keepdim=True)
+        if noise is None:
+            # A peak on the grid needs no code above it, so decoded values come back exactly.
+            peak = peak - number(1)
         spans = (peak // number(1 << s) - least // number(1 << s) for s in (17, 18, 19))
         steps = sum(((span > 253).astype("int32") for span in spans), number(0))
         coarseness = _coarseness(steps)
