@@ -10,6 +10,12 @@ from paddle import Tensor
 
 AnyOptimizer = Any  # Paddle's wrappers share no base class with it
 
+# Where FSDP keeps its context: in Paddle 3.3, and after it.
+_FSDP_MODULES = (
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
+    "paddle.distributed.fsdp._fsdp_context",
+)
+
 
 def innermost(optimizer: AnyOptimizer) -> AnyOptimizer:
     while inner := vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim"):
@@ -46,5 +52,8 @@ def is_asked_by_a_trainer() -> bool:
 def needs_paddles_own_pass() -> bool:
     """Auto-DP and FSDP rewrite the gradients inside `Optimizer._apply_optimize`."""
     auto_dp = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
-    fsdp = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
-    return bool((auto_dp and auto_dp.in_auto_dp_mode()) or (fsdp and fsdp.get_fsdp_context()))
+    if auto_dp and auto_dp.in_auto_dp_mode():
+        return True
+    modules = filter(None, map(sys.modules.get, _FSDP_MODULES))
+    getters = (getattr(module, "get_fsdp_context", None) for module in modules)
+    return any(get_context() is not None for get_context in getters if get_context)
