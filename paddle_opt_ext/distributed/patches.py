@@ -46,6 +46,6 @@ def let_fleet_sync_offloaded_state() -> None:
         on_device = compat.moved(tensor, compat.default_place())
         original(wrapper, on_device, *arguments, **keywords)
         if on_device is not tensor:
-            compat.overwrite(tensor, compat.moved(on_device, tensor.place))
+            compat.overwrite(tensor, on_device)
 
     wrapper_class._insert_sync = insert_sync

@@ -9,6 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from ..backends import convert
+from ..distributed import patches
 from ..distributed.adapter import Adapter
 from ..distributed.exchange import Member
 from ..paddle_api import compat
@@ -25,6 +26,8 @@ class Inventory:
         self.config, self.registry, self.store = config, registry, store
         self.validate = True  # whether the next step must
         self._decay_checked = False
+        if config.offload:
+            patches.let_fleet_sync_offloaded_state()
         self.adapt(Adapter, None)
 
     def adapt(self, kind: type[Adapter], wrapper: object) -> None:
