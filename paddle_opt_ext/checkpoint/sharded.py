@@ -1,136 +1,128 @@
-"""State by structured name and global offset, which `dist.load_state_dict` can reshard."""
+"""Sharded ("flex") checkpoints, which `dist.load_state_dict` can load on other ranks.
+
+Their entries go by the model's structured names. The same entries serve to save and to load, for
+Paddle loads by filling them in place. It tells nobody, so `finish_loads` looks before a step.
+"""
 
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..distributed import dist_tensors
+from ..distributed import patches
 from ..engine.parameters import Slot
 from ..engine.state import entry_name
 from ..engine.step import Engine
 from ..paddle_api import compat
-from ..request import GROUP, Moments, Settings, State, Weights
+from ..request import FLOAT_DTYPES, GROUP, Moments, Settings, State, Weights
 from ..rules.base import Group
 from . import format1, load, record, save
 from .check import check_values
 from .conversion import converted
+from .layouts import Layout, Part
 from .read import Entry, Saved
 
-Shape = tuple[int, ...]
 Folder = Union[str, os.PathLike]
+Metadata = dict[str, list[Any]]  # by key, Paddle's description of each saved part
+
+_RECORD = "record_0"
+
+
+class Loan(NamedTuple):
+    """An entry that was handed to Paddle, and the tensor of ours that it stands for.
+
+    A load writes into the entry's memory, or else gives it new memory, on any device. So an entry
+    never holds our own tensor, but a view or a copy of it.
+    """
+
+    entry: Any  # a dist.ShardedWeight
+    owner: Tensor
+
+    def take_back(self) -> None:
+        """Copies the entry's values to the owner, unless they are there already."""
+        loaded, dtype = self.entry.local_tensor, compat.dtype_name(self.owner)
+        if not loaded._is_initialized():
+            return
+        if loaded.data_ptr() != self.owner.data_ptr() or compat.dtype_name(loaded) != dtype:
+            compat.overwrite(self.owner, compat.cast(loaded, dtype))
+
+
+class Marks(NamedTuple):
+    """The small values of a parameter's entries, by which a load shows."""
+
+    record: bytes
+    steps: int
+    power: float | None
+
+    @classmethod
+    def of(cls, slot: Slot, own_record: Tensor, power: Tensor | None) -> Marks:
+        steps = slot.state["step"].item()
+        return cls(own_record.numpy().tobytes(), steps, None if power is None else power.item())
 
 
 class PendingLoad(NamedTuple):
-    """Tensors that were handed out, and that a load may since have filled.
-
-    Paddle loads in place and tells nobody, so they are looked at before the next step.
-    """
+    """One parameter's entries, which a load may have filled since they were handed out."""
 
     slot: Slot
     facts: dict[str, Any]  # which the record must still show
     record: Tensor
-    then: tuple[bytes, int, float | None]  # what `now` gave at first
     stock: State  # with stock's keys, what was handed out in place of the state
-    power: Tensor | None  # and what then gives the step count
-
-    def now(self) -> tuple[bytes, int, float | None]:
-        power = None if self.power is None else self.power.item()
-        return self.record.numpy().tobytes(), self.slot.state["step"].item(), power
+    power: Tensor | None  # and the power of beta2 that then gives the step count
+    before: Marks
+    loans: list[Loan]
 
 
 def sharded_state_dict(
     run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folder | None
 ) -> tuple[dict[str, Any], list[PendingLoad]]:
-    # Of a tied weight's names, Paddle uses the first in the alphabet.
-    keys = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
-    engine, rule, result, pending = run.engine, run.engine.config.rule, {}, []
-
-    def key_of(slot: Slot) -> str:
-        return keys.get(slot.param.name) or slot.structured_name or ""
-
-    saved = {} if saved_at is None else saved_entries(saved_at)
+    """Returns the checkpoint's entries, and what `finish_loads` must be given before a step."""
+    keys = _keys_of(run.engine, model)
+    saved: Metadata = {}
     if saved_at is not None:
-        records = {k: v for k, v in saved.items() if k.endswith(".record_0")}
+        saved = saved_entries(saved_at)
+        if any(parts[0].dtype == "int16" for parts in saved.values()):
+            patches.let_broadcast_take_int16()
+        records = {key: parts for key, parts in saved.items() if key.endswith(f".{_RECORD}")}
         stock_keys = not records
-        if records and any(map(rule.is_guess, engine.registry.slots)):
-            read = _read_records(saved_at, records)
-            slots = {f"{key_of(slot)}.record_0": slot for slot in engine.registry.slots}
-            format1.keep_blocks(engine, {slots[k]: read[k] for k in read if k in slots})
-            for slot in run.slots if engine.is_fresh else ():
-                engine.store.drop(slot)  # a Trainer has made it with the other blocks
-    engine.is_fresh = False
+        _follow_saved_blocks(run, keys, saved_at, records)
+    run.engine.is_fresh = False
+
+    pending = []
     for slot, state in save.current_state(run):
-        if not state or (slot.piece.slice and not slot.piece.slice.elements):
+        is_all_padding = slot.piece.slice and not slot.piece.slice.elements
+        if not state or is_all_padding:
             continue
-        settings = engine.settings(slot, run.groups)
-        check_supported(slot, settings)
-        if (key := key_of(slot)) not in model:
+        check_supported(slot, run.engine.settings(slot, run.groups))
+        key = keys.get(slot)
+        if key not in model:
             raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
-        if settings.weights >= Weights.FLOAT16_MASTER and compat.has_storage(slot.weight):
-            state = engine.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
-        names = sorted(entry_name(role, tensor) for role, tensor in state.items())
-        facts = {
-            "rule": rule.name,
-            "blocks": record.listed(settings.blocks) or [],
-            "entries": names,
-        }
-        carried = {**save.carried_facts(rule, slot, settings), "rate": run.constant_rate}
-        own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
-        powers, place = save.powers(settings, state["step"], ""), compat.place_of(slot.weight)
-        stock = save.as_stock(slot, settings, state, place) if stock_keys else {}
-        power = powers.get("beta2_pow_acc_0") if stock_keys else None
-        handed = PendingLoad(slot, facts, own_record, (b"", 0, None), stock, power)
-        pending.append(handed._replace(then=handed.now()))
-
-        layouts = _Layouts(slot, model[key])
-        for role, tensor in (stock or state).items():
-            name = f"{key}.{entry_name(role, tensor)}"
-            if stock or settings.is_elementwise(role):
-                result[name] = layouts.elements(name, tensor)
-            elif role.endswith("_scale"):
-                result[name] = layouts.scales(name, tensor)
-            else:
-                result[name] = (
-                    layouts.shared(name, tensor) if role == "step" else layouts.blocks(name, tensor)
-                )
-        for name, tensor in (powers if stock else {**powers, "record_0": own_record}).items():
-            result[f"{key}.{name}"] = layouts.shared(f"{key}.{name}", tensor)
-    for name in result.keys() & saved.keys():
-        wanted, found = tuple(result[name].global_shape), tuple(saved[name][0].global_shape or ())
-        if found and wanted != found:
-            raise ValueError(
-                f"checkpoint entry {name!r}: expected shape {wanted}, found {found}. int8 moments "
-                "resume only at the degree of tensor and expert parallelism that saved them."
-            )
-    return result, pending
+        layout = Layout(slot.piece, model[key])
+        pending.append(_hand_out(run, slot, str(key), layout, stock_keys, saved))
+    entries = {loan.entry.key: loan.entry for each in pending for loan in each.loans}
+    _check_shapes(entries, saved)
+    return entries, pending
 
 
-def saved_entries(folder: Folder) -> dict[str, list[Any]]:
-    """By key, Paddle's description of each saved part."""
-    if not (files := list(Path(folder).glob("*.metadata"))):
+def saved_entries(folder: Folder) -> Metadata:
+    """Returns what the checkpoint in `folder` says of its entries, without reading their values."""
+    files = list(Path(folder).glob("*.metadata"))
+    if not files:
         raise ValueError(f"there is no sharded checkpoint in {folder}")
-    return {k: v for file in files for k, v in paddle.load(str(file)).state_dict_metadata.items()}
-
-
-def _read_records(folder: Folder, saved: Mapping[str, list[Any]]) -> dict[str, dict[str, Any]]:
-    tensors = {
-        key: paddle.zeros(list(parts[0].local_shape), "uint8") for key, parts in saved.items()
-    }
-    dist.load_state_dict({key: _Layouts.shared(key, t) for key, t in tensors.items()}, str(folder))
-    return {key: record.decode(key, tensor.numpy(), ["rule"]) for key, tensor in tensors.items()}
+    entries = {}
+    for file in files:
+        entries.update(paddle.load(str(file)).state_dict_metadata)
+    return entries
 
 
 def check_supported(slot: Slot, settings: Settings) -> None:
+    """Raises if the parameter's state cannot go into a sharded checkpoint."""
     if slot.flat:
         raise ValueError(
             f"{slot.label} is a fused buffer, whose layout is lost: turn tensor fusion off, or "
@@ -145,89 +137,175 @@ def check_supported(slot: Slot, settings: Settings) -> None:
         )
 
 
-class _Layouts:
-    """Where this rank's state of one parameter lies in the checkpoint's tensors."""
-
-    def __init__(self, slot: Slot, weight: Any) -> None:
-        piece = self.piece = slot.piece
-        own = piece.local_shape, piece.shape, piece.offsets
-        given = weight.local_shape, weight.global_shape, weight.global_offset
-        self.local, self.whole, self.offsets = map(tuple, own if piece.mesh else given)
-
-    @staticmethod
-    def shared(name: str, tensor: Tensor) -> Any:
-        part = dist_tensors.local(tensor)
-        return dist.ShardedWeight(name, part, tuple(part.shape), tuple(part.shape), (0,))
-
-    def elements(self, name: str, tensor: Tensor) -> Any:
-        if self.piece.mesh and not tensor.is_dist():
-            return dist.ShardedWeight(name, tensor, self.whole, self.whole, (0,) * len(self.whole))
-        held = self.piece.slice.elements if self.piece.slice else None
-        return _weight(name, dist_tensors.local(tensor), self.local, self.whole, self.offsets, held)
-
-    def scales(self, name: str, tensor: Tensor) -> Any:
-        held = self.piece.slice.elements if self.piece.slice else None
-        held = held and range(held.start // GROUP, -(-held.stop // GROUP))
-        return self._row_of_shard(name, tensor, -(-math.prod(self.local) // GROUP), held)
-
-    def blocks(self, name: str, tensor: Tensor) -> Any:
-        if math.prod(self.whole) == math.prod(self.piece.shape):
-            return self.shared(name, tensor)
-        return self._row_of_shard(name, tensor, tensor.shape[0], None)  # of stacked experts
-
-    def _row_of_shard(self, name: str, tensor: Tensor, size: int, held: range | None) -> Any:
-        """For numbers that follow the shards, and so load only into the same ones."""
-        if self.local == self.whole:
-            return _weight(name, tensor, (size,), (size,), (0,), held)
-        counts = np.floor_divide(self.whole, self.local)
-        row = np.ravel_multi_index(tuple(np.floor_divide(self.offsets, self.local)), counts)
-        return _weight(name, tensor, (1, size), (int(counts.prod()), size), (int(row), 0), held)
+def _keys_of(engine: Engine, model: Mapping[str, Any]) -> dict[Slot, str | None]:
+    """Returns each parameter's key in the model's sharded state dict."""
+    # Of a tied weight's keys, Paddle uses the first in the alphabet.
+    by_name = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
+    slots = engine.registry.slots
+    return {slot: by_name.get(slot.param.name) or slot.structured_name for slot in slots}
 
 
-def _weight(
-    name: str, tensor: Tensor, local: Shape, whole: Shape, offsets: Shape, held: range | None
-) -> Any:
-    if held is not None:
-        part = compat.flat_view(tensor, 0, len(held))
-        return dist.ShardedWeight(
-            name, part, local, whole, offsets, True, slice(held.start, held.stop)
-        )
-    part = tensor if tuple(tensor.shape) == local or 0 in local else tensor.view(list(local))
-    return dist.ShardedWeight(name, part, local, whole, offsets)
+def _follow_saved_blocks(
+    run: save.Run, keys: Mapping[Slot, str | None], folder: Folder, records: Metadata
+) -> None:
+    """Where Adam-mini has had to guess a parameter's blocks, takes those of the checkpoint."""
+    engine = run.engine
+    if not (records and any(map(engine.config.rule.is_guess, engine.registry.slots))):
+        return
+    slots = {f"{key}.{_RECORD}": slot for slot, key in keys.items()}
+    read = _read_records(folder, records)
+    format1.keep_blocks(engine, {slots[key]: read[key] for key in read if key in slots})
+    if engine.is_fresh:
+        for slot in run.slots:
+            engine.store.drop(slot)  # a Trainer has made it with the other blocks
+
+
+def _read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:
+    entries = {}
+    for key, parts in records.items():
+        text = compat.zeros(list(parts[0].local_shape), "uint8", compat.host_place())
+        entries[key] = Part.replicated(text).as_entry(key, text)
+    # Paddle reads whole files, which without `offload` would land on the device.
+    dist.load_state_dict(dict(entries), str(folder), offload=True)
+    return {
+        key: record.decode(key, entry.local_tensor.numpy(), ["rule"])
+        for key, entry in entries.items()
+    }
+
+
+def _hand_out(
+    run: save.Run, slot: Slot, key: str, layout: Layout, stock_keys: bool, saved: Metadata
+) -> PendingLoad:
+    """Makes the entries of one parameter."""
+    engine, rule = run.engine, run.engine.config.rule
+    settings = engine.settings(slot, run.groups)
+    state = engine.store.get(slot)
+    if settings.weights >= Weights.FLOAT16_MASTER and compat.has_storage(slot.weight):
+        state = engine.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
+
+    facts = {
+        "rule": rule.name,
+        "blocks": record.listed(settings.blocks) or [],
+        "entries": sorted(entry_name(role, tensor) for role, tensor in state.items()),
+    }
+    carried = {**save.carried_facts(rule, slot, settings), "rate": run.constant_rate}
+    own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
+    powers = save.powers(settings, state["step"], "")
+
+    stock: State = {}
+    power = None
+    if stock_keys:
+        place = compat.host_place() if engine.config.offload else compat.place_of(slot.weight)
+        stock = save.as_stock(slot, settings, state, place)
+        power = powers.get("beta2_pow_acc_0")
+        parts = {entry_name(role, each): layout.elements(each) for role, each in stock.items()}
+    else:
+        parts = _own_parts(layout, settings, state)
+    parts |= {name: Part.replicated(tensor) for name, tensor in powers.items()}
+    if not stock_keys:
+        parts[_RECORD] = Part.replicated(own_record)
+
+    loans = [_lend(engine, f"{key}.{name}", part, saved) for name, part in parts.items()]
+    before = Marks.of(slot, own_record, power)
+    return PendingLoad(slot, facts, own_record, stock, power, before, loans)
+
+
+def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:
+    parts = {}
+    for role, tensor in state.items():
+        if settings.is_elementwise(role):
+            part = layout.elements(tensor)
+        elif role.endswith("_scale"):
+            part = layout.scales(tensor)
+        elif role == "step":
+            part = Part.replicated(tensor)
+        else:
+            part = layout.blocks(tensor)
+        parts[entry_name(role, tensor)] = part
+    return parts
+
+
+def _lend(engine: Engine, key: str, part: Part, saved: Metadata) -> Loan:
+    owner = part.values
+    dtype = compat.dtype_name(owner)
+    if dtype == "int16" and dist.get_world_size() > 1:
+        patches.let_broadcast_take_int16()
+
+    if compat.place_of(owner).is_cuda_pinned_place() and not engine.config.capturable:
+        # Every op of Paddle's would move a pinned tensor to the GPU, until all of them are there.
+        # Not under a CUDA graph, whose replays would leave the copy behind.
+        tensor = compat.copied(owner, compat.host_place())
+    elif owner.ndim and 0 not in owner.shape:
+        tensor = compat.flat_view(owner, 0, owner.shape[0])
+    else:
+        tensor = owner.detach()
+
+    # Paddle would copy the bits of another dtype as they are.
+    saved_dtype = saved[key][0].dtype if key in saved else dtype
+    if saved_dtype in FLOAT_DTYPES and dtype in FLOAT_DTYPES:
+        tensor = compat.cast(tensor, saved_dtype)
+    return Loan(part.as_entry(key, tensor), owner)
+
+
+def _check_shapes(entries: Mapping[str, Any], saved: Metadata) -> None:
+    for key in entries.keys() & saved.keys():
+        wanted = tuple(entries[key].global_shape)
+        found = tuple(saved[key][0].global_shape or ())
+        if found and wanted != found:
+            raise ValueError(
+                f"checkpoint entry {key!r}: expected shape {wanted}, found {found}. int8 moments "
+                "resume only at the degree of tensor and expert parallelism that saved them."
+            )
 
 
 def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]) -> load.Loaded:
-    """Refuses state that is damaged or from the wrong checkpoint, and completes other formats."""
-    rate, states, noise_keys, from_stock = None, {}, {}, {}
+    """Checks what may have been loaded into the entries, and returns it in our formats.
+
+    It raises for state that is damaged, or that comes from the wrong checkpoint.
+    """
+    rate = None
+    states: dict[Slot, State] = {}
+    noise_keys: dict[Slot, int] = {}
+    to_convert: dict[Slot, tuple[Saved, int]] = {}
     for each in pending:
-        slot, (text, steps, power) = each.slot, each.now()
-        was_loaded = (text, steps, power) != each.then
-        found = record.decode(each.record.name, each.record.numpy(), each.facts)
-        for name in (name for name in each.facts if found[name] != each.facts[name]):
-            raise ValueError(
-                f"the state loaded for {slot.label} does not fit: expected {name} "
-                f"{each.facts[name]}, found {found[name]}. Resume with the optimizer and formats "
-                "that saved it, and give sharded_state_dict the folder as saved_at."
-            )
-        state = each.stock or engine.store.get(slot)
+        slot = each.slot
+        for loan in each.loans:
+            loan.take_back()
+        now = Marks.of(slot, each.record, each.power)
+        found = _checked_record(each)
+
+        own_state = engine.store.get(slot)
+        state = each.stock or own_state
         entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in state.items()}
         saved = Saved(slot.name, {} if each.stock else found, entries)
-        if was_loaded:
+        if now != each.before:
             check_values(saved, engine.settings(slot, groups))
             noise_keys[slot] = found["noise_key"]
-        if found["rate"] and found["rate"] != json.loads(each.then[0])["rate"]:
+        if found["rate"] and found["rate"] != json.loads(each.before.record)["rate"]:
             rate = float(found["rate"])
-        if power != each.then[2] and each.power is not None:
+
+        steps = now.steps
+        if each.power is not None and now.power != each.before.power:
             counted = record.steps_from_power(each.power.numpy(), found["beta2"])
             steps = record.LONG_AGO if counted is None else counted
         if saved.has_old_code:
             states[slot] = format1.recoded(state)
-        elif any(tensor is not engine.store.get(slot).get(r) for r, tensor in each.stock.items()):
-            from_stock[slot] = saved, steps
+        elif any(tensor is not own_state.get(role) for role, tensor in each.stock.items()):
+            to_convert[slot] = saved, steps
         elif each.stock:
-            states[slot] = {
-                **state,
-                "step": compat.from_numpy([steps], "int64", slot.state["step"].place),
-            }
-    states |= converted(engine, groups, from_stock, any(each.stock for each in pending))
+            step = compat.from_numpy([steps], "int64", own_state["step"].place)
+            states[slot] = {**state, "step": step}
+    states |= converted(engine, groups, to_convert, any(each.stock for each in pending))
     return load.Loaded(load.LoadReport(), states, noise_keys, rate)
+
+
+def _checked_record(pending: PendingLoad) -> dict[str, Any]:
+    found = record.decode(pending.record.name, pending.record.numpy(), pending.facts)
+    for name, expected in pending.facts.items():
+        if found[name] != expected:
+            raise ValueError(
+                f"the state loaded for {pending.slot.label} does not fit: expected {name} "
+                f"{expected}, found {found[name]}. Resume with the optimizer and formats "
+                "that saved it, and give sharded_state_dict the folder as saved_at."
+            )
+    return found

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -25,28 +24,42 @@ def keep_gradients_in_buffers(wrapper: Any) -> None:
 
 
 def clear_grad(wrapper: Any, set_to_zero: bool = True) -> None:
-    """Zeroes the gradients in such a way that the next backward pass adds to the buffers."""
-    if not (set_to_zero and any(_buffers_of_plain_gradients(wrapper))):
+    """Clears the gradients in such a way that the next backward pass adds to the buffers."""
+    if set_to_zero and _plain_buffers(wrapper) and not _releases_gradients(wrapper):
+        for grad in compat.gradients_of(wrapper._parameter_list):
+            if grad is not None and grad._is_initialized():
+                grad.detach().zero_()
+    else:
         type(wrapper).clear_grad(wrapper, set_to_zero)
-        return
-    for grad in compat.gradients_of(wrapper._parameter_list):
-        if grad is not None and grad._is_initialized():
-            grad.detach().zero_()
+        _release_slice_gradients(wrapper)
 
 
 def reduce_gradients(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
     """Reduces the buffers, after bringing back the gradients that something else has cleared."""
-    with paddle.no_grad():
-        for buffer in _buffers_of_plain_gradients(wrapper):
-            for view in buffer._sharding_param_grad_view.values():
-                _move_into_buffer(view._param, buffer.grad_storage, int(view._index))
+    if not _releases_gradients(wrapper):
+        with paddle.no_grad():
+            for buffer in _plain_buffers(wrapper):
+                for view in buffer._sharding_param_grad_view.values():
+                    _move_into_buffer(view._param, buffer.grad_storage, int(view._index))
     type(wrapper).reduce_gradients(wrapper, *arguments, **keywords)
 
 
-def _buffers_of_plain_gradients(wrapper: Any) -> Iterator[Any]:
-    # With release_gradients, V2 itself copies the gradients into new buffers at each step.
-    if not getattr(wrapper, "sd_release_grads", False):
-        yield from (buffer for buffer in wrapper._comm_buffer_list if not buffer.use_main_grad)
+def _plain_buffers(wrapper: Any) -> list[Any]:
+    """Returns the buffers whose parameters have no `main_grad`."""
+    return [buffer for buffer in wrapper._comm_buffer_list if not buffer.use_main_grad]
+
+
+def _releases_gradients(wrapper: Any) -> bool:
+    """Returns whether V2 frees the buffers after each step, and itself fills the new ones."""
+    return bool(getattr(wrapper, "sd_release_grads", False))
+
+
+def _release_slice_gradients(wrapper: Any) -> None:
+    """Drops the slices' views of the freed buffers, on which V2's next step would fail."""
+    if _releases_gradients(wrapper):
+        for buffer in _plain_buffers(wrapper):
+            for param in buffer.params:
+                wrapper._slice_params[param.name].clear_gradient(False)
 
 
 def _move_into_buffer(param: Tensor, storage: Tensor, start: int) -> None:

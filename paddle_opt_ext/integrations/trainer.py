@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from ..muon import Muon
 from ..optimizer import FusedOptimizer, engine_of, run_of
 from ..paddle_api.optimizers import innermost
 
+_CLASSES = (AdamWCustom, AdamWMini, Lamb, Muon)
+# Arguments of the Trainers.
 _NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
 _NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
 
@@ -27,10 +31,7 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
     Rate, betas, epsilon, decay and clipping come from the Trainer's arguments, and `keywords`
     override or add to them. The Trainer still does the building, so its sharding works.
     """
-    if not (
-        isinstance(optimizer_class, type)
-        and issubclass(optimizer_class, (AdamWCustom, AdamWMini, Lamb, Muon))
-    ):
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, _CLASSES)):
         raise TypeError("optimizer_class must be AdamWCustom, AdamWMini, Lamb or Muon")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
@@ -52,30 +53,21 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
 
 def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
     """Raises for what would otherwise fail at the first save. `keywords` are the optimizer's."""
-
-    def is_on(name: str) -> bool:
-        return bool(getattr(args, name, None)) or f"enable_{name}" in str(
-            getattr(args, "sharding_parallel_config", "")
-        )
-
-    for name in filter(is_on, _NEED_ONE_BUFFER):
-        raise ValueError(f"{name} needs the state in one fused buffer, which ours is not: unset it")
-    if keywords.get("master_format", "float32") != "float32":
-        for name in filter(is_on, _NEED_FLOAT32_MASTERS):
+    for name in _NEED_ONE_BUFFER:
+        if _is_on(args, name):
+            raise ValueError(
+                f"{name} needs the state in one fused buffer, which ours is not: unset it"
+            )
+    has_compact_masters = keywords.get("master_format", "float32") != "float32"
+    for name in _NEED_FLOAT32_MASTERS:
+        if has_compact_masters and _is_on(args, name):
             raise ValueError(f"{name} reads the masters: unset it, or use master_format='float32'")
-    if keywords.get("amsgrad") and not _saves_flex(args):
+    if keywords.get("amsgrad") and not _saves_as(args, "flex_checkpoint"):
         raise ValueError(
             "this checkpoint format has no place for the third moment of amsgrad: turn that off, "
             "or use save_checkpoint_format='flex_checkpoint'"
         )
-    is_unified = getattr(args, "save_checkpoint_format", None) == "unified_checkpoint"
-    is_sliced = is_unified and args.split_param and "stage1" in [o.value for o in args.sharding]
-    keeps_slices = {"ignore_merge_optimizer", "gather_split_param"}
-    if (
-        is_sliced
-        and args.sharding_parallel_size > 1
-        and keeps_slices.isdisjoint(args.unified_checkpoint_config)
-    ):
+    if _merges_slices(args):
         raise ValueError(
             "with split_param, PaddleFormers files two ranks' slices under one key of a unified "
             "checkpoint, which then cannot be loaded: use flex_checkpoint, split_param=False, "
@@ -83,99 +75,168 @@ def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
         )
 
 
-def _saves_flex(args: Any) -> bool:
-    return getattr(args, "save_checkpoint_format", None) == "flex_checkpoint"
+def _is_on(args: Any, name: str) -> bool:
+    """Returns whether an option is set, as an argument or as a word of the sharding config."""
+    sharding_config = str(getattr(args, "sharding_parallel_config", ""))
+    return bool(getattr(args, name, None)) or f"enable_{name}" in sharding_config
+
+
+def _saves_as(args: Any, checkpoint_format: str) -> bool:
+    return getattr(args, "save_checkpoint_format", None) == checkpoint_format
+
+
+def _merges_slices(args: Any) -> bool:
+    """Returns whether a unified checkpoint would take the slices of V2 for whole tensors."""
+    if not (_saves_as(args, "unified_checkpoint") and args.split_param):
+        return False
+    is_stage1 = any(option.value == "stage1" for option in args.sharding)
+    keeps_slices = {"ignore_merge_optimizer", "gather_split_param"}
+    return (
+        is_stage1
+        and args.sharding_parallel_size > 1
+        and keeps_slices.isdisjoint(args.unified_checkpoint_config)
+    )
 
 
 def adopt(trainer: Any) -> None:
     """Prepares a Trainer's checks and flex checkpoints for one of our optimizers."""
+    original_wrap = trainer._wrap_model
+    original_load = getattr(trainer, "_load_flex_checkpoint", None)  # PaddleNLP 3.0 has none
 
-    def wrap_model(*arguments: Any, **more: Any) -> Any:
-        model = original_wrap(*arguments, **more)
-        # Only now is it known what this rank holds.
-        if run := trainer.optimizer and run_of(trainer.optimizer):
-            for slot in run.trained:
-                settings = run.engine.settings(slot, run.groups)
-                if _saves_flex(trainer.args) and trainer.args.save_strategy != "no":
-                    sharded.check_supported(slot, settings)
+    def wrap_model(*arguments: Any, **keywords: Any) -> Any:
+        model = original_wrap(*arguments, **keywords)
+        if trainer.optimizer is not None:
+            _after_wrapping(trainer.optimizer, trainer.args)
         return model
 
-    def load_checkpoint(folder: str) -> None:
-        optimizer, args = trainer.optimizer, trainer.args
-        if engine_of(optimizer) is None:  # the launcher has left it to stock Paddle after all
+    def load_flex_checkpoint(folder: str) -> None:
+        assert original_load is not None
+        if engine_of(trainer.optimizer) is None:  # the launcher has left it to stock after all
             return original_load(folder)
-        inner, saved_at = innermost(optimizer), Path(folder, "optimizer_state")
-        method, bf16 = inner.sharded_state_dict, args.bf16
-        if saved_at.exists() and not args.ignore_load_lr_and_optim:
-            vars(optimizer)["sharded_state_dict"] = functools.partial(method, saved_at=saved_at)
-        # With this flag it would skip bfloat16 weights, and make them from float32 masters.
-        args.bf16 = bf16 and not _has_bfloat16_weights(Path(folder, "model_state"))
-        try:
-            with single_rank_topology():  # PaddleFormers 1.2 asks for fleet's, even on one rank
-                original_load(folder)
-        finally:
-            args.bf16 = bf16
-            vars(optimizer).pop("sharded_state_dict", None)
-            if optimizer is not inner:
-                vars(optimizer)["sharded_state_dict"] = method
+        with _fitted_to_checkpoint(trainer.optimizer, trainer.args, Path(folder)):
+            return original_load(folder)
 
-    original_wrap, trainer._wrap_model = trainer._wrap_model, wrap_model
-    if hasattr(trainer, "_load_flex_checkpoint"):  # PaddleNLP 3.0 has none
-        original_load = trainer._load_flex_checkpoint
-        trainer._load_flex_checkpoint = load_checkpoint
+    trainer._wrap_model = wrap_model
+    if original_load is not None:
+        trainer._load_flex_checkpoint = load_flex_checkpoint
+
+
+def _after_wrapping(optimizer: Any, args: Any) -> None:
+    """Does what must wait until it is known which pieces this rank holds."""
+    if _offloads(args) and engine_of(optimizer) is not None:
+        # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
+        vars(optimizer).pop("_insert_sync", None)
+    run = run_of(optimizer)
+    if run is None:
+        return
+    for slot in run.trained:
+        settings = run.engine.settings(slot, run.groups)  # it raises for what cannot be stepped
+        if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
+            sharded.check_supported(slot, settings)
+
+
+def _offloads(args: Any) -> bool:
+    return bool(getattr(args, "tensorwise_offload_optimizer", False))
+
+
+@contextlib.contextmanager
+def _fitted_to_checkpoint(optimizer: Any, args: Any, folder: Path) -> Iterator[None]:
+    """Sets up the optimizer and the Trainer's arguments for as long as a flex checkpoint loads."""
+    with contextlib.ExitStack() as stack:
+        saved_at = folder / "optimizer_state"
+        if saved_at.exists() and not args.ignore_load_lr_and_optim:
+            method = functools.partial(innermost(optimizer).sharded_state_dict, saved_at=saved_at)
+            stack.enter_context(_replaced(optimizer, "sharded_state_dict", method))
+        if _has_bfloat16_weights(folder / "model_state"):
+            # With this flag the Trainer would skip them, and make them from float32 masters.
+            stack.enter_context(_replaced(args, "bf16", False))
+        if _offloads(args):  # or Paddle would read all the state onto the device
+            stack.enter_context(_replaced(args, "load_via_cpu", True))
+        stack.enter_context(single_rank_topology())  # PaddleFormers 1.2 asks even on one rank
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute of this very object, whereas wrappers would pass `setattr` inwards."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 def _has_bfloat16_weights(folder: Path) -> bool:
-    """The zero-cost checkpoints of stock Paddle have none."""
+    """Returns whether any were saved there. Stock Paddle's zero-cost checkpoints have none."""
     saved = sharded.saved_entries(folder) if folder.exists() else {}
     return any(parts[0].dtype == "bfloat16" for parts in saved.values())
 
 
 def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
-    args, named = trainer.args, list(trainer.model.named_parameters())
-    names = {id(param): name for name, param in named}
-    exempt = {param.name for name, param in named if "bias" in name or "norm" in name}
-    parameters = trainer.optimizer_grouped_parameters
-
-    def with_names(params: Any) -> list[Any]:
-        return [(names[id(param)], param) if id(param) in names else param for param in params]
-
-    if parameters is None:
-        # A quantized weight's scale is frozen, but the optimizer rewrites it.
-        parameters = [
-            (n, p) for n, p in named if not p.stop_gradient or "quantization_linear" in p.name
-        ]
-    elif isinstance(parameters[0], dict):
-        parameters = [{**group, "params": with_names(group["params"])} for group in parameters]
-        exempt = set()  # as in the Trainer, groups decide their own decay
-    else:
-        parameters = with_names(parameters)
-
-    clips, offload = args.max_grad_norm > 0, getattr(args, "tensorwise_offload_optimizer", False)
-    prefix = "adam_" if issubclass(optimizer_class, Muon) else ""
+    """Returns the optimizer's keywords that stand for the Trainer's arguments."""
+    args = trainer.args
+    clip = paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None
+    has_half_moments = getattr(args, "use_lowprecision_moment", False)
+    adam_prefix = "adam_" if issubclass(optimizer_class, Muon) else ""
     arguments = {
-        "parameters": parameters,
-        f"{prefix}beta1": args.adam_beta1,
-        f"{prefix}beta2": args.adam_beta2,
-        f"{prefix}epsilon": args.adam_epsilon,
-        "lamb_weight_decay"
-        if issubclass(optimizer_class, Lamb)
-        else "weight_decay": args.weight_decay,
-        "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if clips else None,
-        "moment_format": "bfloat16"
-        if getattr(args, "use_lowprecision_moment", False)
-        else "float32",
+        "parameters": _parameters(trainer),
+        f"{adam_prefix}beta1": args.adam_beta1,
+        f"{adam_prefix}beta2": args.adam_beta2,
+        f"{adam_prefix}epsilon": args.adam_epsilon,
+        "grad_clip": clip,
+        "moment_format": "bfloat16" if has_half_moments else "float32",
+        **_decay_arguments(trainer, optimizer_class),
     }
-    if issubclass(optimizer_class, Muon):  # the one scaling that suits a rate meant for AdamW
-        arguments["muon_version"] = 3
-    if exempt and issubclass(optimizer_class, Lamb):
-        arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
-    elif exempt:
-        arguments["apply_decay_param_fun"] = lambda name: name not in exempt
+    if issubclass(optimizer_class, Muon):
+        arguments["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
     if issubclass(optimizer_class, AdamWCustom):
         config = getattr(trainer.model, "config", None)
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
-        arguments["tensorwise_offload_optimizer"] = offload
-    elif offload:
+        arguments["tensorwise_offload_optimizer"] = _offloads(args)
+    elif _offloads(args):
         raise ValueError("tensorwise_offload_optimizer works only with AdamWCustom")
+    return arguments
+
+
+def _parameters(trainer: Any) -> list[Any]:
+    """Returns the parameters or groups that the Trainer would train, with their names."""
+    named = list(trainer.model.named_parameters())
+    chosen = trainer.optimizer_grouped_parameters
+    if chosen is None:
+        # A quantized weight's scale is frozen, but the optimizer rewrites it.
+        return [
+            (name, param)
+            for name, param in named
+            if not param.stop_gradient or "quantization_linear" in param.name
+        ]
+    pairs = {id(param): (name, param) for name, param in named}
+
+    def with_names(params: Any) -> list[Any]:
+        return [pairs.get(id(param), param) for param in params]
+
+    if _has_groups(trainer):
+        return [{**group, "params": with_names(group["params"])} for group in chosen]
+    return with_names(chosen)
+
+
+def _has_groups(trainer: Any) -> bool:
+    chosen = trainer.optimizer_grouped_parameters
+    return chosen is not None and isinstance(chosen[0], dict)
+
+
+def _decay_arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
+    """Returns the weight decay, which as in the Trainer spares biases and norms."""
+    is_lamb = issubclass(optimizer_class, Lamb)
+    arguments = {"lamb_weight_decay" if is_lamb else "weight_decay": trainer.args.weight_decay}
+    named = trainer.model.named_parameters()
+    exempt = {param.name for name, param in named if "bias" in name or "norm" in name}
+    if not exempt or _has_groups(trainer):  # groups decide their own decay
+        return arguments
+    if is_lamb:
+        arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
+    else:
+        arguments["apply_decay_param_fun"] = lambda name: name not in exempt
     return arguments
