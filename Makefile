@@ -137,9 +137,10 @@ test-gpu-wheel: .venv-gpu/ready
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext build-op
 	.venv-gpu/$(PYTEST) -n 2 $(CORE_TESTS) -m "not (torch or slow or ranks)"
 
+# ALL_FORMATS=1 takes every pair of formats through every form of checkpoint.
 # PaddleNLP gets a folder of its own, since its aistudio-sdk is too old for PaddleFormers.
 test-trainer: .venv-trainer/ready
-	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers -k "not paddlenlp"
+	SECOND_DEVICE=1 .venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers -k "not paddlenlp"
 	$(UV_INSTALL) --python .venv-trainer/bin/python --no-deps --target build/paddlenlp \
 		paddlenlp==3.0.0b4 aistudio-sdk==0.2.6
 	PYTHONPATH=$(CURDIR)/build/paddlenlp \

@@ -1,5 +1,6 @@
 """Things that have gone wrong under a wrapper. Each function runs on every rank, and asserts."""
 
+import contextlib
 import types
 from unittest import mock
 
@@ -8,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+import test_release_0_2_0
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb
@@ -217,22 +219,118 @@ def subclass_hooks(setup, folder):
     assert_same(hooked, expected.weights(), atol=1e-6)
 
 
+def save_flex(run, path, **options):
+    dist.save_state_dict(
+        run.optimizer.sharded_state_dict(m.sharded(run.model), **options), str(path)
+    )
+
+
+def load_flex(run, path, weights, offload=False, **options):
+    state = run.optimizer.sharded_state_dict(m.sharded(run.model), **options)
+    dist.load_state_dict(state, str(path), offload=offload)
+    for key, param in m.named(run.model).items():
+        param.detach().copy_(paddle.to_tensor(weights[key], "float32").astype(param.dtype), True)
+
+
 def flex_to_and_from_stock(setup, folder):
     expected = trained(setup, range(3), "stock", MAIN_GRAD).weights()
+    keys = {"stock": {}, "adamw": {"stock_keys": True}}
     for saver, loader in [("stock", "adamw"), ("adamw", "stock")]:
-        keys, path = {"stock": {}, "adamw": {"stock_keys": True}}, str(folder / saver)
         run = trained(setup, range(2), saver, MAIN_GRAD)
-        dist.save_state_dict(
-            run.optimizer.sharded_state_dict(m.sharded(run.model), **keys[saver]), path
-        )
+        save_flex(run, folder / saver, **keys[saver])
         weights, run = run.weights(), trained(setup, [0], loader, MAIN_GRAD)
-        dist.load_state_dict(
-            run.optimizer.sharded_state_dict(m.sharded(run.model), **keys[loader]), path
-        )
-        for key, param in m.named(run.model).items():
-            param.detach().copy_(paddle.to_tensor(weights[key], "float32"), True)
+        load_flex(run, folder / saver, weights, **keys[loader])
         run.step(2)
         assert_same(run.weights(), expected, atol=1e-6)
+
+
+def stock_keys_carry_any_state(setup, folder):
+    """Ours saves, stock loads that and saves it again, and ours goes on as if unbroken."""
+    compact = m.Variant({"moment_format": "int8"}, main_grad=True)
+    for rule, variant in [("mini", MAIN_GRAD), ("adamw", compact)]:
+        run = trained(setup, range(2), rule, variant)
+        weights = run.weights()
+        save_flex(run, folder / f"{rule}-ours", stock_keys=True)
+        run.step(2)
+        expected = run.weights()
+
+        stock = trained(setup, [0], "stock", MAIN_GRAD)
+        load_flex(stock, folder / f"{rule}-ours", weights)
+        save_flex(stock, folder / f"{rule}-stock")
+
+        run = setup(rule, variant)
+        load_flex(run, folder / f"{rule}-stock", weights, saved_at=folder / f"{rule}-stock")
+        run.step(2)
+        assert_same(run.weights(), expected, atol=1e-6)
+
+
+def flex_with_other_moments(setup, folder):
+    """Both have the same keys, and Paddle would take the bits of one dtype for the other."""
+    for saved, loaded in [("bfloat16", "float32"), ("float32", "bfloat16")]:
+        run = trained(setup, range(2), variant=MAIN_GRAD, moment_format=saved)
+        save_flex(run, folder / saved)
+        twin = setup("adamw", MAIN_GRAD, moment_format=loaded)
+        load_flex(twin, folder / saved, run.weights(), saved_at=folder / saved)
+        found = twin.inner.export_float32_state()
+        for key, expected in run.inner.export_float32_state().items():
+            np.testing.assert_allclose(found[key], expected, rtol=2**-8, err_msg=key)
+
+
+def cleared_behind_the_wrapper(setup, folder):
+    """Without main_grad, these leave the next gradients outside of V2's buffers."""
+    expected = trained(setup, range(3), variant=MAIN_GRAD).weights()
+    for set_to_zero in (True, False):
+        run = setup("adamw", PLAIN)
+        for step in range(3):
+            run.backward(step)
+            run.optimizer.step()
+            run.model.clear_gradients(set_to_zero)
+        assert_same(run.weights(), expected, atol=1e-6)
+
+
+def offloaded_state_stays_on_the_host(setup, folder):
+    """A flex save and a resume need room on the device for a few tensors, not for the state."""
+
+    class Deep(setup):
+        def build(self):
+            model = super().build()
+            model.unused = paddle.nn.LayerList([m.linear(f"unused{n}", 90, 70) for n in range(49)])
+            return model
+
+    for stock_keys in (False, True):
+        options = {"variant": m.VARIANTS["offload"], "moment_format": "bfloat16"}
+        run, resumed = trained(Deep, [0], **options), Deep("adamw", **options)
+        weights, path = run.weights(), folder / str(stock_keys)
+        run.optimizer.state_dict()  # which gives the unused parameters their state
+        state_bytes = run.inner.memory_summary()["total"]
+        with device_growth() as growth:
+            save_flex(run, path, stock_keys=stock_keys)
+            load_flex(resumed, path, weights, offload=True, saved_at=path)
+            found = resumed.optimizer.state_dict()
+        assert growth[0] < state_bytes / 4, (growth, state_bytes)
+        masters = found["master_weights"].values()
+        moments = [tensor for key, tensor in found.items() if "moment" in key]
+        assert moments and all(tensor.place.is_cpu_place() for tensor in (*masters, *moments))
+        run.step(1)
+        resumed.step(1)
+        assert_same(resumed.weights(), run.weights())
+
+
+@contextlib.contextmanager
+def device_growth():
+    """Yields a list that gets the most bytes allocated in the block. Only rank 0 can tell."""
+    growth = [0]
+    if RANK == 0:
+        paddle.device.reset_max_memory_allocated()
+        before = paddle.device.memory_allocated()
+    yield growth
+    if RANK == 0:
+        growth[0] = paddle.device.max_memory_allocated() - before
+
+
+def released_checkpoint_with_int16(setup, folder):
+    """One rank reads the file of version 0.2.0, and broadcasts its split32 masters."""
+    test_release_0_2_0.test_a_flex_folder_opens_whole("AdamWCustom-compact")
 
 
 def unknown_stand_ins(setup, folder):

@@ -41,6 +41,7 @@ VARIANTS = {
     "offload": Variant({"tensorwise_offload_optimizer": True}, main_grad=True, dtype="bfloat16"),
     "bfloat16": Variant(main_grad=True, dtype="bfloat16"),
     "bfloat16_grads": Variant(dtype="bfloat16"),
+    "float16": Variant(dtype="float16"),
     "split32": Variant({"master_format": "split32"}, main_grad=True, dtype="bfloat16"),
     "compact": Variant(
         {"moment_format": "int8", "master_format": "split24"}, main_grad=True, dtype="bfloat16"

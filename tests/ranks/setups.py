@@ -239,7 +239,7 @@ class Stage2(DataParallel):
 
 
 class Stage2Offload(Stage2):
-    offload = True
+    offload, stock_variant = True, "float16"
 
 
 class Stage3(Stage2):

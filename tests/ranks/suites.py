@@ -45,7 +45,7 @@ TOPOLOGIES = {
             "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
             "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
-            "Stage2Offload": plan("clip", forms=("files",), rules=("adamw",)),
+            "Stage2Offload": plan("float16", stock=False, forms=("files",), rules=("adam",)),
             "Stage3Offload": plan("clip", forms=("files",), rules=ADAM_FAMILY),
         },
         faults(
@@ -60,6 +60,7 @@ TOPOLOGIES = {
             adamw_into_mini="Stage3",
             muon_is_refused="Stage3",
             subclass_hooks="Stage3",
+            released_checkpoint_with_int16="DataParallel",
             unknown_stand_ins="DataParallel",
         ),
     ),
@@ -85,9 +86,18 @@ TOPOLOGIES = {
                 "main_grad", stock=False, forms=("files",), rules=("adamw", "adam", "momentum")
             ),
             "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
-            "V2": plan("groups-main_grad", *SUMS, *PLAIN, "adamw:amsgrad", "adamw:bfloat16_grads"),
+            "V2": plan(
+                "groups-main_grad",
+                *SUMS,
+                *PLAIN,
+                "adamw:amsgrad",
+                "adamw:bfloat16_grads",
+                "adamw:offload",
+            ),
             "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=("mini",)),
-            "V2Releasing": plan("groups-main_grad", "adamw:clip", forms=("files",), rules=("lamb",)),
+            "V2Releasing": plan(
+                "groups-main_grad", "adamw:clip", forms=("files",), rules=("lamb",)
+            ),
         },
         faults(
             overflow_on_one_rank="Fleet V2",
@@ -101,11 +111,15 @@ TOPOLOGIES = {
             muon_is_refused="V2",
             subclass_hooks="V2",
             flex_to_and_from_stock="V2",
+            stock_keys_carry_any_state="V2",
+            flex_with_other_moments="V2",
+            cleared_behind_the_wrapper="V2",
+            offloaded_state_stays_on_the_host="V2 Fleet",
         ),
     ),
     "tensor": Topology(
         {"mp_degree": 2},
-        {"TensorParallel": plan("groups-main_grad", *SUMS)},
+        {"TensorParallel": plan("groups-main_grad", *SUMS, "adamw:offload")},
         faults(
             overflow_on_one_rank="TensorParallel",
             clip_is_fused="TensorParallel",

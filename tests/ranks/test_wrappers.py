@@ -93,7 +93,7 @@ SIZES = Sizes()
 
 
 def is_half(variant):
-    return importlib.import_module("model").VARIANTS[variant].dtype == "bfloat16"
+    return importlib.import_module("model").VARIANTS[variant].dtype != "float32"
 
 
 def assert_close(found, expected, variant):

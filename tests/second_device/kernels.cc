@@ -5,6 +5,7 @@
 
 #include "device.h"
 #include "paddle/phi/common/bfloat16.h"
+#include "paddle/phi/common/float16.h"
 #include "paddle/phi/common/int_array.h"
 #include "paddle/phi/common/scalar.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -72,24 +73,27 @@ using Concat = Uncounted<std::vector<const DenseTensor*>, const phi::Scalar&, De
 using Split =
     Uncounted<DenseTensor, const phi::IntArray&, const phi::Scalar&, std::vector<DenseTensor*>>;
 
-// The CPU cannot add bfloat16, which accumulating gradients needs. This one does not broadcast.
-void add_bfloat16(const phi::DeviceContext& context, const DenseTensor& x, const DenseTensor& y,
-                  DenseTensor* out) {
-  using Half = phi::dtype::bfloat16;
-  if (x.numel() != y.numel()) die("there is no bfloat16 add that broadcasts");
+// The CPU cannot add half precision, which accumulating gradients needs. This does not broadcast.
+template <class Half>
+void add_halves(const phi::DeviceContext& context, const DenseTensor& x, const DenseTensor& y,
+                DenseTensor* out) {
+  if (x.numel() != y.numel()) die("there is no half-precision add that broadcasts");
   const Half *left = x.data<Half>(), *right = y.data<Half>();
-  Half* sum = static_cast<Half*>(context.Alloc(out, phi::DataType::BFLOAT16));
+  Half* sum = static_cast<Half*>(context.Alloc(out, x.dtype()));
   for (int64_t i = 0; i < x.numel(); ++i) sum[i] = Half(float(left[i]) + float(right[i]));
 }
 
-// Registers `function` as a bfloat16 kernel with the arguments of the float32 one in `kernels`.
-void supply_bfloat16(phi::KernelKeyMap& kernels, phi::Backend device, void* function) {
+// Registers `function` as a kernel for `dtype`, with the arguments of the float32 one in `kernels`.
+template <class Function>
+void supply(phi::KernelKeyMap& kernels, phi::Backend device, phi::DataType dtype,
+            Function* function) {
   constexpr auto kLayout = phi::DataLayout::ALL_LAYOUT;
-  phi::Kernel kernel([](phi::KernelContext*) { die("this kernel is for dygraph only"); }, function);
+  phi::Kernel kernel([](phi::KernelContext*) { die("this kernel is for dygraph only"); },
+                     reinterpret_cast<void*>(function));
   *kernel.mutable_args_def() = kernels.at({device, kLayout, phi::DataType::FLOAT32}).args_def();
-  for (auto& input : kernel.mutable_args_def()->input_defs()) input.dtype = phi::DataType::BFLOAT16;
-  kernel.OutputAt(0).dtype = phi::DataType::BFLOAT16;
-  kernels.emplace(phi::KernelKey(device, kLayout, phi::DataType::BFLOAT16), kernel);
+  for (auto& input : kernel.mutable_args_def()->input_defs()) input.dtype = dtype;
+  kernel.OutputAt(0).dtype = dtype;
+  kernels.emplace(phi::KernelKey(device, kLayout, dtype), kernel);
 }
 
 phi::Kernel moved_to(phi::Backend device, phi::Kernel kernel) {
@@ -113,7 +117,10 @@ void lend(const std::string& name, phi::KernelKeyMap& kernels, phi::Backend devi
     lent.emplace_back(phi::KernelKey(device, key.layout(), key.dtype()), kernel);
   }
   for (const auto& entry : lent) kernels.insert(entry);
-  if (name == "add") supply_bfloat16(kernels, device, reinterpret_cast<void*>(add_bfloat16));
+  if (name == "add") {
+    supply(kernels, device, phi::DataType::BFLOAT16, add_halves<phi::dtype::bfloat16>);
+    supply(kernels, device, phi::DataType::FLOAT16, add_halves<phi::dtype::float16>);
+  }
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ import train_llama
 from helpers import Net, assert_same_weights, every_optimizer, step_with, train, wrap
 
 from paddle_opt_ext import AdamWCustom, AdamWMini
+from paddle_opt_ext.paddle_api.optimizers import innermost
 
 pytestmark = pytest.mark.paddleformers
 
@@ -26,7 +27,7 @@ def test_the_trainer_trains_saves_and_resumes(cls, tmp_path):
     unbroken, resumed = make_trainer(cls, tmp_path / "a"), make_trainer(cls, tmp_path / "b", seed=1)
     unbroken.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
-    assert type(resumed.optimizer) is cls
+    assert type(innermost(resumed.optimizer)) is cls
     assert unbroken.losses[-1] < unbroken.losses[0]
     assert resumed.losses == unbroken.losses[-3:]
     assert_same_weights(unbroken.model, resumed.model)

@@ -1,54 +1,88 @@
-"""The real Trainers of PaddleFormers and PaddleNLP, through a save and a resume."""
+"""The real Trainers of PaddleFormers and PaddleNLP, through a save and a resume.
+
+Pairs of ranks run on the simulated device. So does this process with SECOND_DEVICE=1, which
+`make test-trainer` sets. With ALL_FORMATS=1, every form of checkpoint takes every pair of formats.
+"""
 
 import functools
+import itertools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import second_device
 import train_llama
 
 HERE = Path(__file__).parent
-pytestmark = [pytest.mark.paddleformers, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.paddleformers, pytest.mark.timeout(900)]
+on_device = pytest.mark.skipif(not second_device.IS_WANTED, reason="the CPU has no bfloat16 O2")
 
-FORMATS = {
-    "float32": {},
-    "compact": {
-        "dtype": "bfloat16",
-        "options": {"moment_format": "int8", "master_format": "split24"},
-    },
-}
-SHARDED = {
-    f"{cls}-{name}": {"optimizer": cls, **FORMATS[name]}
-    for cls in ("AdamWCustom", "AdamWMini", "Lamb")
-    for name in FORMATS
-}
-SHARDED |= {"masters": {"optimizer": "AdamWCustom", "dtype": "bfloat16"}, "stock": {}}
 UNIFIED = {
     "save_checkpoint_format": "unified_checkpoint",
     "load_checkpoint_format": "unified_checkpoint",
 }
-FILES = {
-    "save_checkpoint_format": "sharding_io",
-    "load_checkpoint_format": "sharding_io",
-    "load_sharded_model": True,
-    "save_to_hf": False,
-}
-OTHER_FORMS = {
-    "unmerged": {
-        "optimizer": "AdamWMini",
-        "dtype": "bfloat16",
-        **UNIFIED,
-        "unified_checkpoint_config": "ignore_merge_optimizer",
+FORMS = {
+    "flex": {},
+    "unified": UNIFIED,
+    "unmerged": {**UNIFIED, "unified_checkpoint_config": "ignore_merge_optimizer"},
+    "unsplit": {**UNIFIED, "split_param": False},
+    "files": {
+        "save_checkpoint_format": "sharding_io",
+        "load_checkpoint_format": "sharding_io",
+        "load_sharded_model": True,
+        "save_to_hf": False,
     },
-    "files": {"optimizer": "AdamWMini", **FILES},
 }
-# The first run in a process decides on the kind of sharding.
-WHOLE = {
+MOMENTS = ("float32", "bfloat16", "int8")
+MASTERS = ("float32", "split32", "split24", "stochastic")
+
+
+def in_formats(form, *usual):
+    """Returns runs in bfloat16, by name. `usual` are the "class-moments-masters" that CI takes."""
+    names = list(usual)
+    if os.environ.get("ALL_FORMATS"):
+        names += map("-".join, itertools.product(["AdamWCustom"], MOMENTS, MASTERS))
+    runs = {}
+    for name in names:
+        optimizer, moments, masters = name.split("-")
+        options = {"moment_format": moments, "master_format": masters}
+        run = {"optimizer": optimizer, "dtype": "bfloat16", "options": options}
+        runs[f"{form}-{name}"] = {**run, **FORMS[form]}
+    return runs
+
+
+ONE_RANK = {
+    **in_formats("flex", "AdamWCustom-int8-stochastic"),
+    **in_formats("unified", "AdamWMini-int8-split24", "AdamWCustom-bfloat16-split32"),
+    **in_formats("files", "AdamWCustom-bfloat16-split24"),
+}
+FLEX = {
+    "flex-AdamWCustom": {"optimizer": "AdamWCustom"},
+    "flex-AdamWMini": {"optimizer": "AdamWMini"},
+    "flex-Lamb": {"optimizer": "Lamb"},
+    "flex-offloaded": {
+        "optimizer": "AdamWCustom",
+        "dtype": "bfloat16",
+        "tensorwise_offload_optimizer": True,
+    },
+    **in_formats(
+        "flex", "AdamWCustom-bfloat16-split32", "AdamWMini-int8-split24", "Lamb-int8-float32"
+    ),
+}
+SPLIT = {
+    **FLEX,
+    **in_formats("unmerged", "AdamWMini-float32-float32", "AdamWCustom-int8-stochastic"),
+    **in_formats("files", "AdamWMini-int8-split32"),
+    "stock": {},
+}
+UNSPLIT = {
     "muon": {"optim": "muon"},
-    "unsplit": {"optimizer": "AdamWMini", **UNIFIED, "split_param": False},
+    "unsplit-AdamWMini": {"optimizer": "AdamWMini", **FORMS["unsplit"]},
+    **in_formats("unsplit", "AdamWCustom-int8-split24"),
 }
 
 
@@ -57,31 +91,42 @@ def resumed(runs):
 
 
 # By name: the launcher's options, or None without it, and the runs of one pair of processes.
+# The first run in a process decides on the kind of sharding.
 COMMANDS = {
-    "first": (None, {**SHARDED, **OTHER_FORMS, "merged": {"optimizer": "Lamb", **UNIFIED}}),
+    "first": (None, {**SPLIT, "merged": {"optimizer": "Lamb", **UNIFIED}}),
     "second": (
         None,
         {
-            **resumed(SHARDED),
-            **resumed(OTHER_FORMS),
+            **resumed(SPLIT),
             "from-stock": {"optimizer": "AdamWCustom", "resume": "stock"},
             "launched-then-stock": {"resume": "launched"},
         },
     ),
-    "launched": (
-        [],
-        {
-            "launched": {},
-            "stock-then-launched": {"resume": "stock"},
-        },
-    ),
+    "launched": ([], {"launched": {}, "stock-then-launched": {"resume": "stock"}}),
     "mini": (
         ["--mini", "--moment-format", "int8"],
         {"mini": {}, "resumed-mini": {"resume": "mini"}},
     ),
-    "whole": ([], {**WHOLE, **resumed(WHOLE)}),
+    "unsplit": ([], {**UNSPLIT, **resumed(UNSPLIT)}),
 }
 NEEDS = {"second": ["first", "launched"], "launched": ["first"]}
+
+
+def start_two_ranks(runs, launcher_options, folder, log):
+    code = "import second_device, sys; second_device.launch(*sys.argv[1:], timeout=800)"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        HERE / "train_llama.py",
+        "paddleformers",
+        json.dumps(runs),
+    ]
+    if launcher_options is not None:
+        command = [sys.executable, "-m", "paddle_opt_ext", "run", *launcher_options, "--", *command]
+    path = [HERE.parent, HERE.parents[1] / "examples", os.environ.get("PYTHONPATH")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
+    subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log)
 
 
 @pytest.fixture(scope="module")
@@ -96,22 +141,8 @@ def result_of(folder):
         for earlier in NEEDS.get(command, ()):
             start(earlier)
         options, runs = COMMANDS[command]
-        prefix = (
-            []
-            if options is None
-            else [sys.executable, "-m", "paddle_opt_ext", "run", *options, "--"]
-        )
-        code = "import sys; sys.path[0] = sys.argv[1]; import ranks; ranks.launch(*sys.argv[2:])"
-        words = [
-            HERE.parents[1] / "examples",
-            HERE / "train_llama.py",
-            "paddleformers",
-            json.dumps(runs),
-        ]
         with open(folder / f"{command}.log", "w") as log:
-            subprocess.run(
-                [*prefix, sys.executable, "-c", code, *words], cwd=folder, stdout=log, stderr=log
-            )
+            start_two_ranks(runs, options, folder, log)
         return (folder / f"{command}.log").read_text()
 
     def result_of(name):
@@ -132,20 +163,40 @@ def assert_ends_alike(found, expected, atol=0.0):
     assert found["losses"][-3:] == pytest.approx(expected["losses"][-3:], abs=atol)
 
 
-@pytest.mark.parametrize("name", [*SHARDED, *OTHER_FORMS, "unsplit"])
+def assert_has_trained(result, run):
+    assert result["dtypes"] == [run.get("dtype", "float32")]
+    assert result["losses"][-1] < result["losses"][0] - 0.01
+
+
+def train_and_resume(package, folder, **run):
+    unbroken = train_llama.train(package, folder / "a", **run)
+    assert_has_trained(unbroken, run)
+    assert_ends_alike(train_llama.train(package, folder / "b", str(folder / "a"), **run), unbroken)
+    return unbroken
+
+
+@on_device
+@pytest.mark.parametrize("name", ONE_RANK)
+def test_it_trains_and_resumes_on_one_rank(name, tmp_path):
+    train_and_resume("paddleformers", tmp_path, **ONE_RANK[name])
+
+
+@pytest.mark.parametrize("name", [*SPLIT, *UNSPLIT])
 def test_it_trains_and_resumes_on_two_ranks(name, result_of):
     unbroken = result_of(name)
-    assert ("DygraphShardingOptimizerV2" in unbroken["wrappers"]) == (name != "unsplit")
-    assert unbroken["losses"][-1] < unbroken["losses"][0] - 0.01
+    assert ("DygraphShardingOptimizerV2" in unbroken["wrappers"]) == (name in SPLIT)
+    assert_has_trained(unbroken, {**SPLIT, **UNSPLIT}[name])
     assert_ends_alike(result_of(f"resumed-{name}"), unbroken)
 
 
-@pytest.mark.parametrize("name", list(SHARDED)[:-1])
-def test_it_resumes_on_one_rank(name, result_of, folder, tmp_path):
-    """One process rounds a bfloat16 model's gradients, which two keep in main_grad."""
+@on_device
+@pytest.mark.parametrize("name", [*FLEX, "unsplit-AdamWMini"])
+def test_a_checkpoint_of_two_ranks_resumes_on_one(name, result_of, folder, tmp_path):
+    """The gradient of a bfloat16 weight is rounded on each rank, before the ranks add it up."""
+    run = {**SPLIT, **UNSPLIT}[name]
     unbroken = result_of(name)
-    alone = train_llama.train("paddleformers", tmp_path, str(folder / name), **SHARDED[name])
-    assert_ends_alike(alone, unbroken, atol=2**-7 if "dtype" in SHARDED[name] else 1e-5)
+    alone = train_llama.train("paddleformers", tmp_path, str(folder / name), **run)
+    assert_ends_alike(alone, unbroken, atol=2**-7 if "dtype" in run else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -176,40 +227,27 @@ def test_the_launcher_replaces_the_optimizer_on_each_rank(result_of):
 )
 @pytest.mark.parametrize("optimizer", ["AdamWCustom", "AdamWMini", "Lamb"])
 def test_other_checkpoints_resume_in_one_process(package, arguments, optimizer, tmp_path):
-    unbroken = train_llama.train(package, tmp_path / "a", optimizer=optimizer, **arguments)
+    train_and_resume(package, tmp_path, optimizer=optimizer, **arguments)
     assert bool([*tmp_path.glob("a/checkpoint-3/optimizer*.safetensors")]) == bool(arguments)
-    assert_ends_alike(
-        train_llama.train(
-            package, tmp_path / "b", str(tmp_path / "a"), optimizer=optimizer, **arguments
-        ),
-        unbroken,
-    )
-
-
-def test_a_unified_checkpoint_carries_compact_state_as_float32(tmp_path):
-    arguments = {**SHARDED["AdamWMini-compact"], **UNIFIED}
-    unbroken = train_llama.train("paddleformers", tmp_path / "a", **arguments)
-    assert_ends_alike(
-        train_llama.train("paddleformers", tmp_path / "b", str(tmp_path / "a"), **arguments),
-        unbroken,
-    )
 
 
 def test_muon_trains_and_resumes(result_of, tmp_path):
-    unbroken = train_llama.train("paddleformers", tmp_path / "a", optimizer="Muon")
-    again = train_llama.train(
-        "paddleformers", tmp_path / "b", str(tmp_path / "a"), optimizer="Muon"
-    )
-    for first, second in [(unbroken, again), (result_of("muon"), result_of("resumed-muon"))]:
-        assert first["wrappers"][-1] == "Muon" and first["losses"][-1] < first["losses"][0] - 1
-        assert_ends_alike(second, first)
+    for unbroken in (
+        train_and_resume("paddleformers", tmp_path, optimizer="Muon"),
+        result_of("muon"),
+    ):
+        assert unbroken["wrappers"][-1] == "Muon"
+        assert unbroken["losses"][-1] < unbroken["losses"][0] - 1
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"fuse_optimizer_states": True}, "one fused buffer"),
-        ({"zcc_save_ema_coef": 0.9, **FORMATS["compact"]}, "use master_format='float32'"),
+        (
+            {"zcc_save_ema_coef": 0.9, "options": {"master_format": "split24"}},
+            "use master_format='float32'",
+        ),
         ({"options": {"amsgrad": True}, **UNIFIED}, "no place for the third moment"),
     ],
 )

@@ -1,7 +1,8 @@
 """A tiny Llama in a real Trainer: python train_llama.py PACKAGE RUNS.
 
-On the simulated device the Trainer has its defaults for bfloat16 O2. RUNS is JSON: by output folder, a run's arguments for `train`. The package paddle_opt_ext is
+RUNS is JSON: by output folder, a run's arguments for `train`. The package paddle_opt_ext is
 imported only for a run that names an optimizer, so the others show what the launcher does.
+On the simulated device the Trainer has its defaults for bfloat16 O2.
 """
 
 import gc
