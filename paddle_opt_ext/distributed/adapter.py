@@ -103,6 +103,10 @@ class Adapter:
         """Returns the tensors to step and their gradients, given those that were handed over."""
         return params, grads
 
+    def unlisted_buffers(self) -> list[Tensor]:
+        """Returns the fused buffers that the wrapper shows the optimizer only at the first step."""
+        return []
+
     def released(self) -> Collection[str]:
         """Returns the names of the parameters whose storage is new in this step, and unfilled."""
         return ()

@@ -140,6 +140,10 @@ class Stage2(Adapter):
         owner = self.wrapper.param2rank.get(param.name, self.wrapper._rank)
         return super().piece_of(param)._replace(held=owner == self.wrapper._rank)
 
+    def unlisted_buffers(self) -> list[Tensor]:
+        masters = self.wrapper.offload_params
+        return [] if masters is None else [masters.buffer]
+
 
 class Stage3(Adapter):
     """Group-sharded stage 3. It pads and cuts each large parameter, and replicates small ones."""

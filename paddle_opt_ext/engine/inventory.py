@@ -76,7 +76,7 @@ class Inventory:
             )
         slots = registry.slots
         if adapter.wrapper is None or adapter.fuses_tensors:
-            found = set(map(self.find, listed))
+            found = set(map(self.find, [*listed, *adapter.unlisted_buffers()]))
             slots = [slot for slot in slots if slot in found or slot.state]
             slots = [*registry.stand_ins.values(), *([] if adapter.fuses_tensors else slots)]
         for slot in slots:
