@@ -191,6 +191,17 @@ def fusion_refuses(setup, folder):
         trained(setup, [0], variant=m.VARIANTS["groups"])
 
 
+def offload_refuses(setup, folder):
+    for rule, cause in [
+        ("adamw", "apply_decay_param_fun cannot work"),
+        ("lamb", "trust ratio cannot work"),
+        ("mini", "cannot work"),
+        ("muon", "cannot work|Muon needs the whole matrix"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            trained(setup, [0], rule, m.VARIANTS["float16"])
+
+
 def adamw_into_mini(setup, folder):
     """Each block's mean spans the ranks, so a second load of the export changes nothing."""
     run, twin = setup("mini", PLAIN), trained(setup, [0, 1], "mini")

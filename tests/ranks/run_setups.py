@@ -1,9 +1,9 @@
 """What each rank runs: python run_setups.py TOPOLOGY FOLDER (first | resume).
 
 The first run trains, evaluates, saves and trains on. The second goes on from what that saved.
+FOLDER/selected lists the runs and faults to take.
 """
 
-import contextlib
 import functools
 import gc
 import pickle
@@ -22,7 +22,6 @@ import setups
 from suites import TOPOLOGIES, runs_of
 
 RANK = dist.get_rank()
-counting = second_device.counting if second_device.IS_WANTED else contextlib.nullcontext
 
 
 @functools.cache
@@ -30,27 +29,27 @@ def stock_counts(name):
     """Returns what the device counts in stock AdamW's second step under that setup."""
     run = getattr(setups, name)("stock", m.VARIANTS[getattr(setups, name).stock_variant])
     run.step(0)
-    return run.step(1, counting)
+    return run.step(1, second_device.counting)
 
 
 def first(name, rule, variant, forms, folder):
     run = getattr(setups, name)(rule, m.VARIANTS[variant])
-    norms, counts = [], []
+    norms = []
     for step in range(m.STEPS):
-        counts.append(run.step(step, counting))
+        run.step(step)
         norms.append(rule != "stock" and run.inner.last_step.grad_norm)
         if step + 1 == m.SAVED_AFTER:
             run.evaluate()
             saved = run.weights()
             if "files" in forms:
-                paddle.save(run.optimizer.state_dict(), str(folder / f"{RANK}.pdopt"))
+                run.save(str(folder / f"{RANK}.pdopt"))
             if "flex" in forms:
                 state = run.optimizer.sharded_state_dict(m.sharded(run.model))
                 dist.save_state_dict(state, str(folder / "flex"))
     result = {"saved": saved, "weights": run.weights(), "norms": norms}
     if second_device.IS_WANTED:
-        # The first step makes the state, and the one after a save looks for a load.
-        result["waits"] = max(counts[1].waits, counts[-1].waits)
+        # The two steps after the start or a save make the plan, and upload its constants.
+        result["waits"] = run.step(m.STEPS, second_device.counting).waits
         result["stock_waits"] = stock_counts(name).waits
     return result
 
@@ -60,7 +59,7 @@ def resume(name, rule, variant, forms, folder):
     for form in forms:
         run = getattr(setups, name)(rule, m.VARIANTS[variant], saved)
         if form == "files":
-            run.optimizer.set_state_dict(paddle.load(str(folder / f"{RANK}.pdopt")))
+            run.load(str(folder / f"{RANK}.pdopt"))
         else:
             state = run.optimizer.sharded_state_dict(m.sharded(run.model))
             dist.load_state_dict(state, str(folder / "flex"))
@@ -87,10 +86,13 @@ if __name__ == "__main__":
         paddle.set_device("cpu")
         paddle.Tensor.cuda = lambda tensor: tensor  # dist.load_state_dict takes a GPU for granted
     setups.start(TOPOLOGIES[topology].degrees)
+    selected = (root / "selected").read_text().split()
     for run in runs_of(topology):
         folder = root / "-".join(run[:3])
-        record(folder / f"{phase}{RANK}", globals()[phase], *run, folder)
+        if folder.name in selected:
+            record(folder / f"{phase}{RANK}", globals()[phase], *run, folder)
     for fault, name in TOPOLOGIES[topology].faults if phase == "first" else ():
         folder = root / f"{fault}-{name}"
-        record(folder / f"{phase}{RANK}", getattr(faults, fault), getattr(setups, name), folder)
+        if folder.name in selected:
+            record(folder / f"{phase}{RANK}", getattr(faults, fault), getattr(setups, name), folder)
     dist.barrier()

@@ -1,4 +1,8 @@
-"""Which setups run on which ranks, with which optimizers, variants and faults."""
+"""Which setups run on which ranks, with which optimizers, variants and faults.
+
+To add a rule, list it in model.OPTIMIZERS and in OURS. A variant is a row of model.VARIANTS, a
+setup a class in setups.py, and a fault a function in faults.py; each then needs its name here.
+"""
 
 from typing import NamedTuple
 
@@ -45,8 +49,10 @@ TOPOLOGIES = {
             "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
             "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
-            "Stage2Offload": plan("float16", stock=False, forms=("files",), rules=("adam",)),
-            "Stage3Offload": plan("clip", forms=("files",), rules=ADAM_FAMILY),
+            "Stage2Offload": plan(
+                "float16", stock=False, forms=("files",), rules=("adam", "momentum")
+            ),
+            "Stage3Offload": plan("clip", "adamw:bfloat16", stock=False, forms=("files",)),
         },
         faults(
             overflow_on_one_rank="Stage2 Stage3",
@@ -58,7 +64,8 @@ TOPOLOGIES = {
             other_ranks_file="Stage2 Stage3",
             only_own_state="Stage2",
             adamw_into_mini="Stage3",
-            muon_is_refused="Stage3",
+            muon_is_refused="Stage3 Stage3Offload",
+            offload_refuses="Stage2Offload",
             subclass_hooks="Stage3",
             released_checkpoint_with_int16="DataParallel",
             unknown_stand_ins="DataParallel",

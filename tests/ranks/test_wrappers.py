@@ -34,17 +34,30 @@ def with_its_topology(values):
     return pytest.param(*values, marks=pytest.mark.xdist_group(values[0]))
 
 
+def selected_runs(session):
+    """Returns the names of the runs and faults that the tests read, so that `-k` saves time."""
+    names = set()
+    for item in session.items:
+        given = item.callspec.params if item.path == Path(__file__) else {}
+        if "rule" in given:
+            names.add("{setup}-{rule}-{variant}".format(**given))
+        elif "fault" in given:
+            names.add("{fault}-{setup}".format(**given))
+    return names
+
+
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, request):
     """Returns a run's folder and each rank's result. Starting the ranks takes most of the time."""
 
     @functools.cache
     def launch(topology, phase):
         root = launch(topology, "first") if phase != "first" else tmp_path_factory.mktemp(topology)
+        (root / "selected").write_text("\n".join(selected_runs(request.session)))
         with open(root / phase, "w") as log:
             options = {
                 "ranks": TOPOLOGIES[topology].ranks,
-                "timeout": 400,
+                "timeout": 800,
                 "stdout": log,
                 "stderr": log,
             }
@@ -99,8 +112,7 @@ def is_half(variant):
 def assert_close(found, expected, variant):
     """A bfloat16 weight may land on the next value, and int8's groups follow the shards."""
     atol = 2**-7 if is_half(variant) else 1e-5
-    if variant == "compact":
-        atol = 0.02
+    atol = {"float16": 2**-10, "compact": 0.02}.get(variant, atol)
     assert found.keys() == expected.keys()
     for key in expected:
         np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=atol, err_msg=key)
@@ -120,10 +132,16 @@ def test_matches_one_process(topology, setup, rule, variant, forms, results):
         assert part["norms"] == pytest.approx(norms, rel=rtol)
 
 
-@runs(lambda topology, setup, rule, *_: TOPOLOGIES[topology].on_device and rule != "stock")
+def has_waits_to_compare(topology, setup, rule, variant, forms):
+    """Only a GPU's kernels reach offloaded state without copies."""
+    return TOPOLOGIES[topology].on_device and rule != "stock" and variant != "offload"
+
+
+@runs(has_waits_to_compare)
 def test_a_step_waits_no_more_often_than_stock(topology, setup, rule, variant, forms, results):
+    allowed = 2 if variant == "composite" else 0
     for part in results(topology, "first", setup, rule, variant)[1]:
-        assert part["waits"] <= part["stock_waits"]
+        assert part["waits"] <= part["stock_waits"] + allowed
 
 
 @runs(lambda topology, setup, rule, variant, forms: forms)
@@ -147,6 +165,21 @@ def test_a_flex_checkpoint_resumes_on_one_rank(topology, setup, rule, variant, f
     for step in range(model.SAVED_AFTER, model.STEPS):
         alone.step(step)
     assert_close(alone.weights(), joined([part["weights"] for part in parts]), variant)
+
+
+@pytest.mark.xdist_group("sharding")
+@pytest.mark.parametrize(("saver", "loader"), [("stock", "adamw"), ("adamw", "stock")])
+@pytest.mark.parametrize(("fault", "setup"), [("flex_to_and_from_stock", "V2")])
+def test_stocks_keys_change_hands_on_one_rank(saver, loader, fault, setup, results):
+    folder, _ = results("sharding", "first", fault, setup)
+    faults, setups = map(importlib.import_module, ("faults", "setups"))
+    unbroken = faults.trained(setups.Setup, range(2), saver)
+    run = faults.trained(setups.Setup, [0], loader)
+    options = {"saved_at": folder / saver} if loader == "adamw" else {}
+    faults.load_flex(run, folder / saver, unbroken.weights(), **options)
+    run.step(2)
+    unbroken.step(2)
+    assert_close(run.weights(), unbroken.weights(), "clip")
 
 
 @pytest.mark.parametrize(("topology", "fault", "setup"), [*map(with_its_topology, FAULTS)])

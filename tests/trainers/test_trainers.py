@@ -5,6 +5,7 @@ Pairs of ranks run on the simulated device. So does this process with SECOND_DEV
 """
 
 import functools
+import gc
 import itertools
 import json
 import os
@@ -25,17 +26,18 @@ UNIFIED = {
     "save_checkpoint_format": "unified_checkpoint",
     "load_checkpoint_format": "unified_checkpoint",
 }
+FILES = {
+    "save_checkpoint_format": "sharding_io",
+    "load_checkpoint_format": "sharding_io",
+    "save_to_hf": False,
+}
 FORMS = {
     "flex": {},
     "unified": UNIFIED,
     "unmerged": {**UNIFIED, "unified_checkpoint_config": "ignore_merge_optimizer"},
     "unsplit": {**UNIFIED, "split_param": False},
-    "files": {
-        "save_checkpoint_format": "sharding_io",
-        "load_checkpoint_format": "sharding_io",
-        "load_sharded_model": True,
-        "save_to_hf": False,
-    },
+    "files": FILES,
+    "shards": {**FILES, "load_sharded_model": True},
 }
 MOMENTS = ("float32", "bfloat16", "int8")
 MASTERS = ("float32", "split32", "split24", "stochastic")
@@ -76,7 +78,7 @@ FLEX = {
 SPLIT = {
     **FLEX,
     **in_formats("unmerged", "AdamWMini-float32-float32", "AdamWCustom-int8-stochastic"),
-    **in_formats("files", "AdamWMini-int8-split32"),
+    **in_formats("shards", "AdamWMini-int8-split32", "AdamWCustom-float32-float32"),
     "stock": {},
 }
 UNSPLIT = {
@@ -127,6 +129,14 @@ def start_two_ranks(runs, launcher_options, folder, log):
     path = [HERE.parent, HERE.parents[1] / "examples", os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
     subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Paddle's checkpoints collect garbage often, and would walk all of PaddleFormers each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
