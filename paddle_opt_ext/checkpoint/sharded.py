@@ -100,11 +100,11 @@ def sharded_state_dict(
         if not state or is_all_padding:
             continue
         check_supported(slot, run.engine.settings(slot, run.groups))
-        key = keys.get(slot)
+        key = keys[slot]
         if key not in model:
             raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
         layout = Layout(slot.piece, model[key])
-        pending.append(_hand_out(run, slot, str(key), layout, stock_keys, saved))
+        pending.append(_hand_out(run, slot, key, layout, stock_keys, saved))
     entries = {loan.entry.key: loan.entry for each in pending for loan in each.loans}
     _check_shapes(entries, saved)
     return entries, pending
@@ -137,16 +137,16 @@ def check_supported(slot: Slot, settings: Settings) -> None:
         )
 
 
-def _keys_of(engine: Engine, model: Mapping[str, Any]) -> dict[Slot, str | None]:
+def _keys_of(engine: Engine, model: Mapping[str, Any]) -> dict[Slot, str]:
     """Returns each parameter's key in the model's sharded state dict."""
     # Of a tied weight's keys, Paddle uses the first in the alphabet.
     by_name = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
     slots = engine.registry.slots
-    return {slot: by_name.get(slot.param.name) or slot.structured_name for slot in slots}
+    return {slot: by_name.get(slot.param.name) or slot.structured_name or "" for slot in slots}
 
 
 def _follow_saved_blocks(
-    run: save.Run, keys: Mapping[Slot, str | None], folder: Folder, records: Metadata
+    run: save.Run, keys: Mapping[Slot, str], folder: Folder, records: Metadata
 ) -> None:
     """Where Adam-mini has had to guess a parameter's blocks, takes those of the checkpoint."""
     engine = run.engine

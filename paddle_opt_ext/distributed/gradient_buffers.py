@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor
 
 from ..paddle_api import compat
+from ..paddle_api.optimizers import parameters_of
 
 
 def keep_gradients_in_buffers(wrapper: Any) -> None:
@@ -26,7 +27,7 @@ def keep_gradients_in_buffers(wrapper: Any) -> None:
 def clear_grad(wrapper: Any, set_to_zero: bool = True) -> None:
     """Clears the gradients in such a way that the next backward pass adds to the buffers."""
     if set_to_zero and _plain_buffers(wrapper) and not _releases_gradients(wrapper):
-        for grad in compat.gradients_of(wrapper._parameter_list):
+        for grad in compat.gradients_of(parameters_of(wrapper)):
             if grad is not None and grad._is_initialized():
                 grad.detach().zero_()
     else:
