@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from . import rules
-from .arguments import GradClip, Number, Parameters, Rate, Regularizer, documented
 from .backends import BackendName
-from .engine.options import MasterFormat, MomentFormat
+from .facade.arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    Regularizer,
+    documented,
+)
 from .optimizer import FusedOptimizer
+from .rules.adam import ADAM
 
 
 @documented
@@ -32,8 +41,6 @@ class Adam(FusedOptimizer):
         >>> optimizer.clear_grad()
     """
 
-    _rule_class = rules.Adam
-
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -58,4 +65,29 @@ class Adam(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        super().__init__(locals())
+        options = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            "weight_decay": weight_decay,
+            "lazy_mode": lazy_mode,
+            "amsgrad": amsgrad,
+            "caution": caution,
+        }
+        arguments = Arguments(
+            ADAM,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+        )
+        super().__init__(arguments)

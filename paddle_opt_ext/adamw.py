@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle import Tensor
 
-from .arguments import GradClip, Number, Parameters, Rate, documented
 from .backends import BackendName
-from .engine.options import MasterFormat, MomentFormat
+from .facade.arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    documented,
+)
 from .optimizer import FusedOptimizer
-from .quantization import QuantizedWeight, read_config
-from .rules.adam import AdamW
+from .quantization import QuantizedWeight
+from .rules.adam import ADAMW
 
 
 @documented
@@ -38,8 +46,6 @@ class AdamWCustom(FusedOptimizer):
         >>> optimizer.step()
         >>> optimizer.clear_grad()
     """
-
-    _rule_class = AdamW
 
     def __init__(
         self,
@@ -71,14 +77,36 @@ class AdamWCustom(FusedOptimizer):
         quantization_config: Sequence[QuantizedWeight] | Any = None,
         tensorwise_offload_optimizer: bool = False,
     ) -> None:
-        super().__init__(locals())
-
-    @staticmethod
-    def _own_config(arguments: Mapping[str, Any], params: dict[str, Tensor]) -> dict[str, Any]:
-        offload = arguments["tensorwise_offload_optimizer"]
-        if offload and any(param.is_dist() for param in params.values()):
-            raise ValueError("tensorwise_offload_optimizer does not work on DistTensor parameters")
-        return {
-            "offload": offload,
-            "quantized": read_config(arguments["quantization_config"], params),
+        options = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            "weight_decay": weight_decay,
+            "lr_ratio": lr_ratio,
+            "apply_decay_param_fun": apply_decay_param_fun,
+            "lazy_mode": lazy_mode,
+            "amsgrad": amsgrad,
+            "corrected_weight_decay": corrected_weight_decay,
+            "max_learning_rate": max_learning_rate,
+            "caution": caution,
         }
+        arguments = Arguments(
+            ADAMW,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+            use_lowprecision_moment=use_lowprecision_moment,
+            quantization_config=quantization_config,
+            offload=tensorwise_offload_optimizer,
+        )
+        super().__init__(arguments)

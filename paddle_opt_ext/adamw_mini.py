@@ -5,26 +5,37 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
-from typing import Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 from paddle import Tensor
+from paddle.nn import Layer
 
 from . import checks
-from .arguments import GradClip, Number, Parameters, Rate, documented
 from .backends import BackendName
-from .engine.options import MasterFormat, MomentFormat
+from .engine.inventory import Inventory, naming
 from .engine.parameters import Slot
-from .engine.step import Engine
-from .from_model import ModelAware, as_table
-from .optimizer import own_engine
-from .rules.adam_mini import AdamMini
+from .errors import Unsupported
+from .facade.arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    documented,
+)
+from .facade.from_model import as_table, built_from_model, facts_of_shown_model
+from .optimizer import FusedOptimizer, own_core
+from .rules.adam_mini import ADAM_MINI, BlockRouter
 from .rules.partition import KINDS_WITH_HEADS
 
 _LARGE_MATRIX = 256 * 256  # elements
+_Self = TypeVar("_Self", bound="AdamWMini")
 
 
 @documented
-class AdamWMini(ModelAware):
+class AdamWMini(FusedOptimizer):
     """Adam-mini (Zhang et al., arXiv 2406.16793): AdamW with one second moment for each block.
 
         m ← β₁m + (1−β₁)g        v ← β₂v + (1−β₂)·mean(g² over the block)
@@ -48,8 +59,6 @@ class AdamWMini(ModelAware):
         >>> optimizer = AdamWMini.from_model(model, learning_rate=1e-3)
         >>> table = optimizer.partition_summary()
     """
-
-    _rule_class = AdamMini
 
     def __init__(
         self,
@@ -83,22 +92,44 @@ class AdamWMini(ModelAware):
         partition: Literal["auto", "tensor"] | Callable[[str, Tensor], str | None] = "auto",
         value_blocks: Literal["column", "matrix"] = "column",
     ) -> None:
-        arguments = dict(locals())
-        for key in ("n_heads", "n_kv_heads"):
-            if arguments[key] is not None:
-                arguments[key] = checks.whole_number(key, arguments[key], low=1)
-        if n_kv_heads and (not n_heads or n_heads % n_kv_heads):
-            raise ValueError(f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})")
-        if not callable(partition):
-            checks.choice("partition", partition, ("auto", "tensor"))
-        checks.choice("value_blocks", value_blocks, ("column", "matrix"))
-        super().__init__({**arguments, "kinds": {}, "guesses": {}, "kept": {}})
+        model = facts_of_shown_model()
+        routing = _checked_routing(n_heads, n_kv_heads, partition, value_blocks)
+        options = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            "weight_decay": weight_decay,
+            "lr_ratio": lr_ratio,
+            "apply_decay_param_fun": apply_decay_param_fun,
+            "lazy_mode": lazy_mode,
+            "amsgrad": amsgrad,
+            "corrected_weight_decay": corrected_weight_decay,
+            "max_learning_rate": max_learning_rate,
+            "caution": caution,
+        }
+        arguments = Arguments(
+            ADAM_MINI,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+            use_lowprecision_moment=use_lowprecision_moment,
+            routing={**routing, "layers": model.layers},
+            structured_names=model.structured_names,
+        )
+        super().__init__(arguments)
 
-        engine, kinds = own_engine(self), set()
-        for slot in engine.registry.slots:
-            # Fleet may be set up later, and only then is a split weight's whole shape known.
-            split = getattr(slot.param, "is_distributed", False)
-            kinds.add(_rule_of(engine).kind_of(slot) if split else _describe(engine, slot)[2])
+        inventory = own_core(self).inventory
+        kinds = {_kind_for_now(inventory, slot) for slot in inventory.registry.slots}
         if n_heads and kinds and kinds.isdisjoint(KINDS_WITH_HEADS):
             warnings.warn(
                 "n_heads has no effect, since no query or key weight that fits it was found by "
@@ -106,35 +137,75 @@ class AdamWMini(ModelAware):
                 "partition_summary().",
                 stacklevel=2,
             )
-        _warn_of_undivided_matrices(engine)
+        _warn_of_undivided_matrices(inventory)
+
+    @classmethod
+    def from_model(cls: type[_Self], model: Layer, *arguments: Any, **keywords: Any) -> _Self:
+        """Reads names, layer types and head counts from `model`; the rest is as in the constructor.
+
+        `parameters` defaults to all of the model's, and may be some of them, or groups.
+        """
+        return built_from_model(cls, AdamWMini, model, arguments, keywords)
 
     def partition_summary(self) -> str:
-        """A table of each parameter's partition and number of blocks."""
-        header = ("parameter", "shape", "partition", "blocks")
-        engine = own_engine(self)
-        return as_table([header, *(_describe(engine, slot) for slot in engine.registry.slots)])
+        """Returns a table of each parameter's partition and number of blocks."""
+        inventory = own_core(self).inventory
+        rows = [("parameter", "shape", "partition", "blocks")]
+        for slot in inventory.registry.slots:
+            kind, count = _partition_of(inventory, slot)
+            rows.append(
+                (slot.structured_name or slot.name, str(slot.piece.shape), kind, str(count))
+            )
+        return as_table(rows)
 
 
-def _rule_of(engine: Engine) -> AdamMini:
-    return cast(AdamMini, engine.config.rule)
+def _checked_routing(
+    n_heads: int | None, n_kv_heads: int | None, partition: Any, value_blocks: str
+) -> dict[str, Any]:
+    if n_heads is not None:
+        n_heads = checks.whole_number("n_heads", n_heads, low=1)
+    if n_kv_heads is not None:
+        n_kv_heads = checks.whole_number("n_kv_heads", n_kv_heads, low=1)
+        if not n_heads or n_heads % n_kv_heads:
+            raise Unsupported(
+                f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})"
+            )
+    if not callable(partition):
+        checks.choice("partition", partition, ("auto", "tensor"))
+    return {
+        "n_heads": n_heads,
+        "n_kv_heads": n_kv_heads,
+        "partition": partition,
+        "value_blocks": checks.choice("value_blocks", value_blocks, ("column", "matrix")),
+    }
 
 
-def _describe(engine: Engine, slot: Slot) -> tuple[str, str, str, str]:
-    engine.inspect(slot)
-    rule, shape = _rule_of(engine), slot.piece.shape
-    try:
-        _, blocks = rule.for_parameter(slot, shape)
-    except ValueError as error:
-        raise ValueError(f"parameter {slot.label}: {error}") from None
-    number = blocks.number if blocks else math.prod(shape)
-    kind = "as saved" if slot.name in rule.kept else rule.fitted_kind(slot, shape)
-    return slot.structured_name or slot.name, str(shape), kind, str(number)
+def _router_of(inventory: Inventory) -> BlockRouter:
+    return cast(BlockRouter, inventory.router)
 
 
-def _warn_of_undivided_matrices(engine: Engine) -> None:
+def _partition_of(inventory: Inventory, slot: Slot) -> tuple[str, int]:
+    """Returns the kind of partition and the number of blocks. It raises if they do not fit."""
+    inventory.inspect(slot)
+    router, shape = _router_of(inventory), slot.piece.shape
+    with naming(slot):
+        blocks = inventory.route(slot).blocks
+    kind = "as saved" if slot.name in router.kept else router.fitted_kind(slot, shape)
+    return kind, blocks.number if blocks else math.prod(shape)
+
+
+def _kind_for_now(inventory: Inventory, slot: Slot) -> str:
+    # Fleet may be set up later, and only then is a split weight's whole shape known.
+    if getattr(slot.param, "is_distributed", False):
+        return _router_of(inventory).kind_of(slot)
+    kind, _ = _partition_of(inventory, slot)
+    return kind
+
+
+def _warn_of_undivided_matrices(inventory: Inventory) -> None:
     found = []
-    for slot in engine.registry.slots:
-        if _rule_of(engine).guesses.get(slot.name) == "tensor":
+    for slot in inventory.registry.slots:
+        if _router_of(inventory).guesses.get(slot.name) == "tensor":
             axes = [length for length in slot.param.shape if length != 1]
             if len(axes) > 1 and math.prod(axes) >= _LARGE_MATRIX:
                 found.append(f"{slot.label} {list(slot.param.shape)}")

@@ -7,7 +7,8 @@ from collections import defaultdict
 import paddle
 
 from .distributed import dist_tensors
-from .optimizer import engine_of, sees_raw_gradients
+from .facade import hooks
+from .optimizer import core_of
 from .paddle_api import compat
 from .paddle_api.optimizers import AnyOptimizer, parameters_of
 
@@ -27,27 +28,25 @@ class GradScaler(paddle.amp.GradScaler):
         if not self._enable:
             return
         paddle.amp.GradScaler._unscale(self, optimizer)
-        engine, by_dtype = engine_of(optimizer), defaultdict(list)
+        core, by_dtype = core_of(optimizer), defaultdict(list)
         # Group-sharded stage 3 keeps a slice's gradient in `bw_storage`.
-        for param in (
-            [s.param for s in engine.registry.slots] if engine else parameters_of(optimizer)
-        ):
+        for param in core.inventory.adapter.params if core else parameters_of(optimizer):
             for grad in (getattr(param, name, None) for name in ("main_grad", "bw_storage")):
                 if grad is not None and grad._is_initialized():
                     by_dtype[compat.dtype_name(grad)].append(dist_tensors.local(grad))
         for grads in by_dtype.values():
             self._found_inf = self._found_inf | compat.unscale_in_place(grads, self._scale)
-        if engine:
+        if core:
             # Ranks may disagree about an overflow until the step has compared notes.
-            engine.loss_scale = paddle.ones_like(self._scale)
+            core.engine.loss_scale = paddle.ones_like(self._scale)
 
     def _unscale(self, optimizer: AnyOptimizer) -> None:
-        engine = engine_of(optimizer)
-        if not (engine and sees_raw_gradients(optimizer)):
+        core = core_of(optimizer)
+        if not (core and hooks.sees_raw_gradients(core)):
             self.unscale_(optimizer)
         elif self._enable:
             self._found_inf = False
-            engine.loss_scale = self._scale  # the step answers in the variable `found_inf`
+            core.engine.loss_scale = self._scale  # the step answers in the variable `found_inf`
 
     def _update(self) -> None:
         # Paddle prints float(scale), which NumPy 2.4 allows only without an axis.

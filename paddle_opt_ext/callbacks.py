@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from . import checks
-from .optimizer import engine_of
+from .optimizer import core_of
 
 
 class OptimizerLogger(paddle.callbacks.Callback):
@@ -29,15 +29,18 @@ class OptimizerLogger(paddle.callbacks.Callback):
         self.steps = self.skipped_steps = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if (engine := engine_of(self.model._optimizer)) is None:
+        core = core_of(self.model._optimizer)
+        if core is None:
             raise TypeError("OptimizerLogger needs an optimizer of paddle_opt_ext")
-        self._watched, self._seen = engine, engine.steps
+        self._engine = core.engine
+        self._steps_seen = core.engine.steps
 
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
-        # With gradient accumulation, most batches take no step.
-        seen, self._seen = self._seen, self._watched.steps
-        if seen == self._seen or (report := self._watched.report()) is None:
+        if self._engine.steps == self._steps_seen:  # with accumulation, most batches take no step
             return
+        self._steps_seen = self._engine.steps
+        report = self._engine.report()
+        assert report is not None
         self.steps += 1
         self.skipped_steps += report.skipped
         if self.steps % self.log_freq == 0:
@@ -55,7 +58,8 @@ def _print(record: dict[str, Any]) -> None:
     parts = [f"step {record['step']}", f"skipped {record['skipped_steps']}"]
     if record["grad_norm"] is not None:
         parts.append(f"gradient norm {record['grad_norm']:.4g}")
-    if ratios := list((record["trust_ratios"] or {}).values()):
+    if record["trust_ratios"]:
+        ratios = list(record["trust_ratios"].values())
         low, middle, high = min(ratios), statistics.median(ratios), max(ratios)
         parts.append(f"trust ratio min {low:.3g} median {middle:.3g} max {high:.3g}")
     print(" - ".join(parts))

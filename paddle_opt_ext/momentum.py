@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from . import rules
-from .arguments import GradClip, Number, Parameters, Rate, Regularizer, documented
 from .backends import BackendName
-from .engine.options import MasterFormat, MomentFormat
+from .facade.arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    Regularizer,
+    documented,
+)
 from .optimizer import FusedOptimizer
+from .rules.momentum import MOMENTUM
 
 
 @documented
@@ -31,8 +40,6 @@ class Momentum(FusedOptimizer):
         >>> optimizer.clear_grad()
     """
 
-    _rule_class = rules.Momentum
-
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -55,4 +62,27 @@ class Momentum(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        super().__init__(locals())
+        options = {
+            "momentum": momentum,
+            "use_nesterov": use_nesterov,
+            "weight_decay": weight_decay,
+            "rescale_grad": rescale_grad,
+            "caution": caution,
+        }
+        arguments = Arguments(
+            MOMENTUM,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+        )
+        super().__init__(arguments)

@@ -9,17 +9,29 @@ from typing import Any, cast
 import paddle
 from paddle import Tensor
 
-from . import checks, rules
-from .arguments import GradClip, Number, Parameters, Rate, documented
+from . import checks
 from .backends import BackendName
-from .engine.options import MasterFormat, MomentFormat
+from .engine.inventory import naming
 from .engine.parameters import Slot
-from .from_model import ModelAware, as_table
-from .optimizer import own_engine
+from .errors import Unsupported
+from .facade.arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    documented,
+)
+from .facade.from_model import as_table, built_from_model, facts_of_shown_model
+from .optimizer import FusedOptimizer, own_core
+from .rules.muon import MUON
+from .rules.muon_router import MuonRouter
 
 
 @documented
-class Muon(ModelAware):
+class Muon(FusedOptimizer):
     """Muon (Jordan et al., 2024) for hidden matrices, and AdamW for all else, in one step.
 
         M ← μM + (1−μ)G        U = (1−μ)G + μM        X = U / max(‖U‖, ε)
@@ -58,8 +70,6 @@ class Muon(ModelAware):
         >>> optimizer.step()
     """
 
-    _rule_class = rules.Muon
-
     def __init__(
         self,
         learning_rate: Rate = 0.02,
@@ -92,18 +102,54 @@ class Muon(ModelAware):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        arguments: dict[str, Any] = dict(locals(), caution=False, capturable=False)
-        patterns = arguments["muon_exclude_patterns"] = tuple(muon_exclude_patterns or ())
-        if isinstance(muon_exclude_patterns, str) or not all(isinstance(p, str) for p in patterns):
-            raise TypeError(
-                f"muon_exclude_patterns must be a list of strings, not {muon_exclude_patterns!r}"
-            )
-        dtype = str(arguments.pop("ns_matmul_dtype") or "bfloat16").removeprefix("paddle.")
-        checks.choice("ns_matmul_dtype", dtype, ("float32", "bfloat16"))
-        orders = _orders(arguments.pop("muon_param_info_map") or {})
-        super().__init__({**arguments, "in_float32": dtype == "float32", "orders": orders})
+        model = facts_of_shown_model()
+        patterns = _checked_patterns(muon_exclude_patterns)
+        orders = _orders(muon_param_info_map or {})
+        routing = {
+            "muon_exclude_patterns": patterns,
+            "in_float32": _checked_matmul_dtype(ns_matmul_dtype) == "float32",
+            "layers": model.layers,
+            "orders": orders,
+        }
+        options = {
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+            "adam_beta1": adam_beta1,
+            "adam_beta2": adam_beta2,
+            "adam_epsilon": adam_epsilon,
+            "muon_epsilon": muon_epsilon,
+            "ns_steps": ns_steps,
+            "ns_coeff_type": ns_coeff_type,
+            "ns_coeffs": ns_coeffs,
+            "muon_version": muon_version,
+            "muon_extra_scale_factor": muon_extra_scale_factor,
+            "apply_decay_param_fun": apply_decay_param_fun,
+            "lr_ratio": lr_ratio,
+            "caution": False,
+        }
+        arguments = Arguments(
+            MUON,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+            routing=routing,
+            structured_names=model.structured_names,
+        )
+        super().__init__(arguments)
+
         self.routing_summary()  # which raises for an order that does not fit
-        if slots := own_engine(self).registry.slots:
+        slots = own_core(self).inventory.registry.slots
+        if slots:
             _check_matches(slots, patterns, orders)
 
     @classmethod
@@ -112,42 +158,54 @@ class Muon(ModelAware):
 
         The rest is as in the constructor; `parameters` defaults to all of the model's.
         """
-        optimizer = super().from_model(model, *arguments, **keywords)
+        optimizer = built_from_model(cls, Muon, model, arguments, keywords)
         if paddle.distributed.get_rank() == 0:
             print(optimizer.routing_summary())
         return optimizer
 
     def routing_summary(self) -> str:
-        """A table of each parameter's rule, the reason for it, and its matrices."""
+        """Returns a table of each parameter's rule, the reason for it, and its matrices."""
+        inventory = own_core(self).inventory
+        router = cast(MuonRouter, inventory.router)
         header = ("parameter", "shape", "rule", "role", "matrices")
-        engine = own_engine(self)
-        rule = cast(rules.Muon, engine.config.rule)
-        return as_table([header, *(_describe(rule, slot) for slot in engine.registry.slots)])
+        return as_table([header, *(_describe(router, slot) for slot in inventory.registry.slots)])
 
 
-def _describe(rule: rules.Muon, slot: Slot) -> tuple[str, ...]:
-    shape, matrices = list(slot.param.shape), ""
-    try:
-        role, layout = rule.route(slot, shape)
-    except ValueError as error:
-        raise ValueError(f"parameter {slot.label}: {error}") from None
-    if layout:
-        matrices = "{} of {}x{}".format(*layout.shape)
-        matrices += f", in {len(layout.widths)} parts" if layout.widths else ""
-        matrices += ", split by its function" if layout.split else ""
-    taker = "Muon" if layout else "AdamW"
-    return slot.structured_name or slot.name, str(shape), taker, role, matrices
+def _describe(router: MuonRouter, slot: Slot) -> tuple[str, ...]:
+    name, shape = slot.structured_name or slot.name, list(slot.param.shape)
+    with naming(slot):
+        role, layout = router.explain(slot, shape)
+    if layout is None:
+        return name, str(shape), "AdamW", role, ""
+    matrices = "{} of {}x{}".format(*layout.shape)
+    if layout.widths:
+        matrices += f", in {len(layout.widths)} parts"
+    if layout.split:
+        matrices += ", split by its function"
+    return name, str(shape), "Muon", role, matrices
+
+
+def _checked_patterns(patterns: Sequence[str] | None) -> tuple[str, ...]:
+    texts = tuple(patterns or ())
+    if isinstance(patterns, str) or not all(isinstance(text, str) for text in texts):
+        raise Unsupported(f"muon_exclude_patterns must be a list of strings, not {patterns!r}")
+    return texts
+
+
+def _checked_matmul_dtype(dtype: str | paddle.dtype | None) -> str:
+    name = str(dtype or "bfloat16").removeprefix("paddle.")
+    return checks.choice("ns_matmul_dtype", name, ("float32", "bfloat16"))
 
 
 def _check_matches(slots: list[Slot], patterns: Sequence[str], orders: Mapping[str, Any]) -> None:
     if orders and not any({slot.name, slot.structured_name} & orders.keys() for slot in slots):
-        raise ValueError(
+        raise Unsupported(
             f"no key of muon_param_info_map, such as {next(iter(orders))!r}, names a parameter, "
             f"such as {slots[0].label}"
         )
     names = " ".join(slot.name for slot in slots).lower()
-    is_bare = not any(slot.structured_name for slot in slots)
-    if is_bare and (idle := [text for text in patterns if text.lower() not in names]):
+    idle = [text for text in patterns if text.lower() not in names]
+    if idle and not any(slot.structured_name for slot in slots):
         warnings.warn(
             f"muon_exclude_patterns {idle} match none of Paddle's generated names, such as "
             f"{slots[0].name}. Use Muon.from_model, or pass model.named_parameters().",
@@ -160,7 +218,7 @@ def _orders(infos: Mapping[str, Any]) -> dict[str, tuple[bool, Any]]:
     for name, info in infos.items():
         what = f"muon_param_info_map[{name!r}]"
         if getattr(info, "use_hyperball", False):
-            raise ValueError(f"{what} asks for use_hyperball, which this Muon does not have")
+            raise Unsupported(f"{what} asks for use_hyperball, which this Muon does not have")
         orders[name] = (
             checks.flag(f"{what}.use_muon", getattr(info, "use_muon", None)),
             checks.function(f"{what}.split_concat_func", getattr(info, "split_concat_func", None)),

@@ -1,4 +1,4 @@
-"""What the kernels are handed. Mirrors custom_ops/core/request.h, and needs no Paddle."""
+"""What the kernels are handed. It mirrors custom_ops/core/request.h, and needs no Paddle."""
 
 from __future__ import annotations
 
@@ -13,20 +13,42 @@ from typing import TYPE_CHECKING, NamedTuple, Optional
 if TYPE_CHECKING:
     from paddle import Tensor
 
-GROUP = 32  # elements that share an int8 header
-MOST_BUFFERS, MOST_CONSTANTS = 3, 6
-STATE_COLUMNS = 2 + 2 * MOST_BUFFERS
+GROUP = 32  # elements that share one scale in the int8 format
+MOST_BUFFERS = 3
+MOST_CONSTANTS = 6
+STATE_COLUMNS = 2 + 2 * MOST_BUFFERS  # the master, the step count, and each buffer with its scales
 
 FLOAT_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _DTYPES = (*FLOAT_DTYPES, "int8", "uint8", "int16", "int64", "bool")
 DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES, 1)}
 
-State = dict[str, "Tensor"]  # by role: "master", "step", a buffer's name, or that with "_scale"
+# One parameter's state by role: "master", "step", a buffer's name, or that name with "_scale".
+State = dict[str, "Tensor"]
 Spec = tuple[str, list[int]]  # a dtype and a shape
 
 
+def scale_role(name: str) -> str:
+    """Returns the role of the scales that go with an int8 buffer."""
+    return f"{name}_scale"
+
+
+def is_scale_role(role: str) -> bool:
+    return role.endswith("_scale")
+
+
+class Buffer(NamedTuple):
+    """One tensor of a rule's state, such as Adam's first moment."""
+
+    name: str
+    signed: bool
+    for_blocks: bool = False  # one plain number for each block, in place of one for each element
+    # Whether it is kept in Paddle's `_accumulators`, where wrappers may replace it. A buffer that
+    # only some options need is not.
+    in_accumulators: bool = True
+
+
 class Weights(IntEnum):
-    """The parameter's dtype together with what adds precision to it."""
+    """The kernels' number for a parameter's dtype together with what adds precision to it."""
 
     FLOAT32 = 0
     FLOAT64 = 1
@@ -39,7 +61,7 @@ class Weights(IntEnum):
     STOCHASTIC = 8
 
 
-# The dtypes of a parameter and of its master.
+# The dtypes that the kernels expect of a parameter and of its master.
 WEIGHT_DTYPES: dict[Weights, tuple[str, str | None]] = {
     Weights.FLOAT32: ("float32", None),
     Weights.FLOAT64: ("float64", None),
@@ -54,9 +76,25 @@ WEIGHT_DTYPES: dict[Weights, tuple[str, str | None]] = {
 
 
 class Moments(IntEnum):
+    """The kernels' number for the format of a rule's buffers."""
+
     FLOAT32 = 0  # float64 for float64 parameters
     BFLOAT16 = 1
     INT8 = 2
+
+    def specs(self, buffer: Buffer, shape: list[int], real: str) -> dict[str, Spec]:
+        """Returns the tensors that the kernels expect for a buffer in this format, by role."""
+        if self is Moments.FLOAT32:
+            return {buffer.name: (real, shape)}
+        if self is Moments.BFLOAT16:
+            return {buffer.name: ("bfloat16", shape)}
+        codes = "int8" if buffer.signed else "uint8"
+        return {buffer.name: (codes, shape), scale_role(buffer.name): scales_spec(shape)}
+
+
+def scales_spec(shape: list[int]) -> Spec:
+    """Returns the dtype and shape of the scales of an int8 buffer."""
+    return "bfloat16", [(math.prod(shape) + GROUP - 1) // GROUP]
 
 
 class ClipKind(IntEnum):
@@ -67,6 +105,8 @@ class ClipKind(IntEnum):
 
 
 class Clip(NamedTuple):
+    """A gradient clip. A clip by norm has its limit in `high`."""
+
     kind: ClipKind = ClipKind.NONE
     group: int = 0  # tensors with one number share one global norm; 0 is the rest
     low: float = 0.0
@@ -76,27 +116,20 @@ class Clip(NamedTuple):
 class Stage(IntEnum):
     """The parts of a step. Run one by one, only the last writes, except for Muon."""
 
-    MEASURE = 0
-    COUNT = 1
-    NORM = 2
+    MEASURE = 0  # the gradients' norms
+    COUNT = 1  # whether to skip the step, caution's counts, and Adam-mini's block sums
+    NORM = 2  # Lamb's norms
     APPLY = 3
 
 
 class TensorSum(IntEnum):
+    """The numbers that a step finds for each tensor."""
+
     GRAD_SQUARES = 0
     AGREEING = 1
     WEIGHT_SQUARES = 2
     UPDATE_SQUARES = 3
     TRUST_RATIO = 4
-
-
-class Buffer(NamedTuple):
-    """One tensor of a rule's state."""
-
-    name: str
-    signed: bool
-    for_blocks: bool = False  # one plain number for each block, in place of one for each element
-    filed: bool = True  # kept in Paddle's `_accumulators`, where wrappers may replace it
 
 
 class Blocks(NamedTuple):
@@ -117,9 +150,15 @@ class Blocks(NamedTuple):
     stacks: int = 1
 
     @property
+    def repeats(self) -> int:
+        """How often the pattern occurs in one matrix."""
+        return self.lines // (self.heads * self.head_width + self.singles)
+
+    @property
     def number(self) -> int:
-        periods = self.lines // (self.heads * self.head_width + self.singles)
-        return self.stacks * (periods * self.heads + (1 if self.pooled else periods * self.singles))
+        """How many blocks the whole tensor has."""
+        singles = 1 if self.pooled else self.repeats * self.singles
+        return self.stacks * (self.repeats * self.heads + singles)
 
 
 class Lines(NamedTuple):
@@ -135,17 +174,20 @@ class Lines(NamedTuple):
     stack_size: int = 0
 
     def sliced(self, blocks: Blocks, shard_size: int, elements: range) -> Lines:
-        """Those that a flat slice of the shard touches."""
-        if (blocks.lines == 1 and not self.stack_size) or not elements:
+        """Returns the lines that a flat slice of the shard touches."""
+        is_one_block = blocks.lines == 1 and not self.stack_size
+        if is_one_block or not elements:
             return self
         if self.stack_size:
             stack, begin = divmod(elements.start, self.stack_size)
-            return Lines(*self[:2], self.number, begin, self.first_stack + stack, self.stack_size)
+            first_stack = self.first_stack + stack
+            return self._replace(width=self.number, first_column=begin, first_stack=first_stack)
         width = self.number if blocks.by_column else shard_size // self.number
         row, column = divmod(elements.start, width)
         if blocks.by_column:
             return Lines(self.first, self.number, width, column)
-        return Lines(self.first + row, -(-elements.stop // width) - row, width, column)
+        end_row = (elements.stop + width - 1) // width
+        return Lines(self.first + row, end_row - row, width, column)
 
 
 class Matrices(NamedTuple):
@@ -166,7 +208,7 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """One parameter's options; request.h explains them."""
+    """One parameter's options in a step. request.h explains each field."""
 
     rule: int
     buffers: tuple[Buffer, ...]
@@ -192,25 +234,30 @@ class Settings:
 
     @cached_property
     def packed(self) -> bytes:
-        return struct.pack(
-            "2q6d 6q6d2q 2q2d 13q",
-            *(self.rule, len(self.buffers), *(*self.constants, *[0] * 6)[:MOST_CONSTANTS]),
-            *(self.weights, self.moments, self.total_size, self.noise_key),
-            *(self.first_element, self.padding, self.rate_scale),
-            *(self.weight_decay, self.peak_rate, self.grad_factor, self.l1, self.l2),
-            *(self.caution, self.adapt, *self.clip, *(self.blocks or [0] * 7), *self.lines),
-        )
+        """The bytes of request.h's struct."""
+        unused = [0.0] * (MOST_CONSTANTS - len(self.constants))
+        rule = (self.rule, len(self.buffers), *self.constants, *unused)
+        storage = (self.weights, self.moments, self.total_size, self.noise_key)
+        piece = (self.first_element, self.padding)
+        rates = (self.rate_scale, self.weight_decay, self.peak_rate)
+        gradient = (self.grad_factor, self.l1, self.l2, self.caution, self.adapt, *self.clip)
+        blocks = self.blocks or [0] * len(Blocks._fields)
+        fields = (*rule, *storage, *piece, *rates, *gradient, *blocks, *self.lines)
+        return struct.pack("2q6d 4q 2q 3d 3d4q2d 7q 6q", *fields)
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
-        """The role in each of the kernels' columns of state; "" where there is none."""
-        pairs = [role for b in self.buffers for role in (b.name, f"{b.name}_scale")]
-        pairs += ["direction"] if self.matrices else []
-        return ("master", "step", *pairs, *[""] * STATE_COLUMNS)[:STATE_COLUMNS]
+        """The role in each of the kernels' columns of state, and "" where there is none."""
+        roles = ["master", "step"]
+        for buffer in self.buffers:
+            roles += [buffer.name, scale_role(buffer.name)]
+        if self.matrices:
+            roles.append("direction")
+        return (*roles, *[""] * (STATE_COLUMNS - len(roles)))
 
     @cached_property
     def block_count(self) -> int:
-        """Over all shards."""
+        """The number of blocks over all shards."""
         return self.blocks.number if self.blocks else 0
 
     @property
@@ -219,22 +266,20 @@ class Settings:
         return "float64" if self.weights is Weights.FLOAT64 else "float32"
 
     def is_elementwise(self, role: str) -> bool:
-        """Whether that tensor has the parameter's shape, and so is sharded like it."""
+        """Returns whether that tensor has the parameter's shape, and so is sharded like it."""
         return role == "master" or any(b.name == role and not b.for_blocks for b in self.buffers)
 
     def specs(self, shape: list[int]) -> dict[str, Spec]:
-        """Each state tensor of a parameter of this shape."""
+        """Returns the state tensors that the kernels expect for a parameter of this shape."""
         specs = {"step": ("int64", [1])}
-        if master_dtype := WEIGHT_DTYPES[self.weights][1]:
+        _, master_dtype = WEIGHT_DTYPES[self.weights]
+        if master_dtype:
             specs["master"] = (master_dtype, shape)
-        for name, signed, for_blocks, _ in self.buffers:
-            if for_blocks:
-                specs[name] = (self.real, [self.block_count])
-            elif self.moments is Moments.INT8:
-                specs[name] = ("int8" if signed else "uint8", shape)
-                specs[f"{name}_scale"] = ("bfloat16", [-(-math.prod(shape) // GROUP)])
+        for buffer in self.buffers:
+            if buffer.for_blocks:
+                specs[buffer.name] = (self.real, [self.block_count])
             else:
-                specs[name] = ("bfloat16" if self.moments else self.real, shape)
+                specs |= self.moments.specs(buffer, shape, self.real)
         return specs
 
 
@@ -248,7 +293,7 @@ class Update(NamedTuple):
 
 
 class SettingsColumn(tuple[Settings, ...]):
-    """The settings of a batch, which usually serve the next one too."""
+    """The settings of all parameters of a step, packed once for as long as they hold."""
 
     @cached_property
     def packed(self) -> bytes:
@@ -274,10 +319,25 @@ class Table(NamedTuple):
         columns = [[row[index] for row in rows] for index in range(2 + STATE_COLUMNS)]
         return cls([*columns], SettingsColumn(update.settings for update in updates))
 
+    def updates(self) -> list[Update]:
+        """Returns the table row by row."""
+        empty = [None] * len(self.settings)
+        columns = [column or empty for column in self.columns]
+        updates = []
+        for settings, param, grad, *tensors in zip(self.settings, *columns):
+            state = {role: t for role, t in zip(settings.roles, tensors) if t is not None}
+            updates.append(Update(param, grad, state, settings))
+        return updates
+
 
 @dataclass
 class Batch:
-    """One step. Its reductions meet in a float64 buffer, the sums, whose layout is given here."""
+    """One step over all tensors.
+
+    What the step adds up meets in one float64 buffer, the sums. It holds whether the step was
+    skipped, the gradients' norm, a total for each global clip, each TensorSum for every tensor,
+    and the sums of Adam-mini's blocks.
+    """
 
     table: Table
     rate: float
@@ -295,11 +355,7 @@ class Batch:
 
     @cached_property
     def updates(self) -> list[Update]:
-        columns = (column or [None] * len(self.table.settings) for column in self.table.columns)
-        return [
-            Update(param, grad, {r: t for r, t in zip(s.roles, state) if t is not None}, s)
-            for s, param, grad, *state in zip(self.table.settings, *columns)
-        ]
+        return self.table.updates()
 
     @cached_property
     def clip_groups(self) -> int:
@@ -312,6 +368,7 @@ class Batch:
         return self.skip_nonfinite or any(clip.kind in by_norm for clip in self.clips)
 
     def index_of(self, kind: int, tensor: int = 0) -> int:
+        """Returns where the sums hold that TensorSum of that tensor."""
         return self.CLIP_TOTALS + self.clip_groups + kind * len(self.table.settings) + tensor
 
     @property
@@ -329,4 +386,5 @@ class Refused(ValueError):
 
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(index, reason)
-        self.index, self.reason = index, reason
+        self.index = index  # of the update, or -1
+        self.reason = reason

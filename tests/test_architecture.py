@@ -19,17 +19,17 @@ LAYERS = [  # from the top
     "_public self_check",
     "integrations",
     "adam adamw adamw_mini lamb momentum muon",
-    "align amp callbacks from_model functional groups quantization",
-    "arguments optimizer",
-    "persistence",
-    "hooks old_pickles",
+    "align amp callbacks functional groups",
+    "optimizer",
+    "facade",
+    "quantization",
     "checkpoint",
     "engine",
     "distributed",
     "backends",
-    "rules",
+    "formats rules",
     "checks paddle_api",
-    "request",
+    "errors request",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 MODULES = {

@@ -247,8 +247,8 @@ DAMAGE = {
         lambda s: s["LR_Scheduler"].pop("LinearWarmup_LR"),
         "state of LinearWarmup",
     ),
-    "newer": (replace("format_version", np.array([3])), "format version 3"),
-    "newer record": (lambda s: edit_record(s, version=3), "format version 3"),
+    "newer": (replace("format_version", np.array([4])), "format version 4"),
+    "newer record": (lambda s: edit_record(s, version=4), "format version 4"),
     "record without fields": (
         replace("record_0", np.frombuffer(b'{"version":1}', "uint8")),
         "damaged",

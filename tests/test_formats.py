@@ -20,8 +20,8 @@ from helpers import (
     wrap,
 )
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels
-from paddle_opt_ext.backends import formats
+from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels, formats
+from paddle_opt_ext.formats.weights import converted_master
 from paddle_opt_ext.request import Weights
 
 SIZES = [
@@ -158,8 +158,11 @@ def every_upper_half():
 
 def test_split32_round_trips_in_paddle_ops():
     weights = every_upper_half()
-    param, rest = formats.encode_weight(paddle.to_tensor(weights), Weights.SPLIT32, None)
-    assert formats.decode_weight(param, rest).numpy().tobytes() == weights.tobytes()
+    param, rest = formats.weight_format(Weights.SPLIT32).encode(paddle.to_tensor(weights))
+    assert (
+        formats.weight_format(Weights.SPLIT32).decode(param, rest).numpy().tobytes()
+        == weights.tobytes()
+    )
     np.testing.assert_array_equal(reference.decode_weight(param.numpy(), rest.numpy()), weights)
 
 
@@ -169,7 +172,7 @@ def test_split32_round_trips_in_the_kernels(instruction_set):
     _kernels.instruction_set(instruction_set)
     weights = every_upper_half()
     weights = weights[np.abs(weights) >= np.finfo("float32").tiny]
-    coarse, rest = formats.encode_weight(paddle.to_tensor(weights), Weights.SPLIT32, None)
+    coarse, rest = formats.weight_format(Weights.SPLIT32).encode(paddle.to_tensor(weights))
     optimizer = AdamWCustom(0, parameters=[param := wrap(coarse)], master_format="split32")
     optimizer.state_dict()[f"{param.name}_master_split32_0"].copy_(rest, True)
     step_with(optimizer, [param], [np.zeros_like(weights)])
@@ -196,8 +199,10 @@ def test_split32_is_a_float32_master_except_for_the_weight_on_a_tie(rule):
 def test_ties_survive_conversion_between_masters():
     ties = np.array([0x3F808000, 0x3F818000, 0xBF808000], "uint32").view("float32")
     for layout, dtype in ((Weights.SPLIT32, "float32"), (Weights.BFLOAT16_MASTER, "int16")):
-        param, master = formats.encode_weight(paddle.to_tensor(ties), layout, None)
-        converted = formats.decode_weight(param, formats.convert_master(param, master, dtype))
+        param, master = formats.weight_format(layout).encode(paddle.to_tensor(ties))
+        converted = formats.weight_format_storing(dtype).decode(
+            param, converted_master(param, master, dtype)
+        )
         np.testing.assert_allclose(converted.numpy(), ties, rtol=2**-23)
 
 

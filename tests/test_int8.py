@@ -7,7 +7,7 @@ import reference
 from helpers import every_backend, parameter, run_python, step_with, stored_state, values
 
 from paddle_opt_ext import AdamWCustom, Momentum, _kernels
-from paddle_opt_ext.backends import int8
+from paddle_opt_ext.formats import int8
 
 BACKENDS = [("native", name) for name in _kernels.instruction_sets()] + [("composite", None)]
 LARGEST = float(np.finfo("float32").max)

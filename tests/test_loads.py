@@ -73,7 +73,13 @@ def test_a_load_that_runs_out_of_memory_changes_nothing():
             raise MemoryError
         return real(*arguments, **keywords)
 
-    for fails_at in range(1, 30):  # noqa: B007
+    _, twin = started(1)
+    fails_at = None
+    with mock.patch.object(paddle, "to_tensor", failing):
+        twin.set_state_dict(state)
+    allocations = len(calls)
+    assert allocations >= 2 * len(model.parameters())
+    for fails_at in range(1, allocations + 1):  # noqa: B007
         calls.clear()
         with mock.patch.object(paddle, "to_tensor", failing), pytest.raises(MemoryError):
             optimizer.set_state_dict(state)

@@ -11,7 +11,9 @@ from helpers import every_backend, step_with, stored_state
 from paddle import nn
 
 from paddle_opt_ext import AdamWMini
+from paddle_opt_ext.optimizer import own_core
 from paddle_opt_ext.request import Blocks
+from paddle_opt_ext.rules.adam_mini import ADAM_MINI
 from paddle_opt_ext.rules.layers import LayerInfo, read_model, role_of
 
 
@@ -38,10 +40,9 @@ def summary(optimizer):
 
 
 def blocks(optimizer, name, whole_shape=None):
-    (slot,) = (s for s in optimizer._engine.registry.slots if s.structured_name == name)
-    return optimizer._engine.config.rule.for_parameter(slot, whole_shape or list(slot.param.shape))[
-        1
-    ]
+    inventory = own_core(optimizer).inventory
+    (slot,) = (s for s in inventory.registry.slots if s.structured_name == name)
+    return inventory.router.route(slot, whole_shape or list(slot.param.shape)).blocks
 
 
 def llama(tied):
@@ -464,10 +465,11 @@ def test_a_head_that_is_split_by_token():
 def test_a_pickle_keeps_guesses_apart_from_choices():
     model = Module(vision=levit(2), latent=latent_attention(), v_proj=linear(8, 6))
     optimizer = AdamWMini.from_model(model, value_blocks="matrix")
-    rule = AdamWMini._make_rule(pickle.loads(pickle.dumps(optimizer._arguments)))
-    assert rule == optimizer._engine.config.rule
-    assert rule.kinds == {model.v_proj.weight.name: "tensor"}
-    assert {type(layer) for layer in rule.layers.values()} == {tuple}
+    own = own_core(optimizer).inventory.router
+    router = ADAM_MINI.new_router(**pickle.loads(pickle.dumps(own.as_data())))
+    assert router == own
+    assert router.kinds == {model.v_proj.weight.name: "tensor"}
+    assert {type(layer) for layer in router.layers.values()} == {tuple}
 
 
 @pytest.mark.parametrize(
@@ -482,8 +484,8 @@ def test_a_pickle_keeps_guesses_apart_from_choices():
 )
 def test_the_arguments_of_an_old_pickle_give_its_blocks(kind, layer, shape, expected):
     old = {"partition": "auto", "n_heads": None, "n_kv_heads": None}
-    rule = AdamWMini._make_rule({**old, "layers": {"w": layer}, "kinds": {"w": kind}})
-    assert rule.for_parameter(SimpleNamespace(name="w"), shape)[1] == expected
+    router = ADAM_MINI.new_router(**old, layers={"w": layer}, kinds={"w": kind})
+    assert router.route(SimpleNamespace(name="w"), shape).blocks == expected
 
 
 def test_roles():

@@ -9,6 +9,7 @@ from typing import Literal
 
 import paddle
 
+from ..errors import Unsupported
 from ..paddle_api import compat
 from . import native
 from .base import Backend
@@ -23,7 +24,7 @@ BackendName = Literal["auto", "native", "op", "composite"]
 def choose(
     name: BackendName, devices: Collection[tuple[int, int]], offload: bool = False
 ) -> Backend:
-    """The backend for tensors on `devices`. A named one that cannot serve them is an error."""
+    """Returns the backend for tensors on `devices`. A named one that cannot run is an error."""
     if name == "composite":
         return Composite()
     # The op is a second way to the extension's kernels, so what one lacks the other lacks too.
@@ -33,7 +34,7 @@ def choose(
     if obstacle is None:
         return Op() if name == "op" else native.Native()
     if name != "auto":
-        raise RuntimeError(f"backend={name!r} cannot run: {obstacle}")
+        raise Unsupported(f"backend={name!r} cannot run: {obstacle}")
     _warn_once(obstacle)
     return Composite()
 

@@ -1,223 +1,116 @@
 """A step in Paddle ops, for devices that have no kernel of ours.
 
-Scalars are worked out on the host, so a step waits for the device several times.
+The host reads the device once in a step: after the gradients' norms are known, it takes them
+together with the step counts, and decides whether to go on. All else stays on the device.
 """
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import rules
 from ..paddle_api import compat
-from ..paddle_api.compat import scaled
-from ..request import Batch, ClipKind, Stage, State, TensorSum, Update
-from ..rules.blocks import block_sizes, spread_blocks, sum_blocks
-from . import formats
+from ..request import Batch, ClipKind, Stage, TensorSum, Update
 from .base import Backend
-from .bits import Noise
+from .tensor_step import HostNumbers, TensorStep, sum_of_squares, without_padding, write_sums
 
 
 class Composite(Backend):
-    def buffer(self, name: str, size: int, batch: Batch, place: compat.Place) -> Tensor:
-        # Not every device has float64; only a collective needs the sums there.
-        return compat.from_numpy(np.zeros(size), "float64", place if batch.exchange else "cpu")
+    def __init__(self) -> None:
+        super().__init__()
+        # What the host has read in this step, by the id of each parameter's step count. It is empty
+        # if the step is skipped. Muon's waves find their numbers here too.
+        self._numbers: dict[int, HostNumbers] = {}
+
+    def sums_for(self, batch: Batch, place: compat.Place) -> Tensor:
+        return compat.zeros([batch.sums_size], "float64", place)
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
-        host = sums.numpy().copy()
         stages = range(first, last + 1)
         with paddle.amp.auto_cast(enable=False):
             if Stage.MEASURE in stages and batch.measure:
-                _measure(batch, host)
+                _measure(batch, sums)
             if Stage.COUNT in stages:
-                _decide(batch, host)
-            block_sums = batch.block_sums
-            for index, update in enumerate([] if host[Batch.SKIPPED] else batch.updates):
-                tensor = _TensorStep(batch, host, index, block_sums)
-                if update.settings.matrices:
-                    tensor.take_directed(stages)
-                    continue
-                if Stage.COUNT in stages:
-                    tensor.count()
-                if Stage.NORM in stages:
-                    tensor.measure_layer()
-                if Stage.APPLY in stages:
-                    tensor.apply()
-                block_sums += update.settings.block_count
-        compat.overwrite(sums, compat.from_numpy(host, "float64", sums.place))
+                self._numbers = _decide(batch, sums)
+            if last is Stage.MEASURE or not self._numbers:
+                return
+            block_sums_at = batch.block_sums
+            for row, update in enumerate(batch.updates):
+                numbers = self._numbers[id(update.state["step"])]
+                TensorStep(batch, sums, row, block_sums_at, numbers).run(stages)
+                block_sums_at += update.settings.block_count
 
 
-def _unpadded(update: Update) -> Update:
-    param, grad, state, settings = update
-    if not settings.padding:
-        return update
-    size = param.shape[0] - settings.padding
-    sizes = {role: shape[0] for role, (_, shape) in settings.specs([size]).items()}
-    state = {role: compat.flat_view(tensor, 0, sizes[role]) for role, tensor in state.items()}
-    return Update(
-        compat.flat_view(param, 0, size), compat.flat_view(grad, 0, size), state, settings
-    )
+def _measure(batch: Batch, sums: Tensor) -> None:
+    """Writes each gradient's sum of squares, and the total of each global clip."""
+    squares = [compat.moved(_gradient_squares(update), sums.place) for update in batch.updates]
+    if not squares:
+        return
+    write_sums(sums, batch.index_of(TensorSum.GRAD_SQUARES), paddle.stack(squares))
+    by_clip: dict[int, list[Tensor]] = {}
+    for update, own in zip(batch.updates, squares):
+        by_clip.setdefault(update.settings.clip.group, []).append(own)
+    for clip_group, members in by_clip.items():
+        # A running sum adds in a fixed order on the CPU.
+        write_sums(sums, Batch.CLIP_TOTALS + clip_group, paddle.stack(members).cumsum(0)[-1])
 
 
-def _sum_of_squares(x: Tensor) -> float:
-    """Scaled by the peak, so that it neither overflows nor vanishes in float32."""
-    peak = x.abs().max().item()
-    if not 1e-37 < peak < math.inf:
-        return compat.long_sum(x * x).item()
-    return compat.long_sum((x / paddle.full_like(x, peak)).square()).item() * peak * peak
+def _gradient_squares(update: Update) -> Tensor:
+    grad = without_padding(update).grad
+    if 0 in grad.shape:
+        return compat.zeros([], "float64", compat.place_of(grad))
+    return sum_of_squares(compat.cast(grad, update.settings.real))
 
 
-def _unscale(batch: Batch) -> float:
-    return 1.0 if batch.loss_scale is None else 1 / batch.loss_scale.item()
+def _decide(batch: Batch, sums: Tensor) -> dict[int, HostNumbers]:
+    """Writes the gradients' norm and whether the step is skipped, and returns what it has read."""
+    scalars = {
+        "loss_scale": batch.loss_scale,
+        "found_inf": batch.found_inf,
+        "rate": batch.device_rate,
+    }
+    given = {name: tensor for name, tensor in scalars.items() if tensor is not None}
+    counts = [update.state["step"] for update in batch.updates]
+    measured = compat.flat_view(sums, 0, batch.index_of(TensorSum.AGREEING))
+    host_sums, *singles = _read_together([measured, *counts, *given.values()], sums.place)
+    steps_taken = [int(each[0]) for each in singles[: len(counts)]]
+    values = {name: float(each[0]) for name, each in zip(given, singles[len(counts) :])}
+
+    unscale = 1 / values.get("loss_scale", 1.0)
+    total = host_sums[Batch.CLIP_TOTALS : Batch.CLIP_TOTALS + batch.clip_groups].sum()
+    is_finite = total * unscale**2 <= np.finfo("float32").max
+    skipped = bool(values.get("found_inf")) or (batch.skip_nonfinite and not is_finite)
+    grad_norm = math.sqrt(total) * unscale
+    write_sums(sums, Batch.GRAD_NORM, compat.scalar_like(sums, grad_norm))
+    write_sums(sums, Batch.SKIPPED, compat.scalar_like(sums, float(skipped)))
+    if skipped:
+        return {}
+
+    rate = values.get("rate", batch.rate)
+    return {
+        id(count): HostNumbers(taken + 1, rate, _grad_scale(batch, host_sums, row, unscale))
+        for row, (count, taken) in enumerate(zip(counts, steps_taken))
+    }
 
 
-def _measure(batch: Batch, sums: np.ndarray) -> None:
-    for index, update in enumerate(map(_unpadded, batch.updates)):
-        grad = update.grad
-        squares = 0 if 0 in grad.shape else _sum_of_squares(compat.cast(grad, update.settings.real))
-        sums[batch.index_of(TensorSum.GRAD_SQUARES, index)] = squares
-        sums[Batch.CLIP_TOTALS + update.settings.clip.group] += squares
+def _read_together(tensors: list[Tensor], place: compat.Place) -> list[np.ndarray]:
+    """Returns the values of small tensors in float64, with one wait for the device."""
+    flat = [compat.moved(each, place).astype("float64").reshape([-1]) for each in tensors]
+    ends = np.cumsum([each.shape[0] for each in flat])
+    return np.split(compat.to_numpy(paddle.concat(flat)), ends[:-1])
 
 
-def _decide(batch: Batch, sums: np.ndarray) -> None:
-    total = sums[Batch.CLIP_TOTALS : Batch.CLIP_TOTALS + batch.clip_groups].sum()
-    finite = total * _unscale(batch) ** 2 <= np.finfo("float32").max
-    overflow = batch.found_inf is not None and batch.found_inf.item()
-    sums[Batch.GRAD_NORM] = math.sqrt(total) * _unscale(batch)
-    sums[Batch.SKIPPED] = overflow or (batch.skip_nonfinite and not finite)
-
-
-class _TensorStep:
-    """One tensor's part of a step. The symbols are those of custom_ops/core/rules.h."""
-
-    def __init__(self, batch: Batch, sums: np.ndarray, index: int, block_sums: int) -> None:
-        self.batch, self.sums, self.index = batch, sums, index
-        self.param, self.grad, self.stored, self.settings = _unpadded(batch.updates[index])
-        self.rule = rules.BY_NUMBER[self.settings.rule]
-        self.block_sums = sums[block_sums : block_sums + self.settings.block_count]
-        self.empty = 0 in self.param.shape
-        self.place = compat.place_of(self.param)
-        self.t = self.stored["step"].item() + 1
-        self.rate = batch.rate if batch.device_rate is None else batch.device_rate.item()
-
-    def at(self, kind: TensorSum) -> int:
-        return self.batch.index_of(kind, self.index)
-
-    def fetch(self, role: str) -> Tensor | None:
-        return compat.moved(self.stored[role], self.place) if role in self.stored else None
-
-    def old_state(self, for_blocks: bool) -> State:
-        names = [buffer.name for buffer in self.settings.buffers if buffer.for_blocks == for_blocks]
-        real = self.settings.real
-        return {
-            n: formats.decode_moment(self.fetch(n), self.fetch(f"{n}_scale"), real) for n in names
-        }
-
-    @cached_property
-    def w(self) -> Tensor:
-        return formats.decode_weight(self.param.detach(), self.fetch("master"))
-
-    @cached_property
-    def g(self) -> Tensor:
-        s, clip, scale = self.settings, self.settings.clip, _unscale(self.batch)
-        if clip.kind in (ClipKind.GLOBAL_NORM, ClipKind.NORM):
-            own, shared = self.at(TensorSum.GRAD_SQUARES), Batch.CLIP_TOTALS + clip.group
-            norm = math.sqrt(self.sums[own if clip.kind is ClipKind.NORM else shared]) * scale
-            scale *= 1 if norm <= clip.high else clip.high / norm
-        g = scaled(compat.cast(self.grad, s.real), scale)
-        if clip.kind is ClipKind.VALUE:
-            low, high = (scaled(paddle.ones_like(g), end) for end in (clip.low, clip.high))
-            g = paddle.where(g < low, low, paddle.where(g > high, high, g))
-        g = g if s.grad_factor == 1 else scaled(g, s.grad_factor)
-        if s.l1 or s.l2:
-            g = g + scaled(self.w, s.l2) + scaled(paddle.sign(self.w), s.l1)
-        return g
-
-    @cached_property
-    def state(self) -> State:
-        return self.rule.advance(self.g, self.old_state(False), self.settings.constants)
-
-    @cached_property
-    def block_state_and_factors(self) -> tuple[State, Tensor]:
-        s = self.settings
-        assert s.blocks is not None
-        means = self.block_sums / block_sizes(s.blocks, s.total_size)
-        means = compat.from_numpy(means, s.real, self.place)
-        return self.rule.advance_blocks(means, self.old_state(True), s.constants, self.t)
-
-    @cached_property
-    def agreeing(self) -> Tensor:
-        return paddle.sign(self.state[self.settings.buffers[0].name]) * paddle.sign(self.g) > 0
-
-    @cached_property
-    def u(self) -> Tensor:
-        s = self.settings
-        r = self.rule.direction(self.g, self.state, s.constants, self.t)
-        if s.blocks:
-            r = r * spread_blocks(self.block_state_and_factors[1], s.blocks, s.lines, list(r.shape))
-        if s.caution:
-            mean = self.sums[self.at(TensorSum.AGREEING)] / s.total_size
-            r = paddle.where(self.agreeing, scaled(r, 1 / max(mean, 1e-3)), paddle.zeros_like(r))
-        decay = s.weight_decay * self.rate / s.peak_rate if s.peak_rate else s.weight_decay
-        return r + scaled(self.w, decay)
-
-    def count(self) -> None:
-        s = self.settings
-        if s.caution and not self.empty:
-            self.sums[self.at(TensorSum.AGREEING)] = self.agreeing.astype("int64").sum().item()
-        if s.blocks and not self.empty:
-            self.block_sums[:] = sum_blocks(self.g * self.g, s.blocks, s.lines)
-
-    def measure_layer(self) -> None:
-        if self.settings.adapt and not self.empty:
-            self.sums[self.at(TensorSum.WEIGHT_SQUARES)] = _sum_of_squares(self.w)
-            self.sums[self.at(TensorSum.UPDATE_SQUARES)] = _sum_of_squares(self.u)
-
-    def apply(self) -> None:
-        s, trust = self.settings, 1.0
-        if s.adapt:
-            squares = (TensorSum.WEIGHT_SQUARES, TensorSum.UPDATE_SQUARES)
-            weight_norm, update_norm = (math.sqrt(self.sums[self.at(kind)]) for kind in squares)
-            trust = self.rule.trust_ratio(weight_norm, update_norm, s.constants)
-        self.sums[self.at(TensorSum.TRUST_RATIO)] = trust
-        values = {} if self.empty else self.state
-        values = values | (self.block_state_and_factors[0] if s.blocks else {})
-        change = None if self.empty else scaled(self.u, self.rate * s.rate_scale * trust)
-        self.store_state(values)
-        self.store_step(change)
-
-    def take_directed(self, stages: range) -> None:
-        """As in custom_ops/core/rules/muon.h."""
-        s, direction = self.settings, self.stored.get("direction")
-        if direction is not None and Stage.NORM in stages:
-            r = self.rule.direction(self.g, self.state, s.constants, self.t)
-            compat.overwrite(direction, r.astype(direction.dtype))
-            self.store_state(self.state)
-        if direction is not None and Stage.APPLY in stages:
-            r = compat.cast(direction, s.real).reshape(self.w.shape)
-            self.store_step(scaled(r + scaled(self.w, s.weight_decay), self.rate * s.rate_scale))
-
-    def store_state(self, values: State) -> None:
-        for stream, (name, *_) in enumerate(self.settings.buffers, 1):
-            if name in values:
-                dtype = compat.dtype_name(self.stored[name])
-                noise = Noise(self.settings, self.t, stream)
-                self.store(
-                    (name, f"{name}_scale"), formats.encode_moment(values[name], dtype, noise)
-                )
-
-    def store_step(self, change: Tensor | None) -> None:
-        if change is not None:
-            noise = Noise(self.settings, self.t, 0)
-            new = formats.encode_weight(self.w - change, self.settings.weights, noise)
-            self.store(("param", "master"), new)
-        self.store(("step",), (self.stored["step"] + 1,))
-
-    def store(self, roles: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> None:
-        for role, tensor in zip(roles, tensors):
-            if tensor is not None:
-                compat.overwrite(self.param if role == "param" else self.stored[role], tensor)
+def _grad_scale(batch: Batch, sums: np.ndarray, row: int, unscale: float) -> float:
+    """Returns the factor that undoes the loss scale and applies a clip by norm."""
+    clip = batch.table.settings[row].clip
+    if clip.kind is ClipKind.GLOBAL_NORM:
+        squares = sums[Batch.CLIP_TOTALS + clip.group]
+    elif clip.kind is ClipKind.NORM:
+        squares = sums[batch.index_of(TensorSum.GRAD_SQUARES, row)]
+    else:
+        return unscale
+    norm = math.sqrt(squares) * unscale
+    return unscale if norm <= clip.high else unscale * (clip.high / norm)

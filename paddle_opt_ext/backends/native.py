@@ -28,6 +28,7 @@ except ImportError as error:
 
 
 def stream_of(place: compat.Place) -> int | None:
+    """Returns the CUDA stream on which Paddle queues work for that place, if it is a GPU."""
     memory, device = compat.device_of(place)
     return compat.current_stream(device) if memory == compat.CUDA else None
 
@@ -48,18 +49,26 @@ class Native(Fused):
         self._memo = bytearray()  # see bindings/views.h
 
     def run_stages(self, batch: Batch, sums: Tensor, first: Stage, last: Stage) -> None:
-        place = sums.place
-        workspace = self._buffers.get("workspace")
+        # Between the stages of one step, the workspace still holds the table of tensors.
         has_table = first is not Stage.MEASURE and batch.exchange is not None
+        needed_bytes = self._run_kernels(batch, sums, first, last, has_table)
+        while needed_bytes:
+            self.buffer("workspace", needed_bytes, "uint8", batch, sums.place)
+            needed_bytes = self._run_kernels(batch, sums, first, last, has_table=False)
+
+    def _run_kernels(
+        self, batch: Batch, sums: Tensor, first: Stage, last: Stage, has_table: bool
+    ) -> int:
+        """Returns 0, or, without having run, the size that the workspace must have."""
         try:
-            while needed := kernels.run(
+            return kernels.run(
                 compat.VIEWER,
                 self._memo,
                 batch.table.columns,
                 batch.table.settings.packed,
                 batch.clip_groups,
                 sums,
-                workspace,
+                self._buffers.get("workspace"),
                 batch.rate,
                 batch.device_rate,
                 batch.found_inf,
@@ -69,8 +78,7 @@ class Native(Fused):
                 first,
                 last,
                 has_table,
-                stream_of(place) or 0,
-            ):
-                workspace, has_table = self.buffer("workspace", needed, batch, place), False
+                stream_of(sums.place) or 0,
+            )
         except kernels.Refused as refusal:
             raise Refused(*refusal.args) from None

@@ -15,18 +15,23 @@ from .native import Fused
 def op_arguments(
     batch: Batch, sums: Tensor, first: Stage, last: Stage
 ) -> tuple[list[Tensor], list[Tensor], list[int]]:
-    """The tensors that the op writes, those it reads, and its plan: see bindings/op.cc."""
-    written = [sums, *(t for u in batch.updates for t in (u.param, *u.state.values()))]
+    """Returns the tensors that the op writes, those it reads, and its plan: see bindings/op.cc."""
     scalars = [batch.device_rate, batch.found_inf, batch.loss_scale]
-    read = [update.grad for update in batch.updates] + [s for s in scalars if s is not None]
-    index = {id(tensor): position for position, tensor in enumerate(written + read)}
-    index[id(None)] = -1
+    written = [sums]
+    for update in batch.updates:
+        written += [update.param, *update.state.values()]
+    read = [update.grad for update in batch.updates]
+    read += [scalar for scalar in scalars if scalar is not None]
+    positions = {id(tensor): position for position, tensor in enumerate(written + read)}
+
+    def positions_of(*tensors: Tensor | None) -> list[int]:
+        return [-1 if tensor is None else positions[id(tensor)] for tensor in tensors]
 
     flags = (batch.clip_groups, batch.measure, batch.skip_nonfinite, first, last)
-    parts = [struct.pack("9qd", *(index[id(t)] for t in (sums, *scalars)), *flags, batch.rate)]
+    parts = [struct.pack("9qd", *positions_of(sums, *scalars), *flags, batch.rate)]
     for param, grad, state, settings in batch.updates:
-        tensors = (param, grad, *map(state.get, settings.roles))
-        parts += [struct.pack("10q", *(index[id(t)] for t in tensors)), settings.packed]
+        row = positions_of(param, grad, *map(state.get, settings.roles))
+        parts += [struct.pack("10q", *row), settings.packed]
     return written, read, memoryview(b"".join(parts)).cast("q").tolist()
 
 

@@ -1,4 +1,4 @@
-"""Loading a checkpoint: first check and convert everything, then put it in place."""
+"""Loading a checkpoint: first read, match, check and convert all of it, then put it in place."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from paddle.optimizer.lr import LRScheduler
+
 from .. import checks
 from ..distributed import dist_tensors
+from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
-from ..engine.step import Engine
+from ..errors import Unsupported
 from ..paddle_api import compat
 from ..request import State
-from . import format1, record
-from .check import check_rate, check_state
+from . import record
+from .check import Checked, check_state, checked_constant_rate, checked_scheduler_state
 from .conversion import converted
 from .match import match
 from .read import Entry, Saved, read
+from .routes import following_saved_routes
 from .save import Run
 
 
@@ -48,122 +52,188 @@ class Loaded(NamedTuple):
     rate: dict[str, Any] | float | None = None  # a scheduler's state, or the constant
     peak_rate: float | None = None
 
-    def commit(self, engine: Engine) -> None:
-        """It allocates nothing, and may be repeated."""
-        engine.validate, engine.is_fresh = True, False
+    def commit(self, inventory: Inventory) -> None:
+        """Puts the state in place. That allocates nothing, so it cannot fail half way."""
+        inventory.is_validated = False
+        inventory.is_fresh = False
         for slot, state in self.states.items():
-            if engine.config.capturable:
-                state = _into_old_storage(engine.store.get(slot), state)
-            engine.store.set(slot, state)
-        for slot, key in self.noise_keys.items():
-            slot.noise_key = key
+            if inventory.config.capturable:
+                state = _into_old_storage(inventory.store.get(slot), state)
+            inventory.store.set(slot, state)
+        inventory.set_noise_keys(self.noise_keys)
 
 
 def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
-    engine, rule = run.engine, run.engine.config.rule
-    saved, unused = read(state, engine.store.prefix, rule)
-    if strict and run.slots and not saved:
-        raise ValueError(
+    """Returns the checkpoint ready to commit, or raises and leaves the optimizer as it was."""
+    inventory = run.inventory
+    saved, unused_keys = read(state, inventory.store.prefix, inventory.algorithm)
+    if strict and not saved:
+        _refuse_empty(run, state)
+    report = LoadReport(unexpected=unused_keys)
+    found = _find_owners(run, saved, strict, report)
+    first_record = saved[0].record if saved else {}  # empty in a stock checkpoint
+
+    # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
+    records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
+    with following_saved_routes(inventory, records):
+        checked = _check_each(run, found, strict, report)
+        absent = [slot for slot in run.slots if slot not in found]
+        lacking = [slot.label for slot in absent if not slot.param.stop_gradient]
+        if first_record:
+            report.missing += lacking
+        rate = _checked_rate(run, state, first_record, strict, report)
+        peak_rate = _checked_peak_rate(state)
+        if strict:
+            _refuse_leftovers(report)
+        if not first_record and inventory.algorithm.declared:
+            _note_unsaved_by_stock(lacking, strict, report)
+        _warn_of_zeroed_moments(checked)
+
+        _free_initial_state(inventory, checked)
+        is_foreign = _is_foreign(inventory, state, first_record)
+        states = converted(inventory, run.groups, checked, is_foreign)
+
+    states |= {slot: {} for slot, each in found.items() if not each.entries}
+    if strict:
+        states |= {slot: {} for slot in absent}
+    noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
+    return Loaded(report, states, noise_keys, rate, peak_rate)
+
+
+def _refuse_empty(run: Run, state: Mapping[str, Any]) -> None:
+    """Raises, unless stock Paddle would have had nothing to save either."""
+    buffers = run.inventory.algorithm.declared
+    if run.slots and buffers:
+        raise Unsupported(
             f"the checkpoint has no optimizer state: expected entries such as "
-            f"'{run.slots[0].name}_{rule.declared[0].name}_0', "
+            f"'{run.slots[0].name}_{buffers[0].name}_0', "
             f"found {list(state)[:3] or 'an empty dict'}"
         )
+
+
+def _find_owners(
+    run: Run, saved: list[Saved], strict: bool, report: LoadReport
+) -> dict[Slot, Saved]:
+    """Returns the saved state of each local parameter that has any."""
     # Under sharding, the entries of other ranks' parameters are known, and passed over.
-    own = {slot.origin or slot for slot in run.slots}
-    others = [slot for slot in engine.registry.slots if slot not in own]
-    for slot in others:
-        engine.inspect(slot)
-    slots = sorted(run.slots + others, key=lambda slot: slot.position)
-    pairs, local = match(saved, slots, strict) if saved else {}, set(run.slots)
-    report = LoadReport(unexpected=unused + [each.label for each in saved if each not in pairs])
-    found = {slot: each for each, slot in pairs.items() if slot in local}
-
-    kept = dict(rule.kept)
-    try:
-        # Of a sliced parameter, not every rank's file has a record, and all must agree.
-        format1.keep_blocks(
-            engine, {s: each.record for s, each in found.items() if not s.piece.slice}
-        )
-        return _prepared(run, state, strict, found, saved[0].record if saved else None, report)
-    except BaseException:
-        if rule.kept != kept:
-            rule.kept.clear()
-            rule.kept.update(kept)
-            for slot in found:
-                slot.settings = None
-        raise
+    own = {slot.whole for slot in run.slots}
+    of_other_ranks = [slot for slot in run.inventory.registry.slots if slot not in own]
+    for slot in of_other_ranks:
+        run.inventory.inspect(slot)
+    slots = sorted(run.slots + of_other_ranks, key=lambda slot: slot.position)
+    owners = match(saved, slots, strict) if saved else {}
+    report.unexpected += [each.label for each in saved if each not in owners]
+    local = set(run.slots)
+    return {slot: each for each, slot in owners.items() if slot in local}
 
 
-def _prepared(
-    run: Run,
-    state: Mapping[str, Any],
-    strict: bool,
-    found: dict[Slot, Saved],
-    first: dict[str, Any] | None,
-    report: LoadReport,
-) -> Loaded:
-    """`first` is the checkpoint's first record, which is empty in stock Paddle's."""
-    (engine, local, groups, _), rule = run, run.engine.config.rule
-    steps: dict[Slot, int] = {}
-    for slot, each in found.items():
-        if each.entries and not (slot.adapter.group or compat.has_storage(slot.param)):
-            raise ValueError(f"parameter {slot.label} has no storage: initialize it before loading")
-        settings = each.entries and engine.settings(slot, groups)
-        with _reporting(report, slot.label, strict):
-            steps |= {slot: check_state(rule, each, slot, settings)} if settings else {}
-
-    absent = [slot for slot in local if slot not in found]
-    lacking = [slot.label for slot in absent if not slot.param.stop_gradient]
-    # Stock Paddle saves nothing for a parameter that has had no gradient yet.
-    report.missing, rate = lacking[:] if first else [], None
-    with _reporting(report, "LR_Scheduler", strict):
-        constant = (first or {}).get("rate")
-        rate = check_rate(run.rate, state.get("LR_Scheduler"), constant, report.missing)
-    if strict and (report.unexpected or report.missing):
-        faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
-        faults += [f"there is no entry for {label}" for label in report.missing[:3]]
-        raise ValueError(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
-    if lacking and not first:
-        report.missing[:0] = lacking
-        if strict:
-            warnings.warn(
-                f"the checkpoint has no state for {len(lacking)} of the trainable parameters, such "
-                f"as {lacking[0]}. They start afresh.",
-                stacklevel=4,
+def _check_each(
+    run: Run, found: dict[Slot, Saved], strict: bool, report: LoadReport
+) -> dict[Slot, Checked]:
+    slots = [slot for slot, saved in found.items() if saved.entries]
+    for slot in slots:
+        if not (slot.adapter.group or compat.has_storage(slot.param)):
+            raise Unsupported(
+                f"parameter {slot.label} has no storage: initialize it before loading"
             )
-    peak = state.get(record.PEAK_RATE)
-    if peak is not None:
-        peak = Entry.of(record.PEAK_RATE, peak).number()
-        peak = checks.number(f"checkpoint entry {record.PEAK_RATE!r}", peak)
+    checked = {}
+    for slot, settings in zip(slots, run.inventory.settings_of(slots, run.groups)):
+        with _reporting(report, slot.label, strict):
+            checked[slot] = check_state(run.inventory.algorithm, found[slot], slot, settings)
+    return checked
 
-    for slot in steps if engine.is_fresh and not engine.config.capturable else ():
-        if compat.has_storage(slot.weight):
-            engine.store.drop(slot)  # zeros, which need not take room beside the new state
-    is_foreign = first.get("rule") != rule.name if first else "format_version" not in state
-    states = converted(engine, groups, {s: (found[s], steps[s]) for s in steps}, is_foreign)
-    states |= {slot: {} for slot, each in found.items() if not each.entries}
-    states |= {slot: {} for slot in absent if strict}
-    keys = {slot: found[slot].record["noise_key"] for slot in steps if found[slot].record}
-    return Loaded(report, states, keys, rate, peak)
+
+def _checked_rate(
+    run: Run, state: Mapping[str, Any], facts: Mapping[str, Any], strict: bool, report: LoadReport
+) -> dict[str, Any] | float | None:
+    """Returns the scheduler's state as a dict, the constant rate as a float, or None."""
+    saved = state.get("LR_Scheduler")
+    with _reporting(report, "LR_Scheduler", strict):
+        if not isinstance(run.rate, LRScheduler):
+            return checked_constant_rate(saved, facts.get("rate"))
+        scheduler_state = checked_scheduler_state(run.rate, saved)
+        if scheduler_state is None:
+            report.missing.append("LR_Scheduler")
+        return scheduler_state
+    return None
+
+
+def _checked_peak_rate(state: Mapping[str, Any]) -> float | None:
+    saved = state.get(record.PEAK_RATE)
+    if saved is None:
+        return None
+    peak = Entry.of(record.PEAK_RATE, saved).number()
+    return checks.number(f"checkpoint entry {record.PEAK_RATE!r}", peak)
 
 
 @contextlib.contextmanager
 def _reporting(report: LoadReport, label: str, strict: bool) -> Iterator[None]:
+    """Unless the load is strict, turns a refusal into an entry of the report."""
     try:
         yield
-    except ValueError as error:
+    except Unsupported as refusal:
         if strict:
             raise
-        report.mismatched[label] = str(error)
+        report.mismatched[label] = str(refusal)
+
+
+def _refuse_leftovers(report: LoadReport) -> None:
+    faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
+    faults += [f"there is no entry for {label}" for label in report.missing[:3]]
+    if faults:
+        raise Unsupported(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
+
+
+def _note_unsaved_by_stock(lacking: list[str], strict: bool, report: LoadReport) -> None:
+    """Stock Paddle saves nothing for a parameter that has had no gradient, so this is no error."""
+    report.missing[:0] = lacking
+    if lacking and strict:
+        warnings.warn(
+            f"the checkpoint has no state for {len(lacking)} of the trainable parameters, such "
+            f"as {lacking[0]}. They start afresh.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_zeroed_moments(checked: Mapping[Slot, Checked]) -> None:
+    """Warns if a buffer is zero in every parameter that has taken a step."""
+    stepped = [each for each in checked.values() if each.steps]
+    zero_somewhere = {name for each in stepped for name in each.all_zero}
+    for name in sorted(zero_somewhere):
+        if all(name in each.all_zero for each in stepped if name in each.saved.entries):
+            warnings.warn(
+                f"the checkpoint has taken {max(each.steps for each in stepped)} steps, but its "
+                f"{name} is zero everywhere. Unless all gradients were zero, its moments were lost "
+                "when it was saved, and the next steps will be too large: see 'Upgrading' in "
+                "docs/checkpoints.md.",
+                stacklevel=2,
+            )
+            return
+
+
+def _free_initial_state(inventory: Inventory, checked: Mapping[Slot, Checked]) -> None:
+    """Drops state that is still all zeros, so that it takes no room beside the new."""
+    if inventory.is_fresh and not inventory.config.capturable:
+        for slot in checked:
+            if compat.has_storage(slot.weight):
+                inventory.store.drop(slot)
+
+
+def _is_foreign(inventory: Inventory, state: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
+    """Returns whether another optimizer saved it. A rank without parameters must agree too."""
+    if facts:
+        return facts["rule"] != inventory.algorithm.name
+    return "format_version" not in state
 
 
 def _into_old_storage(old: State, new: State) -> State:
-    """A captured graph holds the addresses of the state."""
-    kept = {r: t for r, t in old.items() if r not in new or t.dtype == new[r].dtype}
-    kept = {r: t for r, t in kept.items() if r in new or r == "master" or not new}
-    for role, tensor in kept.items():
-        if role in new:
+    """Returns the new state in the old tensors where it fits, for a CUDA graph holds those."""
+    state = dict(new)
+    for role, tensor in old.items():
+        if role in new and tensor.dtype == new[role].dtype:
             compat.overwrite(dist_tensors.local(tensor), dist_tensors.local(new[role]))
-        else:
+            state[role] = tensor
+        elif role not in new and (role == "master" or not new):
             dist_tensors.local(tensor).zero_()  # a master of zeros leaves it to the parameter
-    return {**new, **kept}
+            state[role] = tensor
+    return state

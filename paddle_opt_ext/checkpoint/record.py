@@ -16,23 +16,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 from paddle import Tensor
 
+from ..errors import Unsupported
 from ..paddle_api import compat
 from ..request import Blocks
 
-VERSION = 2
+VERSION = 3
 SUFFIX = "_record_0"
 PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a constant rate
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 
 def encode(record: dict[str, Any], name: str) -> Tensor:
-    # Padded, so that a small difference does not change the shape of an in-place load's target.
+    """Returns the record as a tensor of that name."""
     text = json.dumps({"version": VERSION, **record}, separators=(",", ":")).encode()
-    text = text.ljust(-(-len(text) // 256) * 256)
+    # Padded, so that a small difference does not change the shape of an in-place load's target.
+    text += b" " * (-len(text) % 256)
     return host_tensor(np.frombuffer(text, "uint8").copy(), "uint8", name)
 
 
 def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, Any]:
+    """Returns the record in that entry, or raises if it is damaged or from a later release."""
     try:
         record = json.loads(data.tobytes())
         version = record["version"]
@@ -43,7 +46,8 @@ def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, A
         required = [*required, "entries", "blocks", "beta2", "noise_key"]
     elif "blocks" in record:
         required = [*required, "entries"]
-    if lacking := [field for field in (*required, "rate") if field not in record]:
+    lacking = [field for field in (*required, "rate") if field not in record]
+    if lacking:
         raise ValueError(f"checkpoint entry {key!r} is damaged: it lacks {', '.join(lacking)}")
     for field in record.keys() & _FIELDS.keys():
         if not _FIELDS[field](record[field]):
@@ -67,10 +71,10 @@ def _are_blocks(value: Any) -> bool:
 
 
 def _are_entries(value: Any) -> bool:
-    """Keys by role, or in a sharded checkpoint a list."""
-    names = value.values() if isinstance(value, dict) else value
-    has_step = isinstance(value, list) or (isinstance(value, dict) and "step" in value)
-    return has_step and len(value) > 1 and all(isinstance(name, str) for name in names)
+    """Accepts keys by role, or, in a sharded checkpoint, a list of names."""
+    if isinstance(value, dict) and "step" in value:
+        value = list(value.values())
+    return isinstance(value, list) and bool(value) and all(isinstance(name, str) for name in value)
 
 
 def _is_rate(value: Any) -> bool:
@@ -92,8 +96,10 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
 
 
 def listed(blocks: Blocks | None) -> list[int] | None:
-    """Without the fields that format 1 lacks, unless they are used."""
-    return blocks and list(blocks if blocks.pooled or blocks.stacks > 1 else blocks[:5])
+    """Returns the blocks for a record, without the two fields that format 1 lacks if unused."""
+    if blocks is None:
+        return None
+    return list(blocks) if blocks.pooled or blocks.stacks > 1 else list(blocks[:5])
 
 
 def check_version(version: object, key: str) -> None:
@@ -113,10 +119,10 @@ def host_tensor(values: ArrayLike, dtype: str, name: str) -> Tensor:
 
 
 def steps_from_power(power: np.ndarray, beta: float) -> int | None:
-    """Paddle keeps βᵗ⁺¹ in place of t. None if the power has underflowed."""
+    """Returns t from the βᵗ⁺¹ that Paddle keeps in its place, or None if that has underflowed."""
     value, limits = float(power.reshape(-1)[0]), np.finfo(power.dtype)
     if not 0 <= value <= 1:
-        raise ValueError(f"expected a power of beta, from 0 to 1, found {value}")
+        raise Unsupported(f"expected a power of beta, from 0 to 1, found {value}")
     if value < limits.tiny or beta == 0:
         return None
     # Paddle multiplies by β as rounded to the tensor's dtype, and over many steps that matters.

@@ -9,25 +9,26 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from ..backends import convert
+from .. import formats
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
+from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
 from ..engine.settings import lines_of
 from ..engine.state import decoded_parts
-from ..engine.step import Engine
+from ..formats import convert
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Settings, State, Weights
-from ..rules import powers_of
-from ..rules.base import Group, Rule
+from ..request import FLOAT_DTYPES, Settings, State
+from ..rules import rule_numbered
+from ..rules.base import Group
 from ..rules.blocks import spread_blocks
 from . import record
 
 
 class Run(NamedTuple):
-    """What a checkpoint is of."""
+    """What a checkpoint is of: this rank's part of an optimizer, as it is now."""
 
-    engine: Engine
+    inventory: Inventory
     slots: list[Slot]  # whose state belongs on this rank
     groups: list[Group]
     rate: float | LRScheduler
@@ -38,138 +39,77 @@ class Run(NamedTuple):
 
     @property
     def constant_rate(self) -> str | None:
-        """Always of one length, so that a record keeps its shape."""
+        """The rate as text of a fixed length, so that a record keeps its shape."""
         return None if isinstance(self.rate, LRScheduler) else f"{self.rate:.17e}"
 
-
-def current_state(run: Run, create: bool = True) -> Iterator[tuple[Slot, State]]:
-    """Each local parameter with its state as it is, which is empty for one that was always frozen.
-
-    State that no step has created yet is created here, since `dist.load_state_dict` fills only
-    the entries that exist.
-    """
-    engine, trained = run.engine, set(run.trained)
-    if engine.config.offload:
-        compat.synchronize()  # the GPU may still be writing to host memory
-    for slot in run.slots:
-        is_new = not slot.state and slot in trained and compat.has_storage(slot.weight)
-        if is_new and create:
-            engine.ensure_state(slot, run.groups)
-        yield slot, engine.store.get(slot) if slot.state else {}
-
-
-def powers(settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
-    """Stock Paddle's stand-in for the step count."""
-    steps, entries = step.item(), {}
-    for name, constant in powers_of(settings).items():
-        key = f"{prefix}{name}_0"
-        power = record.power_after(steps, settings.constants[constant], settings.real)
-        entries[key] = record.host_tensor([power], settings.real, key)
-    return entries
-
-
-def carried_facts(rule: Rule, slot: Slot, settings: Settings) -> dict[str, Any]:
-    """Those that format 1 lacks are left out where they can be, so that a record keeps its size."""
-    at = powers_of(settings).get("beta2_pow_acc")
-    return {
-        "beta2": None if at is None else settings.constants[at],
-        "noise_key": settings.noise_key,
-        **({"kept": True} if slot.name in rule.kept else {}),
-    }
+    def settings(self, slot: Slot) -> Settings:
+        return self.inventory.settings(slot, self.groups)
 
 
 def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
-    store, rule, entries, masters = run.engine.store, run.engine.config.rule, {}, {}
+    """Returns the checkpoint in our format. The state's tensors are not copied."""
+    entries: dict[str, Any] = {}
+    masters: State = {}
     for slot, state in current_state(run):
-        keys = {role: store.key(slot, role, tensor) for role, tensor in state.items()}
+        keys = {}
         for role, tensor in state.items():
-            if keys[role] == slot.owner:
-                masters[slot.alias], keys[role] = tensor, "master_weights"
+            if role == "master" and formats.is_plain_master(tensor):
+                keys[role] = "master_weights"
+                masters[slot.alias] = tensor
             else:
+                keys[role] = run.inventory.store.key(slot, role, tensor)
                 entries[keys[role]] = tensor
-        facts: dict[str, Any] = {
-            "rule": rule.name,
-            "name": slot.structured_name,
-            "position": slot.position,
-            "shape": slot.piece.state_shape,
-            **({"location": slot.piece.location} if slot.piece.location else {}),
-            "rate": run.constant_rate,
-        }
         if state:
-            settings = run.engine.settings(slot, run.groups)
-            entries |= powers(settings, state["step"], f"{slot.owner}_{store.prefix}")
-            facts |= {
-                "blocks": record.listed(settings.blocks),
-                **carried_facts(rule, slot, settings),
-            }
-            facts["entries"] = dict(sorted(keys.items()))
-        key = slot.alias + record.SUFFIX
-        entries[key] = record.encode(facts, key)
+            entries |= _for_stock_to_read(run, slot, state)
+        record_key = slot.alias + record.SUFFIX
+        entries[record_key] = record.encode(_facts(run, slot, keys), record_key)
+
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
     if run.constant_rate and any(group.get("corrected_weight_decay") for group in run.groups):
         entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
     return with_extras(entries, masters, run.rate)
 
 
-def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
-    """The master and the buffers as plain numbers, one for each element.
-
-    Those that are stored so already are not copied. The others are made on `place`.
-    """
-    shape, master, plain = slot.piece.state_shape, state.get("master"), {}
-    if master is not None and compat.dtype_name(master) == "float32":
-        plain["master"] = master
-    elif master is not None or settings.weights >= Weights.FLOAT16_MASTER:
-        plain["master"] = _float32_master(slot, master, place)
-    for name, _, for_blocks, _ in (buffer for buffer in settings.buffers if buffer.name in state):
-        plain[name] = state[name]
-        if for_blocks and (blocks := settings.blocks):
-            piece = Piece.whole(shape) if slot.piece.mesh else slot.piece
-            own = [shape[0] - settings.padding] if settings.padding else shape
-            values = compat.moved(dist_tensors.whole(state[name]), place)
-            plain[name] = spread_blocks(values, blocks, lines_of(blocks, piece), own)
-            if settings.padding:
-                padding = compat.zeros([settings.padding], compat.dtype_name(values), place)
-                plain[name] = paddle.concat([plain[name], padding])
-        elif compat.dtype_name(state[name]) not in ("float32", "float64"):
-            parts = decoded_parts(state, name, compat.place_of(slot.weight))
-            plain[name] = convert.encoded(parts, shape, "float32", place)[0]
-    return plain
-
-
-def _float32_master(slot: Slot, master: Tensor | None, place: compat.Place) -> Tensor:
-    weight = dist_tensors.whole(slot.weight.detach())
-    if master is not None and compat.dtype_name(master) != "float32":
-        weight = compat.cast(weight, "bfloat16")  # the model may be float32 for a moment
-    master = None if master is None else dist_tensors.whole(master)
-    return convert.master(weight, master, "float32", place)
-
-
 def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any]:
-    """Without `copy`, what must be converted goes to the host, since a device may be full."""
-    engine, entries, masters = run.engine, {}, {}
+    """Returns the checkpoint as stock Paddle would have saved it.
+
+    Without `copy`, plain tensors are the state's own, and what must be converted goes to the host,
+    since a device may be full. Without `create`, a parameter that has no state yet is left out.
+    """
+    entries: dict[str, Any] = {}
+    masters: State = {}
     for slot, state in current_state(run, create):
         if not state:
             continue
-        settings = engine.settings(slot, run.groups)
+        settings = run.settings(slot)
         place = compat.place_of(slot.weight) if copy else compat.host_place()
         plain = as_stock(slot, settings, state, place)
-        owner = f"{slot.alias}_fp32_master_0" if "master" in plain else slot.alias
-        prefix = f"{owner}_{engine.store.prefix}"
-        for role, tensor in plain.items():
-            if copy and tensor is state.get(role):
-                is_half = settings.weights >= Weights.FLOAT16_MASTER
-                if role == "master" and is_half and compat.has_storage(slot.weight):
-                    tensor = _float32_master(slot, tensor, place)  # the weight may have been set
-                else:
-                    tensor = compat.copied(dist_tensors.whole(tensor), place)
-            if role == "master":
-                tensor.name, masters[slot.alias] = owner, tensor
-            else:
-                tensor.name = key = f"{prefix}{role}_0"
-                entries[key] = tensor
+        if copy:
+            plain = _detached_from(state, plain, slot, settings, place)
+        owner = slot.alias
+        if "master" in plain:
+            masters[slot.alias] = master = plain.pop("master")
+            owner = master.name = f"{slot.alias}_fp32_master_0"
+        prefix = f"{owner}_{run.inventory.store.prefix}"
+        entries |= _named(plain, prefix)
         entries |= powers(settings, state["step"], prefix)
     return with_extras(entries, masters, run.rate)
+
+
+def current_state(run: Run, create: bool = True) -> Iterator[tuple[Slot, State]]:
+    """Yields each local parameter with its state, which is empty for one that was always frozen.
+
+    State that no step has created yet is created here, since `dist.load_state_dict` fills only
+    the entries that exist.
+    """
+    inventory = run.inventory
+    if inventory.config.offload:
+        compat.synchronize()  # the GPU may still be writing to host memory
+    trained = set(run.trained)
+    for slot in run.slots:
+        if create and not slot.state and slot in trained and compat.has_storage(slot.weight):
+            inventory.ensure_state(slot, run.groups)
+        yield slot, inventory.store.get(slot) if slot.state else {}
 
 
 def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[str, Any]:
@@ -179,3 +119,133 @@ def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[s
     if isinstance(rate, LRScheduler):
         entries["LR_Scheduler"] = rate.state_dict()
     return entries
+
+
+def powers(settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
+    """Returns the powers of β that stock Paddle keeps in place of the step count."""
+    steps = step.item()
+    entries = {}
+    for name, constant in rule_numbered(settings.rule).powers.items():
+        key = f"{prefix}{name}_0"
+        power = record.power_after(steps, settings.constants[constant], settings.real)
+        entries[key] = record.host_tensor([power], settings.real, key)
+    return entries
+
+
+def carried_facts(inventory: Inventory, slot: Slot, settings: Settings) -> dict[str, Any]:
+    """Returns the facts of a record that a load takes over, and does not compare."""
+    beta2_at = rule_numbered(settings.rule).powers.get("beta2_pow_acc")
+    facts = {
+        "beta2": None if beta2_at is None else settings.constants[beta2_at],
+        "noise_key": settings.noise_key,
+    }
+    if slot.name in inventory.router.kept:  # only then, so that a record keeps format 1's size
+        facts["kept"] = True
+    return facts
+
+
+def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
+    """Returns the master and the buffers as plain numbers, one for each element.
+
+    Those that are stored so already are not copied. The others are made on `place`.
+    """
+    plain = {}
+    master = state.get("master")
+    if formats.is_plain_master(master):
+        plain["master"] = master
+    elif master is not None or formats.weight_format(settings.weights).adds_precision:
+        plain["master"] = _float32_master(slot, master, place)
+
+    for buffer in settings.buffers:
+        stored = state.get(buffer.name)
+        if stored is None:
+            continue
+        if buffer.for_blocks:
+            plain[buffer.name] = _for_each_element(stored, slot, settings, place)
+        elif formats.moment_format_storing(compat.dtype_name(stored)).is_plain:
+            plain[buffer.name] = stored
+        else:
+            parts = decoded_parts(state, buffer.name, compat.place_of(slot.weight))
+            plain[buffer.name], _ = convert.encoded(parts, slot.piece.state_shape, "float32", place)
+    return plain | _unused_buffers(slot, settings, state, place)
+
+
+def _facts(run: Run, slot: Slot, keys: dict[str, str]) -> dict[str, Any]:
+    """Returns the record of a parameter whose state has those keys."""
+    facts: dict[str, Any] = {
+        "rule": run.inventory.algorithm.name,
+        "name": slot.structured_name,
+        "position": slot.position,
+        "shape": slot.piece.state_shape,
+    }
+    if slot.piece.location:
+        facts["location"] = slot.piece.location
+    facts["rate"] = run.constant_rate
+    if keys:
+        settings = run.settings(slot)
+        facts["blocks"] = record.listed(settings.blocks)
+        facts |= carried_facts(run.inventory, slot, settings)
+        facts["entries"] = dict(sorted(keys.items()))
+    return facts
+
+
+def _for_stock_to_read(run: Run, slot: Slot, state: State) -> dict[str, Tensor]:
+    """Returns the entries that we have no use for, but without which stock Paddle cannot load."""
+    settings = run.settings(slot)
+    prefix = f"{slot.owner}_{run.inventory.store.prefix}"
+    entries = powers(settings, state["step"], prefix)
+    if formats.moment_format(settings.moments).is_plain:
+        entries |= _named(_unused_buffers(slot, settings, state, compat.host_place()), prefix)
+    return entries
+
+
+def _unused_buffers(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
+    names = [name for name in rule_numbered(settings.rule).saved_when_unused if name not in state]
+    return {name: compat.zeros(slot.piece.state_shape, settings.real, place) for name in names}
+
+
+def _named(buffers: State, prefix: str) -> dict[str, Tensor]:
+    """Returns the buffers by their stock keys, which also become their names."""
+    entries = {f"{prefix}{role}_0": tensor for role, tensor in buffers.items()}
+    for key, tensor in entries.items():
+        tensor.name = key
+    return entries
+
+
+def _for_each_element(
+    of_blocks: Tensor, slot: Slot, settings: Settings, place: compat.Place
+) -> Tensor:
+    assert settings.blocks is not None
+    shape = slot.piece.state_shape
+    piece = Piece.whole(shape) if slot.piece.mesh else slot.piece
+    lines = lines_of(settings.blocks, piece)
+    values = compat.moved(dist_tensors.whole(of_blocks), place)
+    if not settings.padding:
+        return spread_blocks(values, settings.blocks, lines, shape)
+    own = spread_blocks(values, settings.blocks, lines, [shape[0] - settings.padding])
+    return paddle.concat([own, compat.zeros([settings.padding], compat.dtype_name(values), place)])
+
+
+def _float32_master(slot: Slot, master: Tensor | None, place: compat.Place) -> Tensor:
+    weight = dist_tensors.whole(slot.weight.detach())
+    if master is None:
+        return convert.master(weight, None, "float32", place)
+    if not formats.is_plain_master(master):
+        weight = compat.cast(weight, "bfloat16")  # the model may be float32 for a moment
+    return convert.master(weight, dist_tensors.whole(master), "float32", place)
+
+
+def _detached_from(
+    state: State, plain: State, slot: Slot, settings: Settings, place: compat.Place
+) -> State:
+    """Returns `plain` with a copy in place of each tensor that is the state's own."""
+    follows_weight = formats.weight_format(settings.weights).adds_precision
+    copies = dict(plain)
+    for role, tensor in plain.items():
+        if tensor is not state.get(role):
+            continue
+        if role == "master" and follows_weight and compat.has_storage(slot.weight):
+            copies[role] = _float32_master(slot, tensor, place)  # the weight may have been set
+        else:
+            copies[role] = compat.copied(dist_tensors.whole(tensor), place)
+    return copies

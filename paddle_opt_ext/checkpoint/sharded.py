@@ -16,18 +16,21 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from .. import formats
 from ..distributed import patches
+from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
 from ..engine.state import entry_name
-from ..engine.step import Engine
+from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, GROUP, Moments, Settings, State, Weights
+from ..request import FLOAT_DTYPES, Settings, State, is_scale_role
 from ..rules.base import Group
 from . import format1, load, record, save
-from .check import check_values
+from .check import Checked, check_values
 from .conversion import converted
 from .layouts import Layout, Part
 from .read import Entry, Saved
+from .routes import following_saved_routes
 
 Folder = Union[str, os.PathLike]
 Metadata = dict[str, list[Any]]  # by key, Paddle's description of each saved part
@@ -67,7 +70,7 @@ class Marks(NamedTuple):
         return cls(own_record.numpy().tobytes(), steps, None if power is None else power.item())
 
 
-class PendingLoad(NamedTuple):
+class HandedOut(NamedTuple):
     """One parameter's entries, which a load may have filled since they were handed out."""
 
     slot: Slot
@@ -81,9 +84,9 @@ class PendingLoad(NamedTuple):
 
 def sharded_state_dict(
     run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folder | None
-) -> tuple[dict[str, Any], list[PendingLoad]]:
+) -> tuple[dict[str, Any], list[HandedOut]]:
     """Returns the checkpoint's entries, and what `finish_loads` must be given before a step."""
-    keys = _keys_of(run.engine, model)
+    keys = _keys_of(run.inventory, model)
     saved: Metadata = {}
     if saved_at is not None:
         saved = saved_entries(saved_at)
@@ -91,18 +94,18 @@ def sharded_state_dict(
             patches.let_broadcast_take_int16()
         records = {key: parts for key, parts in saved.items() if key.endswith(f".{_RECORD}")}
         stock_keys = not records
-        _follow_saved_blocks(run, keys, saved_at, records)
-    run.engine.is_fresh = False
+        _follow_saved_routes(run, keys, saved_at, records)
+    run.inventory.is_fresh = False
 
     pending = []
     for slot, state in save.current_state(run):
         is_all_padding = slot.piece.slice and not slot.piece.slice.elements
         if not state or is_all_padding:
             continue
-        check_supported(slot, run.engine.settings(slot, run.groups))
+        check_supported(slot, run.settings(slot))
         key = keys[slot]
         if key not in model:
-            raise ValueError(f"parameter {slot.label} is not in the model's sharded state dict")
+            raise Unsupported(f"parameter {slot.label} is not in the model's sharded state dict")
         layout = Layout(slot.piece, model[key])
         pending.append(_hand_out(run, slot, key, layout, stock_keys, saved))
     entries = {loan.entry.key: loan.entry for each in pending for loan in each.loans}
@@ -114,7 +117,7 @@ def saved_entries(folder: Folder) -> Metadata:
     """Returns what the checkpoint in `folder` says of its entries, without reading their values."""
     files = list(Path(folder).glob("*.metadata"))
     if not files:
-        raise ValueError(f"there is no sharded checkpoint in {folder}")
+        raise Unsupported(f"there is no sharded checkpoint in {folder}")
     entries = {}
     for file in files:
         entries.update(paddle.load(str(file)).state_dict_metadata)
@@ -124,40 +127,41 @@ def saved_entries(folder: Folder) -> Metadata:
 def check_supported(slot: Slot, settings: Settings) -> None:
     """Raises if the parameter's state cannot go into a sharded checkpoint."""
     if slot.flat:
-        raise ValueError(
+        raise Unsupported(
             f"{slot.label} is a fused buffer, whose layout is lost: turn tensor fusion off, or "
             "save a state_dict() on each rank"
         )
     part = slot.piece.slice
-    if settings.moments is Moments.INT8 and part and part.spacing % GROUP:
-        raise ValueError(
-            f"the slices of parameter {slot.label} cut through the groups of {GROUP} elements of "
-            "moment_format='int8', which so cannot be resharded: use 'bfloat16', or save a "
-            "state_dict() on each rank"
+    moments = formats.moment_format(settings.moments)
+    if part and settings.buffers and part.spacing % moments.group_size:
+        raise Unsupported(
+            f"the slices of parameter {slot.label} cut through the groups of {moments.group_size} "
+            f"elements of moment_format={moments.name!r}, which so cannot be resharded: use "
+            "'bfloat16', or save a state_dict() on each rank"
         )
 
 
-def _keys_of(engine: Engine, model: Mapping[str, Any]) -> dict[Slot, str]:
+def _keys_of(inventory: Inventory, model: Mapping[str, Any]) -> dict[Slot, str]:
     """Returns each parameter's key in the model's sharded state dict."""
     # Of a tied weight's keys, Paddle uses the first in the alphabet.
     by_name = {model[key].local_tensor.name: key for key in sorted(model, reverse=True)}
-    slots = engine.registry.slots
+    slots = inventory.registry.slots
     return {slot: by_name.get(slot.param.name) or slot.structured_name or "" for slot in slots}
 
 
-def _follow_saved_blocks(
+def _follow_saved_routes(
     run: save.Run, keys: Mapping[Slot, str], folder: Folder, records: Metadata
 ) -> None:
-    """Where Adam-mini has had to guess a parameter's blocks, takes those of the checkpoint."""
-    engine = run.engine
-    if not (records and any(map(engine.config.rule.is_guess, engine.registry.slots))):
+    """Where the router has had to guess a parameter's layout, takes the checkpoint's."""
+    inventory = run.inventory
+    if not (records and any(map(inventory.router.is_guess, inventory.registry.slots))):
         return
     slots = {f"{key}.{_RECORD}": slot for slot, key in keys.items()}
     read = _read_records(folder, records)
-    format1.keep_blocks(engine, {slots[key]: read[key] for key in read if key in slots})
-    if engine.is_fresh:
-        for slot in run.slots:
-            engine.store.drop(slot)  # a Trainer has made it with the other blocks
+    with following_saved_routes(inventory, {slots[k]: read[k] for k in read if k in slots}):
+        if inventory.is_fresh:
+            for slot in run.slots:
+                inventory.store.drop(slot)  # a Trainer has made it for the other routes
 
 
 def _read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:
@@ -175,27 +179,27 @@ def _read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]
 
 def _hand_out(
     run: save.Run, slot: Slot, key: str, layout: Layout, stock_keys: bool, saved: Metadata
-) -> PendingLoad:
+) -> HandedOut:
     """Makes the entries of one parameter."""
-    engine, rule = run.engine, run.engine.config.rule
-    settings = engine.settings(slot, run.groups)
-    state = engine.store.get(slot)
-    if settings.weights >= Weights.FLOAT16_MASTER and compat.has_storage(slot.weight):
-        state = engine.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
+    inventory = run.inventory
+    settings = run.settings(slot)
+    state = inventory.store.get(slot)
+    if formats.weight_format(settings.weights).adds_precision and compat.has_storage(slot.weight):
+        state = inventory.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
 
     facts = {
-        "rule": rule.name,
+        "rule": inventory.algorithm.name,
         "blocks": record.listed(settings.blocks) or [],
         "entries": sorted(entry_name(role, tensor) for role, tensor in state.items()),
     }
-    carried = {**save.carried_facts(rule, slot, settings), "rate": run.constant_rate}
+    carried = {**save.carried_facts(inventory, slot, settings), "rate": run.constant_rate}
     own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
     powers = save.powers(settings, state["step"], "")
 
     stock: State = {}
     power = None
     if stock_keys:
-        place = compat.host_place() if engine.config.offload else compat.place_of(slot.weight)
+        place = compat.host_place() if inventory.config.offload else compat.place_of(slot.weight)
         stock = save.as_stock(slot, settings, state, place)
         power = powers.get("beta2_pow_acc_0")
         parts = {entry_name(role, each): layout.elements(each) for role, each in stock.items()}
@@ -205,9 +209,9 @@ def _hand_out(
     if not stock_keys:
         parts[_RECORD] = Part.replicated(own_record)
 
-    loans = [_lend(engine, f"{key}.{name}", part, saved) for name, part in parts.items()]
+    loans = [_lend(inventory, f"{key}.{name}", part, saved) for name, part in parts.items()]
     before = Marks.of(slot, own_record, power)
-    return PendingLoad(slot, facts, own_record, stock, power, before, loans)
+    return HandedOut(slot, facts, own_record, stock, power, before, loans)
 
 
 def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:
@@ -215,7 +219,7 @@ def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Pa
     for role, tensor in state.items():
         if settings.is_elementwise(role):
             part = layout.elements(tensor)
-        elif role.endswith("_scale"):
+        elif is_scale_role(role):
             part = layout.scales(tensor)
         elif role == "step":
             part = Part.replicated(tensor)
@@ -225,13 +229,13 @@ def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Pa
     return parts
 
 
-def _lend(engine: Engine, key: str, part: Part, saved: Metadata) -> Loan:
+def _lend(inventory: Inventory, key: str, part: Part, saved: Metadata) -> Loan:
     owner = part.values
     dtype = compat.dtype_name(owner)
     if dtype == "int16" and dist.get_world_size() > 1:
         patches.let_broadcast_take_int16()
 
-    if compat.place_of(owner).is_cuda_pinned_place() and not engine.config.capturable:
+    if compat.place_of(owner).is_cuda_pinned_place() and not inventory.config.capturable:
         # Every op of Paddle's would move a pinned tensor to the GPU, until all of them are there.
         # Not under a CUDA graph, whose replays would leave the copy behind.
         tensor = compat.copied(owner, compat.host_place())
@@ -252,13 +256,15 @@ def _check_shapes(entries: Mapping[str, Any], saved: Metadata) -> None:
         wanted = tuple(entries[key].global_shape)
         found = tuple(saved[key][0].global_shape or ())
         if found and wanted != found:
-            raise ValueError(
+            raise Unsupported(
                 f"checkpoint entry {key!r}: expected shape {wanted}, found {found}. int8 moments "
                 "resume only at the degree of tensor and expert parallelism that saved them."
             )
 
 
-def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]) -> load.Loaded:
+def finish_loads(
+    inventory: Inventory, groups: list[Group], pending: list[HandedOut]
+) -> load.Loaded:
     """Checks what may have been loaded into the entries, and returns it in our formats.
 
     It raises for state that is damaged, or that comes from the wrong checkpoint.
@@ -266,7 +272,7 @@ def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]
     rate = None
     states: dict[Slot, State] = {}
     noise_keys: dict[Slot, int] = {}
-    to_convert: dict[Slot, tuple[Saved, int]] = {}
+    to_convert: dict[Slot, Checked] = {}
     for each in pending:
         slot = each.slot
         for loan in each.loans:
@@ -274,12 +280,12 @@ def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]
         now = Marks.of(slot, each.record, each.power)
         found = _checked_record(each)
 
-        own_state = engine.store.get(slot)
+        own_state = inventory.store.get(slot)
         state = each.stock or own_state
         entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in state.items()}
         saved = Saved(slot.name, {} if each.stock else found, entries)
         if now != each.before:
-            check_values(saved, engine.settings(slot, groups))
+            check_values(saved, inventory.settings(slot, groups))
             noise_keys[slot] = found["noise_key"]
         if found["rate"] and found["rate"] != json.loads(each.before.record)["rate"]:
             rate = float(found["rate"])
@@ -291,19 +297,19 @@ def finish_loads(engine: Engine, groups: list[Group], pending: list[PendingLoad]
         if saved.has_old_code:
             states[slot] = format1.recoded(state)
         elif any(tensor is not own_state.get(role) for role, tensor in each.stock.items()):
-            to_convert[slot] = saved, steps
+            to_convert[slot] = Checked(saved, steps)
         elif each.stock:
             step = compat.from_numpy([steps], "int64", own_state["step"].place)
             states[slot] = {**state, "step": step}
-    states |= converted(engine, groups, to_convert, any(each.stock for each in pending))
+    states |= converted(inventory, groups, to_convert, any(each.stock for each in pending))
     return load.Loaded(load.LoadReport(), states, noise_keys, rate)
 
 
-def _checked_record(pending: PendingLoad) -> dict[str, Any]:
+def _checked_record(pending: HandedOut) -> dict[str, Any]:
     found = record.decode(pending.record.name, pending.record.numpy(), pending.facts)
     for name, expected in pending.facts.items():
         if found[name] != expected:
-            raise ValueError(
+            raise Unsupported(
                 f"the state loaded for {pending.slot.label} does not fit: expected {name} "
                 f"{expected}, found {found[name]}. Resume with the optimizer and formats "
                 "that saved it, and give sharded_state_dict the folder as saved_at."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import types
 from collections.abc import Iterator
 from typing import Union
@@ -14,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from ..paddle_api import compat
+from ..paddle_api import compat, discovery
 
 Ranks = Union[Group, tuple[int, ...]]  # a tuple lists ranks that have no Group yet
 
@@ -71,10 +70,8 @@ def tied_copies() -> set[int]:
 
     Paddle 3.3 fails to mark them, and no optimizer is shown the model, so it is looked up.
     """
-    pipeline = dist.fleet.meta_parallel.PipelineLayer
-    models = [each for each in gc.get_objects() if issubclass(type(each), pipeline)]
     copies = set()
-    for model in models:
+    for model in discovery.live_layers(dist.fleet.meta_parallel.PipelineLayer):
         for tie in getattr(model, "shared_comm", {}).values():
             if dist.get_rank() != min(tie["ranks"]):
                 names = np.atleast_1d(tie["weight_attr"])  # one name in Paddle 2.6

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..paddle_api import compat
+from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import innermost, sharding_stage_of
 from .adapter import Adapter, experts_group
 from .gradient_buffers import keep_gradients_in_buffers
@@ -241,16 +240,9 @@ _ADAPTERS = {
 
 
 def wrapper_being_built(optimizer_id: int) -> tuple[type[Adapter], Any] | None:
-    """Returns the wrapper that is being built around that optimizer, with its adapter's class.
-
-    A wrapper never says who it is, so its constructor is looked for among the callers.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__init__":
-            caller = frame.f_locals.get("self")
-            for cls in type(caller).__mro__:
-                if cls.__name__ in _ADAPTERS and id(innermost(caller)) == optimizer_id:
-                    return _ADAPTERS[cls.__name__], caller
-        frame = frame.f_back
+    """Returns the wrapper that is being built around that optimizer, with its adapter's class."""
+    for caller in discovery.callers_running("__init__"):
+        for cls in type(caller).__mro__:
+            if cls.__name__ in _ADAPTERS and id(innermost(caller)) == optimizer_id:
+                return _ADAPTERS[cls.__name__], caller
     return None

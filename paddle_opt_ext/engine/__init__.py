@@ -1,1 +1,1 @@
-"""From parameters, groups and gradients to a step on a backend."""
+"""From parameters, groups and gradients to a step on a backend. Start reading at step.py."""

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
+from ..paddle_api import compat
 from ..request import Batch, TensorSum
 from .parameters import Slot
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """
+    """What the latest step found.
+
     Attributes:
         grad_norm: The L2 norm of all gradients before clipping. None unless the step took it,
             which it does for a fused clip by norm, for `skip_nonfinite` and for our GradScaler.
@@ -32,20 +34,33 @@ class PendingReport(NamedTuple):
     """A report that is still on the device. It holds no gradient, so none outlives its step."""
 
     sums: Tensor
-    measured: bool
+    has_norm: bool
     trust_ratios_at: int
     slots: Sequence[Slot]
 
     @classmethod
-    def of(cls, batch: Batch, sums: Tensor, slots: Sequence[Slot], raw: bool) -> PendingReport:
-        """`raw`: no clip or regularizer was called on the gradients before they were measured."""
-        return cls(sums, batch.measure and raw, batch.index_of(TensorSum.TRUST_RATIO), slots)
+    def of(
+        cls, batch: Batch, sums: Tensor, slots: Sequence[Slot], has_raw_gradients: bool
+    ) -> PendingReport:
+        has_norm = batch.measure and has_raw_gradients
+        return cls(sums, has_norm, batch.index_of(TensorSum.TRUST_RATIO), slots)
+
+    @classmethod
+    def without_sums(cls, skipped: bool) -> PendingReport:
+        sums = compat.full([1], float(skipped), "float64", compat.default_place())
+        return cls(sums, has_norm=False, trust_ratios_at=1, slots=[])
+
+    def skipped(self) -> Tensor:
+        """Returns a flag that stays on the device."""
+        return self.sums[Batch.SKIPPED : Batch.SKIPPED + 1].astype("bool")
 
     def read(self, with_trust_ratios: bool) -> StepReport:
-        sums = self.sums.numpy()
+        """Waits for the device, and returns the report."""
+        sums = compat.to_numpy(self.sums)
         skipped = bool(sums[Batch.SKIPPED])
+        grad_norm = float(sums[Batch.GRAD_NORM]) if self.has_norm else None
+        if not with_trust_ratios:
+            return StepReport(grad_norm, skipped)
         names = [] if skipped else [slot.structured_name or slot.name for slot in self.slots]
-        ratios = (
-            dict(zip(names, sums[self.trust_ratios_at :].tolist())) if with_trust_ratios else None
-        )
-        return StepReport(float(sums[Batch.GRAD_NORM]) if self.measured else None, skipped, ratios)
+        ratios = dict(zip(names, sums[self.trust_ratios_at :].tolist()))
+        return StepReport(grad_norm, skipped, ratios)

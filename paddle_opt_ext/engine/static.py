@@ -2,75 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.pir import Value
 
 from ..backends import op, op_library
+from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import Batch, Stage, Table, Update
-from ..rules.base import Group
-from .gradients import ParamsGrads, fused_clips, fused_regularizer, shared_regularizer
-from .step import Engine
+from ..paddle_api.optimizers import PaddleAttributes
+from ..request import Batch, Clip, Settings, Stage, State, Table, Update
+from ..rules.base import Group, WithMatrices
+from .clips import fused_clips
+from .gradients import ParamsGrads
+from .inventory import Inventory
+from .key import PlanKey, attributes_of, read_key
+from .parameters import Slot
 
 
 def append_step(
-    engine: Engine,
+    inventory: Inventory,
+    attributes: PaddleAttributes,
+    groups: list[Group],
     params_grads: ParamsGrads,
     startup: paddle.static.Program | None,
-    groups: list[Group],
-    make_rate: Callable[[], Value],
-    found_inf: Value | None,
 ) -> list[Any]:
-    _check_support(engine, params_grads, groups)
+    """Appends the step to the main program, and its state to `startup`. Returns the new ops."""
+    if not compat.in_pir_mode():
+        raise Unsupported("static graphs need Paddle 3's PIR mode; on older versions use dygraph")
+    pairs = [(p, grad) for p, grad in params_grads if grad is not None and not p.stop_gradient]
+    slots = [inventory.find(param) for param, _ in pairs]
+    clips = fused_clips(groups, inventory.adapter)
+    key = read_key(inventory.algorithm, slots, attributes_of(slots), 0, groups, clips)
+    _check_support(inventory, key)
     op_library.load()
-    main, clips = (
-        paddle.static.default_main_program(),
-        list(filter(None, fused_clips(groups, engine.adapter))),
-    )
+
+    main = paddle.static.default_main_program()
     first_new = len(main.global_block().ops)
     with paddle.static.program_guard(main, startup or paddle.static.default_startup_program()):
-        updates = []
-        for param, grad in params_grads:
-            if grad is None or param.stop_gradient:
-                continue
-            slot = engine.find(param)
-            settings = engine.settings(slot, groups, clips)
-            # A master of zeros is right too: the kernels start from the parameter if they differ.
-            state = {
-                role: _persistent_zeros(f"{slot.name}_{role}", dtype, shape)
-                for role, (dtype, shape) in settings.specs(list(param.shape)).items()
-            }
-            updates.append(Update(param, grad, state, settings))
-        rate = make_rate().astype("float64")
-        batch = Batch(Table.of(updates), 0.0, clips, engine.config.skip_nonfinite, rate, found_inf)
+        updates = [
+            Update(param, grad, _new_state(slot, settings), settings)
+            for slot, (param, grad), settings in zip(slots, pairs, inventory.settings_for(key))
+        ]
+        batch = Batch(
+            Table.of(updates),
+            rate=0.0,
+            clips=[clip or Clip() for clip in clips],
+            skip_nonfinite=inventory.config.skip_nonfinite,
+            device_rate=attributes.rate_in_graph().astype("float64"),
+            found_inf=attributes.found_inf,
+        )
         sums = _persistent_zeros("paddle_opt_ext_sums", "float64", [batch.sums_size])
         written, read, plan = op.op_arguments(batch, sums, Stage.MEASURE, Stage.APPLY)
         compat.run_custom_op(op_library.OP_NAME, written, read, plan)
     return main.global_block().ops[first_new:]
 
 
-def _check_support(engine: Engine, params_grads: ParamsGrads, groups: list[Group]) -> None:
-    if not compat.in_pir_mode():
-        raise RuntimeError("static graphs need Paddle 3's PIR mode; on older versions use dygraph")
-    config = engine.config
-    regularizers = [getattr(param, "regularizer", None) for param, _ in params_grads]
-    regularizers += [shared_regularizer(config.rule, group) for group in groups]
-    unsupported = {
+def _check_support(inventory: Inventory, key: PlanKey) -> None:
+    config = inventory.config
+    params = [slot.param for slot in key.slots]
+    in_use = {
         f"backend={config.backend!r}": config.backend not in ("auto", "op"),
-        config.rule.name: config.rule.has_matrices,
-        "a custom clip": None in fused_clips(groups, engine.adapter),
-        "set_gradient_clip": any(getattr(p, "gradient_clip_attr", None) for p, _ in params_grads),
-        "a custom regularizer": not all(map(fused_regularizer, regularizers)),
-        "lazy_mode": any(group.get("lazy_mode") for group in groups),
+        config.algorithm.name: config.algorithm.has(WithMatrices),
+        "a custom clip": None in key.clips,
+        "set_gradient_clip": any(getattr(param, "gradient_clip_attr", None) for param in params),
+        "a custom regularizer": None in key.penalties.values(),
+        "lazy_mode": any(group.get("lazy_mode") for group in key.groups),
         "a quantized weight": config.quantized,
         "offloading": config.offload,
-        "a distributed tensor": any(param.is_dist() for param, _ in params_grads),
+        "a distributed tensor": any(param.is_dist() for param in params),
     }
-    for feature in filter(unsupported.get, unsupported):
-        raise ValueError(f"{feature} is not supported in a static graph")
+    for feature, is_used in in_use.items():
+        if is_used:
+            raise Unsupported(f"{feature} is not supported in a static graph")
+
+
+def _new_state(slot: Slot, settings: Settings) -> State:
+    """A master of zeros is right too: the kernels start from the parameter if the two differ."""
+    specs = settings.specs(list(slot.param.shape))
+    return {role: _persistent_zeros(f"{slot.name}_{role}", *spec) for role, spec in specs.items()}
 
 
 def _persistent_zeros(name: str, dtype: str, shape: list[int]) -> Value:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import gc
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -16,14 +14,16 @@ from paddle import Tensor
 from .. import backends
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
-from ..checkpoint import save
+from ..errors import Unsupported
+from ..facade.from_model import showing, shown_model
 from ..muon import Muon
-from ..optimizer import FusedOptimizer, run_of
-from ..paddle_api import compat
+from ..optimizer import FusedOptimizer, own_core
+from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import parameters_of
 from . import trainer
-from .as_stock import ADAM_OPTIONS, CANNOT_SERVE, SERVED, rebuild_as, warn_of_fallback
+from .as_stock import rebuild_as, warn_of_fallback
 from .launch import Options
+from .stock_groups import ADAM_OPTIONS, SERVED
 
 
 def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> No
     try:
         _become_ours(optimizer, options)
         _announce(optimizer, options)
-    except CANNOT_SERVE as error:
+    except Unsupported as error:
         optimizer.__class__, optimizer.__dict__ = first, before
         if options != Options():
             raise
@@ -43,9 +43,9 @@ def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> No
 
 def _become_ours(optimizer: Any, options: Options) -> None:
     params = parameters_of(optimizer)
-    ours, model = SERVED[optimizer.stock_class.__name__][0], None
+    ours, model = SERVED[optimizer.stock_class.__name__].ours, None
     if not paddle.in_dynamic_mode():
-        raise ValueError("it is in a static graph")
+        raise Unsupported("it is in a static graph")
     if options == Options():
         backends.choose("native", {compat.device_of(compat.place_of(param)) for param in params})
     if options.mini and ours is AdamWCustom:
@@ -59,15 +59,16 @@ def _keywords(options: Options) -> dict[str, Any]:
 
 def _announce(optimizer: FusedOptimizer, options: Options) -> None:
     """It raises for what would otherwise fail at the first step or save."""
-    run = cast(save.Run, run_of(optimizer))
-    engine, params = run.engine, [slot.param for slot in run.engine.registry.slots]
-    size = engine.planned_bytes(run.groups)
+    core = own_core(optimizer)
+    inventory, groups = core.inventory, core.resolved_groups()
+    params = [slot.param for slot in inventory.registry.slots]
+    size = inventory.planned_bytes(groups)
     backend = backends.choose("auto", {compat.device_of(compat.place_of(p)) for p in params})
     if caller := _calling_trainer():
-        trainer.check_arguments(caller.args, {**run.groups[0], **_keywords(options)})
+        trainer.check_arguments(caller.args, {**groups[0], **_keywords(options)})
         trainer.adopt(caller)
     print(
-        f"paddle_opt_ext: {type(optimizer).__name__} runs as {engine.config.rule.name}, "
+        f"paddle_opt_ext: {type(optimizer).__name__} runs as {inventory.algorithm.name}, "
         f"{type(backend).__name__.lower()} backend, "
         f"{sum(int(param._numel()) for param in params):,} parameters in {len(params)} tensors, "
         f"{size:,} bytes of state",
@@ -77,19 +78,14 @@ def _announce(optimizer: FusedOptimizer, options: Options) -> None:
 
 
 def _calling_trainer() -> Any:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "create_optimizer" else None
-        if hasattr(caller, "_wrap_model"):
-            return caller
-    return None
+    callers = discovery.callers_running("create_optimizer")
+    return next((caller for caller in callers if hasattr(caller, "_wrap_model")), None)
 
 
 def _owner_of(params: list[Tensor]) -> paddle.nn.Layer:
     """No optimizer is shown the model, so the outermost layers with these parameters are sought."""
     wanted = set(map(id, params))
-    layers = [each for each in gc.get_objects() if issubclass(type(each), paddle.nn.Layer)]
-    layers = [layer for layer in layers if "_sub_layers" in vars(layer)]  # fully built
+    layers = discovery.live_layers()
     inner = {id(child) for layer in layers for child in layer.children()}
     roots = [layer for layer in layers if id(layer) not in inner]
     roots = [layer for layer in roots if wanted & set(map(id, layer.parameters()))]
@@ -120,8 +116,11 @@ def muon_class(options: Options, count: Callable[[], None]) -> type:
             keywords["muon_exclude_patterns"] = patterns
         parameters = list(parameters or ())
         groups = [each["params"] if isinstance(each, dict) else [each] for each in parameters]
-        self.__dict__.setdefault("model", _owner_of([p for group in groups for p in group]))
-        Muon.__init__(self, learning_rate, parameters, *more, **{**_keywords(options), **keywords})
+        model = shown_model()
+        if model is None:
+            model = _owner_of([param for group in groups for param in group])
+        with showing(model):
+            Muon.__init__(self, learning_rate, parameters, *more, **(_keywords(options) | keywords))
         _announce(self, options)
         if paddle.distributed.get_rank() == 0:
             print(self.routing_summary(), file=sys.stderr, flush=True)

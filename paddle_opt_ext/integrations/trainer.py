@@ -14,9 +14,10 @@ from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..checkpoint import sharded
 from ..distributed.topology import single_rank_topology
+from ..errors import Unsupported
 from ..lamb import Lamb
 from ..muon import Muon
-from ..optimizer import FusedOptimizer, engine_of, run_of
+from ..optimizer import FusedOptimizer, core_of
 from ..paddle_api.optimizers import innermost
 
 _CLASSES = (AdamWCustom, AdamWMini, Lamb, Muon)
@@ -55,20 +56,20 @@ def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
     """Raises for what would otherwise fail at the first save. `keywords` are the optimizer's."""
     for name in _NEED_ONE_BUFFER:
         if _is_on(args, name):
-            raise ValueError(
+            raise Unsupported(
                 f"{name} needs the state in one fused buffer, which ours is not: unset it"
             )
     has_compact_masters = keywords.get("master_format", "float32") != "float32"
     for name in _NEED_FLOAT32_MASTERS:
         if has_compact_masters and _is_on(args, name):
-            raise ValueError(f"{name} reads the masters: unset it, or use master_format='float32'")
+            raise Unsupported(f"{name} reads the masters: unset it, or use master_format='float32'")
     if keywords.get("amsgrad") and not _saves_as(args, "flex_checkpoint"):
-        raise ValueError(
+        raise Unsupported(
             "this checkpoint format has no place for the third moment of amsgrad: turn that off, "
             "or use save_checkpoint_format='flex_checkpoint'"
         )
     if _merges_slices(args):
-        raise ValueError(
+        raise Unsupported(
             "with split_param, PaddleFormers files two ranks' slices under one key of a unified "
             "checkpoint, which then cannot be loaded: use flex_checkpoint, split_param=False, "
             "or unified_checkpoint_config='ignore_merge_optimizer'"
@@ -111,7 +112,7 @@ def adopt(trainer: Any) -> None:
 
     def load_flex_checkpoint(folder: str) -> None:
         assert original_load is not None
-        if engine_of(trainer.optimizer) is None:  # the launcher has left it to stock after all
+        if core_of(trainer.optimizer) is None:  # the launcher has left it to stock after all
             return original_load(folder)
         with _fitted_to_checkpoint(trainer.optimizer, trainer.args, Path(folder)):
             return original_load(folder)
@@ -123,14 +124,17 @@ def adopt(trainer: Any) -> None:
 
 def _after_wrapping(optimizer: Any, args: Any) -> None:
     """Does what must wait until it is known which pieces this rank holds."""
-    if _offloads(args) and engine_of(optimizer) is not None:
+    core = core_of(optimizer)
+    if core is None:
+        return
+    if _offloads(args):
         # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
         vars(optimizer).pop("_insert_sync", None)
-    run = run_of(optimizer)
-    if run is None:
+    if not core.inventory.adapter.is_ready:
         return
+    run = core.checkpoints.run()
     for slot in run.trained:
-        settings = run.engine.settings(slot, run.groups)  # it raises for what cannot be stepped
+        settings = run.settings(slot)  # it raises for what cannot be stepped
         if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
             sharded.check_supported(slot, settings)
 
@@ -197,7 +201,7 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
         arguments["tensorwise_offload_optimizer"] = _offloads(args)
     elif _offloads(args):
-        raise ValueError("tensorwise_offload_optimizer works only with AdamWCustom")
+        raise Unsupported("tensorwise_offload_optimizer works only with AdamWCustom")
     return arguments
 
 

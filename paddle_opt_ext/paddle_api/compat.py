@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import typing
 from collections.abc import Callable
 from itertools import repeat
@@ -67,7 +68,7 @@ def device_of(place: Place) -> tuple[int, int]:
 
 
 def describe(tensor: object) -> tuple[int, int, list[int], bool, int, int]:
-    """What the kernels need to know of a tensor: see custom_ops/bindings/views.h."""
+    """Returns what the kernels need to know of a tensor: see custom_ops/bindings/views.h."""
     if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
         return 0, 0, [], False, OTHER_MEMORY, 0
     code, shape = DTYPE_CODES.get(dtype_name(tensor), 0), tensor.shape
@@ -80,7 +81,7 @@ VIEWER = (describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), T
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """False for a tensor that is lazy, released, or on another rank."""
+    """Returns False for a tensor that is lazy, released, or on another rank."""
     if tensor._is_initialized():
         return True
     if tensor.is_dist() and paddle.distributed.get_rank() in tensor.process_mesh.process_ids:
@@ -90,7 +91,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def place_of(tensor: Tensor) -> Place:
-    """An empty tensor may have no place of its own."""
+    """Returns the tensor's place, or the default one for a tensor that has no memory."""
     return tensor.place if tensor._is_initialized() else default_place()
 
 
@@ -105,14 +106,14 @@ def _general(special: Place) -> Place:
 
 
 def moved(tensor: Tensor, place: Place) -> Tensor:
-    """The tensor itself if it is on `place`, else a copy there."""
+    """Returns the tensor itself if it is on `place`, and else a copy there."""
     if 0 in tensor.shape or tensor.place._equals(place):
         return tensor
     return tensor._copy_to(place, True)
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    """The tensor, or a contiguous copy. Paddle's own contiguous() would move the original."""
+    """Returns the tensor or a contiguous copy. Paddle's contiguous() would move the original."""
     if tensor.is_contiguous():
         return tensor
     return tensor.transpose(list(range(tensor.ndim))).contiguous()
@@ -122,6 +123,18 @@ def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
     return contiguous(tensor.detach())._copy_to(place, True)
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """Returns a contiguous tensor with one axis, in the same memory.
+
+    `reshape` runs a kernel, so it would copy a pinned tensor to the device.
+    """
+    if tensor.ndim == 1:
+        return tensor
+    flat = paddle.Tensor(tensor.get_tensor(), place=tensor.place)
+    flat.get_tensor()._set_dims([math.prod(tensor.shape)])
+    return flat
 
 
 def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
@@ -136,7 +149,7 @@ def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
 
 
 def equal_views(tensor: Tensor, count: int) -> list[Tensor]:
-    """Its parts along the first axis."""
+    """Returns views of `count` equal parts of the tensor's first axis."""
     if count == 1:
         return [tensor]
     size = tensor.shape[0] // count
@@ -176,6 +189,25 @@ def zeros(shape: list[int], dtype: str, place: Place) -> Tensor:
     return full(shape, 0, dtype, place)
 
 
+def scalar_like(like: Tensor, value: float) -> Tensor:
+    """Returns an exact scalar of that tensor's dtype and place.
+
+    Paddle's arithmetic with Python numbers rounds them to float32, integers too.
+    """
+    return full([], value, dtype_name(like), like.place)
+
+
+def arange(count: int, place: Place) -> Tensor:
+    """Returns 0 to count - 1 as int64. Paddle's own makes the host wait three times."""
+    ones = full([count], 1, "int64", place)
+    return ones.cumsum(0) - ones
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """Reads a tensor with one wait for its device, where `numpy()` takes two."""
+    return moved(tensor, host_place()).numpy()
+
+
 def from_numpy(array: ArrayLike, dtype: str | None, place: Place) -> Tensor:
     return paddle.to_tensor(np.asarray(array, dtype), place=place)
 
@@ -185,17 +217,19 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
-    """Returns x * factor. Paddle's own product rounds the factor to float32, also for float64."""
-    return x * full([], factor, dtype_name(x), x.place)
+    """Returns x * factor, with the factor at the precision of x."""
+    return x * scalar_like(x, factor)
 
 
 def long_sum(tensor: Tensor, axis: int | None = None) -> Tensor:
-    """Paddle's CPU sum adds one element after another, which loses digits in float32."""
-    return (tensor.astype("float64") if tensor.place.is_cpu_place() else tensor).sum(axis=axis)
+    """Adds up many numbers. Only a GPU is known to add them in a tree, which loses few digits."""
+    if not tensor.place.is_gpu_place():
+        tensor = cast(tensor, "float64")
+    return tensor.sum(axis=axis)
 
 
 def add_product(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    """beta c + alpha a b, for stacks of matrices. Paddle's own takes its factors in float32."""
+    """Returns beta c + alpha a b for stacks of matrices. Paddle's own has float32 factors."""
     if hasattr(paddle, "baddbmm") and dtype_name(c) != "float64":  # from 3.1
         return paddle.baddbmm(c, a, b, beta=beta, alpha=alpha)
     times = scaled if dtype_name(c) == "float64" else paddle.scale
@@ -223,14 +257,25 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
-    """Each parameter's `main_grad`, or else its `grad`, or else None."""
+    """Returns each parameter's `main_grad`, or else its `grad`, or else None."""
     grad_of = paddle.Tensor._grad_ivar
     mains = map(getattr, params, repeat("main_grad"), repeat(None))
     return [grad_of(param) if main is None else main for param, main in zip(params, mains)]
 
 
+def clear_gradients(param: Tensor, set_to_zero: bool) -> None:
+    """Zeroes or frees a parameter's `grad` and its `main_grad`."""
+    param.clear_gradient(set_to_zero)
+    if getattr(param, "main_grad", None) is None:
+        return
+    if not set_to_zero:
+        param.main_grad = None
+    elif param.main_grad._is_initialized():
+        param.main_grad.detach().zero_()
+
+
 def sparse_rows(grad: Tensor) -> tuple[np.ndarray, Tensor]:
-    """The row numbers of a SelectedRows gradient, which may repeat, and their values."""
+    """Returns the row numbers of a SelectedRows gradient, which may repeat, and their values."""
     return np.asarray(grad.rows(), "int64"), grad._get_tensor_from_selected_rows()
 
 
@@ -263,7 +308,7 @@ def in_to_static_mode() -> bool:
 
 
 def untraced(function: _Function) -> _Function:
-    """`paddle.jit.to_static` ends its graph at this function, and runs it as it is."""
+    """Makes `paddle.jit.to_static` end its graph at this function, and run it as it is."""
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:

@@ -2,13 +2,105 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
+import weakref
 from typing import Any
 
+import paddle
 from paddle import Tensor
+from paddle.optimizer.lr import LRScheduler
 
 AnyOptimizer = Any  # Paddle's wrappers share no base class with it
+TensorsByName = dict[str, Tensor]
+
+# Where FSDP keeps its context: in Paddle 3.3, and after it.
+_FSDP_MODULES = (
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
+    "paddle.distributed.fsdp._fsdp_context",
+)
+
+
+class PaddleAttributes:
+    """The attributes that one of our optimizers has under Paddle's names.
+
+    Users, callbacks and wrappers assign to them at any time, so nothing here is remembered.
+    The reference is weak, so that deleting an optimizer frees its state at once.
+    """
+
+    def __init__(self, optimizer: AnyOptimizer) -> None:
+        self._optimizer = weakref.proxy(optimizer)
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return getattr(self._optimizer, attribute, default)
+
+    def set(self, attribute: str, value: Any) -> None:
+        setattr(self._optimizer, attribute, value)
+
+    @property
+    def name(self) -> str | None:
+        return self._optimizer._name
+
+    @property
+    def rate(self) -> float | LRScheduler:
+        return self._optimizer._learning_rate
+
+    def current_rate(self) -> Any:
+        return self._optimizer.get_lr()
+
+    def set_rate(self, rate: float) -> None:
+        self._optimizer.set_lr(rate)
+
+    def rate_in_graph(self) -> Any:
+        """Returns the variable that holds the rate in the current static program."""
+        self._optimizer._create_global_learning_rate()
+        return self._optimizer._global_learning_rate()
+
+    @property
+    def clip(self) -> Any:
+        """The clip itself, which the attribute `_grad_clip` may hide from Paddle."""
+        return self._optimizer.__dict__["_grad_clip"]
+
+    @property
+    def regularizer(self) -> Any:
+        return self._optimizer.regularization
+
+    @property
+    def multi_precision(self) -> bool:
+        return self._optimizer._multi_precision
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self._optimizer)
+
+    @property
+    def parameter_list(self) -> Any:
+        return self._optimizer.__dict__["_parameter_list"]
+
+    @property
+    def param_groups(self) -> Any:
+        """The list of groups, or of parameters if no groups were given."""
+        return self._optimizer._param_groups
+
+    def set_lists(self, parameter_list: Any, param_groups: Any) -> None:
+        self._optimizer.__dict__.update(_parameter_list=parameter_list, _param_groups=param_groups)
+
+    @property
+    def accumulators(self) -> dict[str, TensorsByName]:
+        return self._optimizer._accumulators
+
+    @property
+    def masters(self) -> TensorsByName:
+        return self._optimizer._master_weights
+
+    @property
+    def found_inf(self) -> Tensor | bool | None:
+        """A GradScaler's flag: whether the gradients have overflowed."""
+        return self._optimizer._get_auxiliary_var("found_inf")
+
+    @found_inf.setter
+    def found_inf(self, flag: Tensor) -> None:
+        self._optimizer._set_auxiliary_var("found_inf", flag)
+
 
 # Where FSDP keeps its context: in Paddle 3.3, and after it.
 _FSDP_MODULES = (
@@ -18,15 +110,16 @@ _FSDP_MODULES = (
 
 
 def innermost(optimizer: AnyOptimizer) -> AnyOptimizer:
-    while inner := vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim"):
-        if inner is optimizer:  # as group-sharded stage 3 leaves it
-            break
+    """Returns the optimizer under any of Paddle's wrappers."""
+    while True:
+        inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
+        if not inner or inner is optimizer:  # the second is how group-sharded stage 3 leaves it
+            return optimizer
         optimizer = inner
-    return optimizer
 
 
 def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
-    """Any optimizer's parameters, with its groups flattened."""
+    """Returns any optimizer's parameters, with its groups flattened."""
     listed = optimizer._parameter_list or []
     if listed and isinstance(listed[0], dict):
         return [param for group in optimizer._param_groups for param in group["params"]]
@@ -34,23 +127,21 @@ def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
 
 
 def sharding_stage_of(wrapper: AnyOptimizer) -> object:
-    """What `dist.shard_optimizer` was given."""
+    """Returns the stage that `dist.shard_optimizer` was given."""
     return wrapper._shard_fn
 
 
-def is_asked_by_a_trainer() -> bool:
-    """Whether the nearest caller beyond Paddle and this package is PaddleFormers' or PaddleNLP's
-    trainer package, which parses the keys of `state_dict()` and knows only stock's."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        package, _, rest = frame.f_globals.get("__name__", "").partition(".")
-        if package not in ("paddle", "paddle_opt_ext", "decorator"):
-            return package in ("paddleformers", "paddlenlp") and rest.startswith("trainer.")
-    return False
+def run_hooks(optimizer: AnyOptimizer, pairs: list[Any], items: list[Any]) -> None:
+    """Calls an optimizer's three hooks as Paddle's pass does. `items` has one for each pair."""
+    block = paddle.static.default_main_program().global_block()
+    optimizer._create_accumulators(block, [param for param, _ in pairs])
+    for item in items:
+        optimizer._append_optimize_op(block, item)
+    optimizer._finish_update(block, pairs)
 
 
 def needs_paddles_own_pass() -> bool:
-    """Auto-DP and FSDP rewrite the gradients inside `Optimizer._apply_optimize`."""
+    """Returns whether auto-DP or FSDP is on, which rewrite gradients inside Paddle's own pass."""
     auto_dp = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
     if auto_dp and auto_dp.in_auto_dp_mode():
         return True

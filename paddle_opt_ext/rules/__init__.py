@@ -1,18 +1,19 @@
-"""The update rules: what each keeps, what it takes, and its equations in Paddle ops."""
+"""The update rules: what each keeps, which options it takes, and its equations in Paddle ops."""
 
-from collections.abc import Mapping
+from .adam import ADAM, ADAMW
+from .adam_mini import ADAM_MINI
+from .base import Rule
+from .lamb import LAMB
+from .momentum import MOMENTUM
+from .muon import MUON
 
-from ..request import Settings
-from .adam import Adam
-from .adam_mini import AdamMini
-from .lamb import Lamb
-from .momentum import Momentum
-from .muon import Muon
-
-# For each number in custom_ops/core/rules.h, the class with the same equations.
-BY_NUMBER = {rule.number: rule for rule in (Adam, AdamMini, Lamb, Momentum, Muon)}
+ALGORITHMS = {each.name: each for each in (ADAM, ADAMW, ADAM_MINI, LAMB, MOMENTUM, MUON)}
 
 
-def powers_of(settings: Settings) -> Mapping[str, int]:
-    """The Rule.powers of the rule that steps that parameter."""
-    return {} if settings.matrices else BY_NUMBER[settings.rule].powers
+def rule_numbered(number: int) -> Rule:
+    """Returns a rule with the equations that have this number in custom_ops/core/rules.h."""
+    return _BY_NUMBER[number]
+
+
+# Of several rules with one number, which differ only in their options, the first is taken.
+_BY_NUMBER = {rule.number: rule for each in reversed(ALGORITHMS.values()) for rule in each.rules}

@@ -2,79 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any
 
 from paddle import Tensor
 
 from .. import checks
 from ..request import Blocks, Buffer, State
-from .adam import AdamW, advance_first, advance_second, preconditioner
-from .base import Constants, Named, Rule
+from .adam import ADAMW, AdamRule, advance_first, advance_second, preconditioner
+from .base import Named, Route, Router, Scalars, WithBlocks
 from .layers import LayerInfo, role_of
 from .partition import KINDS, blocks_of, choose_kind, fit_guess
 
 
-@dataclass
-class AdamMini(AdamW):
-    name, number = "AdamWMini", 1
-    also_loads: ClassVar = ["AdamWCustom", "Adam"]
+class AdamMiniRule(AdamRule, WithBlocks):
+    number = 1
     declared = (
         Buffer("moment1", signed=True),
         Buffer("moment2", signed=False, for_blocks=True),
-        Buffer("moment2_max", signed=False, for_blocks=True, filed=False),
+        Buffer("moment2_max", signed=False, for_blocks=True, in_accumulators=False),
     )
+
+    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
+        return advance_first(g, state, scalars)
+
+    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+        return state["moment1"]
+
+    def advance_blocks(
+        self, mean_g_squared: Tensor, state: State, scalars: Scalars
+    ) -> tuple[State, Tensor]:
+        new = advance_second(mean_g_squared, state, scalars)
+        return new, preconditioner(new, scalars)
+
+
+@dataclass
+class BlockRouter(Router):
+    """Gives each parameter its blocks, or plain AdamW if each element is its own block."""
 
     partition: str | Callable[[str, Tensor], str | None] = "auto"
     n_heads: int | None = None
     n_kv_heads: int | None = None
-    # By generated name. Plain values, since they are pickled.
-    layers: dict[str, tuple] = field(default_factory=dict)  # the fields of a LayerInfo
-    kinds: dict[str, str] = field(default_factory=dict)  # as first chosen, and binding
-    guesses: dict[str, str] = field(default_factory=dict)  # likewise, but dropped if they misfit
     value_blocks: str = "column"
-    kept: dict[str, tuple | None] = field(default_factory=dict)
+    # These three are by generated name.
+    layers: dict[str, tuple] = field(default_factory=dict)  # the fields of a LayerInfo
+    kinds: dict[str, str] = field(default_factory=dict)  # of partition, as the user chose them
+    guesses: dict[str, str] = field(default_factory=dict)  # our own, dropped if they do not fit
 
-    def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
-        kind, info = self.fitted_kind(named, shape), self._layer_of(named)
-        blocks = blocks_of(kind, shape, info, pool_values=self.value_blocks == "matrix")
+    kept_warning = (
+        "keep the Adam-mini blocks of their checkpoint, which differ from those of a new run. "
+        "See partition_summary()."
+    )
+
+    def route(self, named: Named, shape: list[int]) -> Route:
         if named.name in self.kept:
-            fields = self.kept[named.name]
-            blocks = Blocks(*fields) if fields else None
-        return self if blocks else AdamW(), blocks
+            saved = self.kept[named.name]
+            return self.route_by_blocks(Blocks(*saved) if saved else None)
+        kind = self.fitted_kind(named, shape)
+        pool_values = self.value_blocks == "matrix"
+        return self.route_by_blocks(blocks_of(kind, shape, self._layer_of(named), pool_values))
+
+    def route_by_blocks(self, blocks: Blocks | None) -> Route:
+        by_block, by_element = self.rules
+        return Route(by_block, blocks) if blocks else Route(by_element)
 
     def is_guess(self, named: Named) -> bool:
         self.kind_of(named)
         return named.name in self.guesses
 
+    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
+        """A run goes on with the blocks that format 1 guessed, also after its next checkpoint."""
+        if record["version"] > 1 and not record.get("kept"):
+            return
+        saved = Blocks(*record["blocks"]) if record["blocks"] else None
+        if _fits(saved, shape) and saved != self.route(named, shape).blocks:
+            self.kept[named.name] = tuple(saved) if saved else None
+
     def kind_of(self, named: Named) -> str:
-        """The user's choice, or else a guess that is still to be checked against the shape."""
-        name = named.name
-        if name not in self.kinds and name not in self.guesses:
-            kind: str | None = "tensor" if self.partition == "tensor" else None
-            if callable(self.partition):
-                kind = self.partition(named.structured_name or name, named.param)
-            if kind in (None, "auto"):
-                self._guess(named)
-            else:
-                self.kinds[name] = checks.choice(f"the partition of {named.label}", kind, KINDS)
-        return self.kinds.get(name) or self.guesses[name]
+        """Returns the user's kind of partition, or else a guess that may not fit the shape."""
+        if named.name not in self.kinds and named.name not in self.guesses:
+            self._choose_kind(named)
+        return self.kinds.get(named.name) or self.guesses[named.name]
 
     def fitted_kind(self, named: Named, shape: list[int]) -> str:
-        """Never stored, since a split weight's whole `shape` is known only once fleet is set up."""
-        kind = self.kind_of(named)
-        return kind if named.name in self.kinds else fit_guess(kind, shape, self._layer_of(named))
+        """Returns the kind of partition that is used for that shape.
 
-    def _guess(self, named: Named) -> None:
-        shape, info = list(named.param.shape), self._layer_of(named)
-        role = role_of(named.name, named.structured_name, shape, info)
+        It is never stored, since a split weight's whole shape is known only once fleet is set up.
+        """
+        kind = self.kind_of(named)
+        if named.name in self.kinds:
+            return kind
+        return fit_guess(kind, shape, self._layer_of(named))
+
+    def _choose_kind(self, named: Named) -> None:
+        chosen: str | None
+        if callable(self.partition):
+            chosen = self.partition(named.structured_name or named.name, named.param)
+        else:
+            chosen = self.partition
+        if chosen not in (None, "auto"):
+            self.kinds[named.name] = checks.choice(f"the partition of {named.label}", chosen, KINDS)
+            return
+        shape = list(named.param.shape)
+        layer = self._layer_of(named)
+        role = role_of(named.name, named.structured_name, shape, layer)
         if role == "value" and self.value_blocks == "matrix":
             self.kinds[named.name] = "tensor"
         else:
-            self.guesses[named.name] = choose_kind(role, named.name, shape, info)
+            self.guesses[named.name] = choose_kind(role, named.name, shape, layer)
 
     def _layer_of(self, named: Named) -> LayerInfo:
+        """Returns what the model says of the parameter, with the user's head counts in place."""
         layer = LayerInfo(*self.layers.get(named.name, ()))
         if self.n_heads not in (None, layer.n_heads):  # the model's other figures go with its count
             layer = layer._replace(
@@ -82,15 +123,17 @@ class AdamMini(AdamW):
             )
         return layer._replace(n_kv_heads=self.n_kv_heads or layer.n_kv_heads)
 
-    advance = staticmethod(advance_first)
 
-    @staticmethod
-    def direction(g: Tensor, state: State, constants: Constants, t: int) -> Tensor:
-        return state["moment1"]
+def _fits(blocks: Blocks | None, shape: list[int]) -> bool:
+    if blocks is None or blocks.lines == 1:
+        return True
+    return blocks.lines == math.prod(shape[1:] if blocks.by_column else shape[:1])
 
-    @staticmethod
-    def advance_blocks(
-        mean_g_squared: Tensor, state: State, constants: Constants, t: int
-    ) -> tuple[State, Tensor]:
-        new = advance_second(mean_g_squared, state, constants)
-        return new, preconditioner(new, constants, t)
+
+ADAM_MINI = dataclasses.replace(
+    ADAMW,
+    name="AdamWMini",
+    rules=(AdamMiniRule(), AdamRule()),
+    router_class=BlockRouter,
+    also_loads=("AdamWCustom", "Adam"),
+)

@@ -1,12 +1,17 @@
-"""What a rule declares."""
+"""The three things that make an optimizer: its rules, its router and its options.
+
+A Rule is one set of equations. A Router gives each parameter one of the optimizer's rules. An
+Algorithm names them both, with the options that the optimizer takes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from paddle import Tensor
-from paddle.regularizer import WeightDecayRegularizer
 
 from .. import checks
 from ..request import Blocks, Buffer, Matrices, State
@@ -14,11 +19,18 @@ from ..request import Blocks, Buffer, Matrices, State
 Group = Mapping[str, Any]  # a group's checked options, with the optimizer's as defaults
 Constants = tuple[float, ...]
 
-# Of the rules whose weight decay is decoupled from the gradient.
-DECAY_CORRECTION = {"corrected_weight_decay": checks.flag, "max_learning_rate": checks.peak}
+# For the rules that have a momentum.
+CAUTION = {"caution": checks.flag}
+# For the rules whose weight decay is decoupled from the gradient.
+DECAY_CORRECTION = {
+    "corrected_weight_decay": checks.flag,
+    "max_learning_rate": checks.positive_or_none,
+}
 
 
 class Named(Protocol):
+    """A parameter with its names."""
+
     param: Tensor
     name: str  # Paddle's generated one, such as linear_0.w_0
     structured_name: str | None  # the model's, such as encoder.fc.weight
@@ -27,76 +39,153 @@ class Named(Protocol):
     def label(self) -> str: ...
 
 
-class Terms(NamedTuple):
-    """The terms of one parameter's update that all rules share. See custom_ops/core/rules.h."""
+class Scalars(NamedTuple):
+    """The numbers in a rule's equations, for one parameter in one step."""
 
-    weight_decay: float = 0.0
-    rate_ratio: float | Tensor = 1.0
-    adapt: bool = False
-    grad_scale: float = 1.0
+    constants: Constants
+    step: int  # t, counted from 1
+    rate: float  # η, with the parameter's own factors
 
 
 class Rule:
-    """The equations are static, since the composite backend finds them by number."""
+    """Turns a gradient g into a direction r. It has no state of its own.
 
-    name: ClassVar[str]  # in checkpoints
-    also_loads: ClassVar[list[str]] = []  # the other rules whose state it can take over
+    Its twin in custom_ops/core/rules/ has the same equations. What all rules share is the step's
+    work: u = r + λw, and w ← w − ηu.
+    """
+
     number: ClassVar[int]  # in custom_ops/core/rules.h
-    declared: ClassVar[tuple[Buffer, ...]]  # in that header's order; the first is the momentum
-    options: ClassVar[Mapping[str, checks.Check]]  # which a group may override
-    decay_option: ClassVar[str] = "weight_decay"
-    decay_function: ClassVar[str | None] = None  # the option that exempts parameters from decay
-    has_trust_ratio: ClassVar[bool] = False
-    has_matrices: ClassVar[bool] = False  # which are orthogonalized between two passes
+    declared: ClassVar[tuple[Buffer, ...]] = ()  # up to three, in the twin's order
     # Stock Paddle keeps βᵗ⁺¹ in place of t. For each such entry, which of the constants β is.
     powers: ClassVar[Mapping[str, int]] = {}
-
-    # By generated name, the fields of the Blocks that were taken from an old checkpoint.
-    # It stays empty unless the rule guesses.
-    kept: dict[str, tuple | None] = {}  # noqa: RUF012
-
-    def for_parameter(self, named: Named, shape: list[int]) -> tuple[Rule, Blocks | None]:
-        """The rule that steps this parameter, and its blocks. `shape` spans all shards."""
-        return self, None
-
-    def is_guess(self, named: Named) -> bool:
-        """Whether its blocks are the rule's choice, which gives way to an old checkpoint's."""
-        return False
-
-    def matrices(self, group: Group) -> Matrices | None:
-        return None
+    # The buffers that stock Paddle saves, as zeros, even if its options leave them unused.
+    saved_when_unused: ClassVar[tuple[str, ...]] = ()
+    momentum_buffer: ClassVar[str | None] = None  # whose signs caution compares with g's
+    applies_rate: ClassVar[bool] = False  # whether r already has the factor η
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
+        """Returns those of the declared buffers that these options need."""
         return self.declared
 
     def constants(self, group: Group) -> Constants:
+        """Returns the options that the equations use, in the twin's order."""
+        return ()
+
+    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
+        """Returns the new values of the buffers that have one for each element."""
+        return {}
+
+    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+        """Returns r, from the new state."""
         raise NotImplementedError
 
-    def terms(self, named: Named, group: Group) -> Terms:
-        return Terms()
 
-    def regularizer(self, group: Group) -> WeightDecayRegularizer | None:
-        """For the parameters that have none of their own."""
-        decay = group[self.decay_option]
-        return decay if isinstance(decay, WeightDecayRegularizer) else None
+class WithBlocks:
+    """The part of a rule that keeps some buffers for blocks of elements."""
 
-    @staticmethod
-    def advance(g: Tensor, state: State, constants: Constants) -> State:
-        """The new values of the buffers that have one for each element."""
-        raise NotImplementedError
-
-    @staticmethod
-    def direction(g: Tensor, state: State, constants: Constants, t: int) -> Tensor:
-        """From the new state."""
-        raise NotImplementedError
-
-    @staticmethod
     def advance_blocks(
-        mean_g_squared: Tensor, state: State, constants: Constants, t: int
+        self, mean_g_squared: Tensor, state: State, scalars: Scalars
     ) -> tuple[State, Tensor]:
-        """For a rule with blocks: their new buffers, and each one's factor on the direction."""
+        """Returns the blocks' new buffers, and each block's factor on the direction."""
         raise NotImplementedError
 
-    @staticmethod
-    def trust_ratio(weight_norm: float, update_norm: float, constants: Constants) -> float:
+
+class WithTrustRatio:
+    """The part of a rule that scales each tensor's update by the norms of w and u."""
+
+    def trust_ratio(self, weight_norm: Tensor, update_norm: Tensor, scalars: Scalars) -> Tensor:
         raise NotImplementedError
+
+
+class WithMatrices:
+    """The part of a rule whose direction is orthogonalized before it is applied."""
+
+    def matrices(self, layout: Matrices, group: Group) -> Matrices:
+        """Returns the layout together with the group's options for the iteration."""
+        raise NotImplementedError
+
+
+class Route(NamedTuple):
+    """The rule that steps one parameter, and how that rule divides it."""
+
+    rule: Rule
+    blocks: Blocks | None = None
+    matrices: Matrices | None = None
+
+
+@dataclass
+class Router:
+    """Gives each parameter its Route. This one gives all of them the first rule.
+
+    The fields after `rules` are pickled with the optimizer, so they hold plain values.
+    """
+
+    rules: tuple[Rule, ...]
+    # By generated name, the layouts that were taken over from a checkpoint of an earlier release.
+    kept: dict[str, Any] = field(default_factory=dict)
+
+    kept_warning: ClassVar[str] = ""  # says what such parameters keep
+
+    def route(self, named: Named, shape: list[int]) -> Route:
+        """Returns the parameter's route. `shape` spans all shards."""
+        return Route(self.rules[0])
+
+    def is_guess(self, named: Named) -> bool:
+        """Returns whether the route is the router's own choice, which yields to a checkpoint's."""
+        return False
+
+    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
+        """Enters the layout of a checkpoint's record in `kept`, if it is to replace a guess."""
+
+    def as_data(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+
+
+class Terms(NamedTuple):
+    """The options that a user's function may set for each parameter."""
+
+    weight_decay: float = 0.0  # λ
+    rate_ratio: float | Tensor = 1.0
+    adapt: bool = False  # whether it gets a trust ratio
+    grad_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """What one optimizer class is made of."""
+
+    name: str  # of the class, and in checkpoints
+    rules: tuple[Rule, ...]
+    options: Mapping[str, checks.Check]  # which a group may override
+    terms: Callable[[Named, Group], Terms] = lambda named, group: Terms()
+    check_together: Callable[[Group], object] = lambda group: None
+    router_class: type[Router] = Router
+    also_loads: tuple[str, ...] = ()  # the other algorithms whose state it can take over
+    decay_option: str = "weight_decay"
+    decay_function: str | None = None  # the option that exempts parameters from decay
+    buffers_depend_on: str = ""  # for the message when a checkpoint has other buffers
+
+    def new_router(self, **values: Any) -> Router:
+        return self.router_class(self.rules, **values)
+
+    @cached_property
+    def declared(self) -> tuple[Buffer, ...]:
+        """The buffers of all its rules. Of two with one name, the first rule's counts."""
+        by_name: dict[str, Buffer] = {}
+        for rule in self.rules:
+            for buffer in rule.declared:
+                by_name.setdefault(buffer.name, buffer)
+        return tuple(by_name.values())
+
+    @cached_property
+    def powers(self) -> tuple[str, ...]:
+        """The names of stock Paddle's entries in place of the step count."""
+        return tuple({name: None for rule in self.rules for name in rule.powers})
+
+    @cached_property
+    def saved_when_unused(self) -> tuple[str, ...]:
+        return tuple(name for rule in self.rules for name in rule.saved_when_unused)
+
+    def has(self, part: type) -> bool:
+        """Returns whether any of its rules has that part, such as WithTrustRatio."""
+        return any(isinstance(rule, part) for rule in self.rules)

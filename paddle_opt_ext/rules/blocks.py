@@ -1,19 +1,22 @@
-"""Sums over blocks, and back, in Paddle ops. A tensor here holds the given `lines`."""
+"""Sums over Adam-mini's blocks, and the way back, in Paddle ops that stay on the device.
+
+A tensor here may be a shard or a slice of its parameter. `lines` says which part it holds.
+"""
 
 from __future__ import annotations
 
 import math
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..errors import Unsupported
 from ..paddle_api import compat
 from ..request import Blocks, Lines
 
 
 def lines_in(blocks: Blocks, shape: list[int], offsets: list[int], local: list[int]) -> Lines:
-    """Those of the shard of size `local` at `offsets`."""
+    """Returns the lines that the shard of shape `local` at `offsets` holds."""
     if blocks.stacks > 1:
         return _lines_of_stacks(blocks, shape, offsets, local)
     if blocks.lines == 1:
@@ -23,7 +26,7 @@ def lines_in(blocks: Blocks, shape: list[int], offsets: list[int], local: list[i
     if blocks.lines != math.prod(shape[1:]):  # a stack of one
         return Lines(offsets[2], local[2])
     if local[2:] != shape[2:]:
-        raise ValueError("its blocks lie along axis 1, so only axes 0 and 1 may be sharded")
+        raise Unsupported("its blocks lie along axis 1, so only axes 0 and 1 may be sharded")
     return Lines(offsets[1] * math.prod(shape[2:]), math.prod(local[1:]))
 
 
@@ -33,63 +36,105 @@ def _lines_of_stacks(
     if local == shape:
         return Lines(0, blocks.lines, stack_size=math.prod(shape) // blocks.stacks)
     if [blocks.stacks, blocks.lines] != shape[::2] or len(shape) != 3:
-        raise ValueError("the blocks of a grouped convolution cannot be sharded")
+        raise Unsupported("the blocks of a grouped convolution cannot be sharded")
     return Lines(offsets[2], local[2], first_stack=offsets[0], stack_size=local[1] * local[2])
 
 
-def _block_of_each(blocks: Blocks) -> np.ndarray:
-    """For each line of one matrix."""
-    heads = np.repeat(np.arange(blocks.heads), blocks.head_width)
-    pattern = np.append(heads, blocks.heads + np.arange(blocks.singles))
-    periods = np.arange(blocks.lines // len(pattern))[:, None]
-    if not blocks.pooled:
-        return (periods * (blocks.heads + blocks.singles) + pattern).reshape(-1)
-    in_heads, last = periods * blocks.heads + pattern, len(periods) * blocks.heads
-    return np.where(pattern < blocks.heads, in_heads, last).reshape(-1)
-
-
-def _local_blocks(blocks: Blocks, lines: Lines, size: int) -> np.ndarray:
-    """For each matrix that `size` elements touch, the block of each line."""
-    own = _block_of_each(blocks)[lines.first : lines.first + lines.number]
-    stacks = _filled_size(lines, size) // lines.stack_size if lines.stack_size else 1
-    return (lines.first_stack + np.arange(stacks)[:, None]) * (blocks.number // blocks.stacks) + own
-
-
-def block_sizes(blocks: Blocks, total_size: int) -> np.ndarray:
-    widths = np.tile(np.bincount(_block_of_each(blocks)), blocks.stacks)
-    return widths * (total_size // (blocks.stacks * blocks.lines))
-
-
-def _filled_size(lines: Lines, size: int) -> int:
-    """With the rest of the first and the last row or matrix, which a flat slice lacks."""
-    unit = lines.stack_size or lines.width or 1
-    return -(-(lines.first_column + size) // unit) * unit
-
-
-def sum_blocks(values: Tensor, blocks: Blocks, lines: Lines) -> np.ndarray:
-    """With an entry for the blocks of all shards."""
-    each = _local_blocks(blocks, lines, size := math.prod(values.shape))
-    if lines.width:
-        own = values
-        values = compat.zeros([_filled_size(lines, size)], compat.dtype_name(own), own.place)
-        values[lines.first_column : lines.first_column + size] = own
+def sum_blocks(values: Tensor, blocks: Blocks, lines: Lines) -> Tensor:
+    """Returns the float64 sum of each block of the whole parameter, over the elements here."""
+    size = math.prod(values.shape)
+    if lines.width:  # a flat slice may begin and end within a row
+        after = _filled_size(lines, size) - lines.first_column - size
+        values = _padded(values, 0, lines.first_column, after)
+    stacks = _stacks_touched(lines, size)
     if blocks.by_column:
-        sums = compat.long_sum(values.reshape([len(each), -1, lines.number]), axis=1)
+        sums = compat.long_sum(values.reshape([stacks, -1, lines.number]), axis=1)
     else:
         sums = compat.long_sum(values.reshape([lines.number, -1]), axis=1)
-    return np.bincount(each.reshape(-1), sums.numpy().reshape(-1), minlength=blocks.number)
+
+    sums = compat.cast(sums, "float64").reshape([stacks, lines.number])
+    sums = _padded(sums, 1, lines.first, blocks.lines - lines.first - lines.number)
+    sums = _padded(sums, 0, lines.first_stack, blocks.stacks - lines.first_stack - stacks)
+    return _lines_to_blocks(sums, blocks)
+
+
+def block_sizes(blocks: Blocks, total_size: int, place: compat.Place) -> Tensor:
+    """Returns the number of elements in each block, in float64."""
+    line_size = total_size // (blocks.stacks * blocks.lines)
+    sizes = compat.full([blocks.stacks, blocks.lines], line_size, "float64", place)
+    return _lines_to_blocks(sizes, blocks)
 
 
 def spread_blocks(values: Tensor, blocks: Blocks, lines: Lines, shape: list[int]) -> Tensor:
-    """Gives each element of a tensor of `shape` the value of its block."""
+    """Returns a tensor of `shape` in which each element has the value of its block."""
     if 0 in shape:
         return compat.zeros(shape, compat.dtype_name(values), values.place)
-    index = _local_blocks(blocks, lines, size := math.prod(shape))
-    each = paddle.gather(values, compat.from_numpy(index.reshape(-1), "int64", values.place))
-    length = _filled_size(lines, size) // index.size
+    size = math.prod(shape)
+    stacks = _stacks_touched(lines, size)
+    own_stacks = slice(lines.first_stack, lines.first_stack + stacks)
+    own_lines = slice(lines.first, lines.first + lines.number)
+    of_lines = _blocks_to_lines(values, blocks)[own_stacks, own_lines]
+
+    line_size = _filled_size(lines, size) // (stacks * lines.number)
     if blocks.by_column:
-        matrix = each.reshape([len(index), 1, -1]).expand([len(index), length, lines.number])
+        filled = of_lines.reshape([stacks, 1, -1]).expand([stacks, line_size, lines.number])
     else:
-        matrix = each.unsqueeze(1).expand([lines.number, length])
-    own = matrix.reshape([-1])[lines.first_column : lines.first_column + size]
+        filled = of_lines.reshape([-1, 1]).expand([lines.number, line_size])
+    own = filled.reshape([-1])[lines.first_column : lines.first_column + size]
     return compat.contiguous(own).reshape(shape)
+
+
+def _lines_to_blocks(of_lines: Tensor, blocks: Blocks) -> Tensor:
+    """Adds up a [stacks, lines] tensor to one number for each block."""
+    stacks, repeats = blocks.stacks, blocks.repeats
+    patterns = of_lines.reshape([stacks, repeats, -1])
+    in_heads = blocks.heads * blocks.head_width
+    heads = patterns[:, :, :in_heads].reshape([stacks, repeats, blocks.heads, -1]).sum(axis=3)
+    if not blocks.singles:
+        return heads.reshape([-1])
+    singles = patterns[:, :, in_heads:]
+    if not blocks.pooled:
+        return paddle.concat([heads, singles], axis=2).reshape([-1])
+    pool = singles.reshape([stacks, -1]).sum(axis=1, keepdim=True)
+    return paddle.concat([heads.reshape([stacks, -1]), pool], axis=1).reshape([-1])
+
+
+def _blocks_to_lines(of_blocks: Tensor, blocks: Blocks) -> Tensor:
+    """Returns a [stacks, lines] tensor in which each line has the number of its block."""
+    stacks, repeats = blocks.stacks, blocks.repeats
+    if blocks.pooled:
+        by_stack = of_blocks.reshape([stacks, -1])
+        heads = by_stack[:, :-1]
+        singles = by_stack[:, -1:].reshape([stacks, 1, 1]).expand([stacks, repeats, blocks.singles])
+    else:
+        patterns = of_blocks.reshape([stacks, repeats, -1])
+        heads = patterns[:, :, : blocks.heads]
+        singles = patterns[:, :, blocks.heads :] if blocks.singles else None
+    heads = heads.reshape([stacks, repeats, blocks.heads, 1])
+    heads = heads.expand([stacks, repeats, blocks.heads, blocks.head_width])
+    of_lines = heads.reshape([stacks, repeats, -1])
+    if singles is not None:
+        of_lines = paddle.concat([of_lines, singles], axis=2)
+    return of_lines.reshape([stacks, blocks.lines])
+
+
+def _filled_size(lines: Lines, size: int) -> int:
+    """Returns the size with the rest of the first and last row or matrix, which a slice lacks."""
+    unit = lines.stack_size or lines.width or 1
+    return (lines.first_column + size + unit - 1) // unit * unit
+
+
+def _stacks_touched(lines: Lines, size: int) -> int:
+    return _filled_size(lines, size) // lines.stack_size if lines.stack_size else 1
+
+
+def _padded(tensor: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Returns the tensor with so many zeros before and after it along the axis."""
+
+    def zeros(length: int) -> list[Tensor]:
+        shape = [*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]]
+        return [compat.zeros(shape, compat.dtype_name(tensor), tensor.place)] if length else []
+
+    if not (before or after):
+        return tensor
+    return paddle.concat([*zeros(before), tensor, *zeros(after)], axis)

@@ -3,20 +3,60 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+
+import paddle
+from paddle import Tensor
 
 from .. import checks
-from .adam import MOMENT_OPTIONS, Adam
-from .base import DECAY_CORRECTION, Constants, Group, Named, Terms
+from ..paddle_api.compat import scalar_like
+from .adam import MOMENT_OPTIONS, AdamRule
+from .base import (
+    CAUTION,
+    DECAY_CORRECTION,
+    Algorithm,
+    Constants,
+    Group,
+    Named,
+    Scalars,
+    Terms,
+    WithTrustRatio,
+)
 
 
-class Lamb(Adam):
-    name, number = "Lamb", 2
-    also_loads: ClassVar = []
-    decay_option, decay_function = "lamb_weight_decay", "exclude_from_weight_decay_fn"
-    has_trust_ratio = True
-    options: ClassVar = {
+class LambRule(AdamRule, WithTrustRatio):
+    number = 2
+
+    def constants(self, group: Group) -> Constants:
+        low, high = group["weight_norm_bounds"] or (0.0, math.inf)
+        largest_ratio = 1.0 if group["trust_clip"] else math.inf
+        return *super().constants(group), low, high, largest_ratio
+
+    def trust_ratio(self, weight_norm: Tensor, update_norm: Tensor, scalars: Scalars) -> Tensor:
+        low, high, largest_ratio = (scalar_like(weight_norm, x) for x in scalars.constants[3:])
+        bounded = weight_norm.maximum(low).minimum(high)
+        ratio = (bounded / update_norm).minimum(largest_ratio)
+        is_undefined = paddle.logical_or(weight_norm == 0, update_norm == 0)
+        return paddle.where(is_undefined, paddle.ones_like(ratio), ratio)
+
+
+def _terms(named: Named, group: Group) -> Terms:
+    """Asks the user's two functions whether the parameter decays and gets a trust ratio."""
+    gets_no_decay = group["exclude_from_weight_decay_fn"]
+    gets_no_ratio = group["exclude_from_layer_adaptation_fn"]
+    decays = gets_no_decay is None or not gets_no_decay(named.param)
+    if gets_no_ratio is None:
+        adapts = decays or group["always_adapt"]
+    else:
+        adapts = not gets_no_ratio(named.param)
+    return Terms(group["lamb_weight_decay"] if decays else 0.0, adapt=adapts)
+
+
+LAMB = Algorithm(
+    "Lamb",
+    rules=(LambRule(),),
+    options={
         **MOMENT_OPTIONS,
+        **CAUTION,
         **DECAY_CORRECTION,
         "lamb_weight_decay": checks.decay,
         "exclude_from_weight_decay_fn": checks.function,
@@ -24,22 +64,9 @@ class Lamb(Adam):
         "always_adapt": checks.flag,
         "trust_clip": checks.flag,
         "weight_norm_bounds": checks.bounds,
-    }
-
-    def constants(self, group: Group) -> Constants:
-        low, high = group["weight_norm_bounds"] or (0.0, math.inf)
-        return *super().constants(group), low, high, 1.0 if group["trust_clip"] else math.inf
-
-    def terms(self, named: Named, group: Group) -> Terms:
-        no_decay = group["exclude_from_weight_decay_fn"]
-        no_ratio = group["exclude_from_layer_adaptation_fn"]
-        decays = no_decay is None or not no_decay(named.param)
-        adapts = not no_ratio(named.param) if no_ratio else decays or group["always_adapt"]
-        return Terms(group["lamb_weight_decay"] if decays else 0.0, adapt=adapts)
-
-    @staticmethod
-    def trust_ratio(weight_norm: float, update_norm: float, constants: Constants) -> float:
-        low, high, limit = constants[3:]
-        if weight_norm == 0 or update_norm == 0:
-            return 1.0
-        return min(min(max(weight_norm, low), high) / update_norm, limit)
+    },
+    terms=_terms,
+    decay_option="lamb_weight_decay",
+    decay_function="exclude_from_weight_decay_fn",
+    buffers_depend_on="amsgrad",
+)

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from paddle import Tensor
 
 from .. import checks
 from ..paddle_api.compat import scaled
 from ..request import Buffer, State
-from .base import Constants, Group, Named, Rule, Terms
+from .base import CAUTION, Algorithm, Constants, Group, Rule, Scalars, Terms
 
 
-class Momentum(Rule):
-    name, number = "Momentum", 3
+class MomentumRule(Rule):
+    number = 3
     declared = (Buffer("velocity", signed=True),)
-    options: ClassVar = {
-        "momentum": checks.number,
-        "use_nesterov": checks.flag,
-        "weight_decay": checks.regularizer,
-        "rescale_grad": checks.number,
-    }
+    momentum_buffer = "velocity"
 
     def constants(self, group: Group) -> Constants:
         return group["momentum"], float(group["use_nesterov"])
 
-    def terms(self, named: Named, group: Group) -> Terms:
-        return Terms(grad_scale=group["rescale_grad"])
+    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
+        momentum, _ = scalars.constants
+        return {"velocity": scaled(state["velocity"], momentum) + g}
 
-    @staticmethod
-    def advance(g: Tensor, state: State, constants: Constants) -> State:
-        return {"velocity": scaled(state["velocity"], constants[0]) + g}
+    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+        momentum, looks_ahead = scalars.constants
+        if looks_ahead:
+            return g + scaled(state["velocity"], momentum)
+        return state["velocity"]
 
-    @staticmethod
-    def direction(g: Tensor, state: State, constants: Constants, t: int) -> Tensor:
-        momentum, nesterov = constants
-        return g + scaled(state["velocity"], momentum) if nesterov else state["velocity"]
+
+MOMENTUM = Algorithm(
+    "Momentum",
+    rules=(MomentumRule(),),
+    options={
+        **CAUTION,
+        "momentum": checks.number,
+        "use_nesterov": checks.flag,
+        "weight_decay": checks.regularizer,
+        "rescale_grad": checks.number,
+    },
+    terms=lambda named, group: Terms(grad_scale=group["rescale_grad"]),
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ..errors import Unsupported
 from ..request import Blocks
 from .layers import LayerInfo, Role, outputs_first
 
@@ -12,7 +13,7 @@ KINDS = ("element", "tensor", "row", "column", "expert_column", "group_column", 
 
 
 def choose_kind(role: Role, name: str, shape: list[int], info: LayerInfo) -> str:
-    """A guess. `shape` may be a shard's, so `fit_guess` checks the heads later."""
+    """Guesses the kind of partition. `shape` may be a shard's, so `fit_guess` checks the heads."""
     if role in ("bias", "norm"):
         return "element" if role == "bias" else "tensor"
     by_row = outputs_first(role, name, shape, info)
@@ -26,7 +27,7 @@ def choose_kind(role: Role, name: str, shape: list[int], info: LayerInfo) -> str
 
 
 def fit_guess(kind: str, shape: list[int], info: LayerInfo) -> str:
-    """The guess, or output neurons if its heads do not fit. `shape` spans all shards."""
+    """Returns the guess, or output neurons if its heads do not fit. `shape` spans all shards."""
     if kind not in KINDS_WITH_HEADS or _heads_of(kind, shape, info):
         return kind
     return "row" if info.transposed else "column"
@@ -35,13 +36,13 @@ def fit_guess(kind: str, shape: list[int], info: LayerInfo) -> str:
 def blocks_of(
     kind: str, shape: list[int], info: LayerInfo, pool_values: bool = False
 ) -> Blocks | None:
-    """None means that each element is its own block, which is plain Adam."""
+    """Returns the blocks of that kind, or None if each element is its own, as in plain Adam."""
     if kind == "element" or 0 in shape:
         return None
     if kind == "tensor":
         return Blocks(by_column=False, lines=1)
     if len(shape) < (1 if kind == "row" else 2) or (kind == "expert_column" and len(shape) != 3):
-        raise ValueError(f"partition {kind!r} does not fit the shape {shape}")
+        raise Unsupported(f"partition {kind!r} does not fit the shape {shape}")
     if kind == "row":
         return Blocks(by_column=False, lines=shape[0])
     if kind == "expert_column":
@@ -50,7 +51,7 @@ def blocks_of(
         # A transposed convolution is [in, out / groups, ...], and its groups divide axis 0.
         stacks = info.groups if kind == "group_column" else 1
         if shape[0] % stacks:
-            raise ValueError(f"its shape {shape} does not split into {stacks} groups")
+            raise Unsupported(f"its shape {shape} does not split into {stacks} groups")
         return Blocks(True, math.prod(shape[1:]), math.prod(shape[2:]), stacks=stacks)
 
     # The user may know better than the layer's head_dim.
@@ -58,27 +59,35 @@ def blocks_of(
     if blocks:
         return blocks._replace(pooled=pool_values and blocks.singles > 0)
     if kind == "latent_kv":
-        raise ValueError(
+        raise Unsupported(
             f"partition {kind!r} needs from_model, and a qk_nope_head_dim and v_head_dim that fit "
             f"the shape {shape}; found {info.latent_dims}"
         )
     if not info.n_heads:
-        raise ValueError(f"partition {kind!r} needs n_heads")
-    raise ValueError(
+        raise Unsupported(f"partition {kind!r} needs n_heads")
+    raise Unsupported(
         f"its shape {shape} does not split into the {_head_count(kind, info)} heads of partition "
         f"{kind!r} (n_heads={info.n_heads}, n_kv_heads={info.n_kv_heads or info.n_heads})"
     )
 
 
 def fused_widths(role: Role, outputs: int, info: LayerInfo) -> tuple[int, ...]:
-    """How many outputs each of the weights in a fused one has in a turn; nothing if unknown."""
+    """Returns how many outputs each weight in a fused one has in a turn, or () if unknown."""
     if role == "gate_up":
-        return () if outputs % 2 else (1 if info.alternating else outputs // 2,) * 2
-    is_fused = role in ("qkv_interleaved", "qkv_concatenated", "latent_kv")
-    if not (blocks := is_fused and _heads_of(role, [outputs, outputs], info)):
+        if outputs % 2:
+            return ()
+        width = 1 if info.alternating else outputs // 2
+        return width, width
+    if role not in ("qkv_interleaved", "qkv_concatenated", "latent_kv"):
         return ()
-    in_heads, values = blocks.heads * blocks.head_width, blocks.singles
-    return (in_heads, values) if role == "latent_kv" else (in_heads - values, values, values)
+    blocks = _heads_of(role, [outputs, outputs], info)
+    if blocks is None:
+        return ()
+    in_heads = blocks.heads * blocks.head_width
+    values = blocks.singles
+    if role == "latent_kv":
+        return in_heads, values
+    return in_heads - values, values, values
 
 
 def _head_count(kind: str, info: LayerInfo) -> int:
@@ -88,7 +97,7 @@ def _head_count(kind: str, info: LayerInfo) -> int:
 
 
 def _heads_of(kind: str, shape: list[int], info: LayerInfo) -> Blocks | None:
-    """None if they do not fit."""
+    """Returns a block for each attention head, or None if the heads do not fit the shape."""
     if len(shape) != 2 or 0 in shape or not info.n_heads:
         return None
     by_column, lines = not info.transposed, shape[0 if info.transposed else 1]

@@ -13,6 +13,7 @@ import test_release_0_2_0
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb
+from paddle_opt_ext.optimizer import own_core
 
 RANK = dist.get_rank()
 PLAIN, MAIN_GRAD, BFLOAT16 = (m.VARIANTS[name] for name in ("clip", "main_grad", "bfloat16"))
@@ -37,12 +38,12 @@ def make_scaler(cls):
 
 def poison_after_reduction(run, key):
     """An inf in rank 1's gradient for that parameter, as the optimizer is about to read it."""
-    engine = run.inner._engine
-    to_update = engine.adapter.to_update
+    inventory = own_core(run.inner).inventory
+    to_update = inventory.adapter.to_update
 
     def poisoning(params, grads):
         params, grads = to_update(params, grads)
-        rows = [(engine.find(p), g) for p, g in zip(params, grads) if g is not None]
+        rows = [(inventory.find(p), g) for p, g in zip(params, grads) if g is not None]
         rows = [(s, g) for s, g in rows if s.piece.held and (s.piece.slice or [True])[0]]
         own = [grad for slot, grad in rows if key in slot.structured_name]
         if RANK == 1:
@@ -50,7 +51,7 @@ def poison_after_reduction(run, key):
             grad.detach().flatten()[0] = np.inf
         return params, grads
 
-    return mock.patch.object(engine.adapter, "to_update", poisoning)
+    return mock.patch.object(inventory.adapter, "to_update", poisoning)
 
 
 def overflow_on_one_rank(setup, folder):
@@ -108,10 +109,10 @@ def late_gradient(setup, folder):
 
     def weights(steps, overflow_at=None):
         run = setup("adamw", PLAIN)
-        engine = run.inner._engine
+        inventory = own_core(run.inner).inventory
         for step in steps:
             run.backward(step)
-            params = [s.param for s in engine.registry.slots if s.structured_name == "up.weight"]
+            params = [s.param for s in inventory.registry.slots if s.structured_name == "up.weight"]
             params[0].stop_gradient = step < 2
             if overflow_at is not None:
                 flag = paddle.to_tensor([step == overflow_at and RANK == 1])

@@ -1,22 +1,83 @@
-"""The types and the documentation of the arguments that the optimizers share."""
+"""The arguments that the optimizers share: their types, their documentation, and their bundle."""
 
 from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Iterable
-from typing import Any, TypeVar, Union
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, Union
 
 from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import WeightDecayRegularizer
 
+from .. import checks
+from ..backends import BackendName
+from ..errors import Unsupported
+from ..rules.base import Algorithm
+
 Rate = Union[float, LRScheduler]
 Number = Union[float, Tensor]  # a tensor is read at every step
 Parameters = Union[Iterable[Tensor], Iterable[tuple[str, Tensor]], Iterable[dict[str, Any]], None]
 GradClip = Union[GradientClipBase, None]
 Regularizer = Union[float, WeightDecayRegularizer, None]
+MomentFormat = Literal["float32", "bfloat16", "int8"]
+MasterFormat = Literal["float32", "split32", "split24", "stochastic"]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What a constructor was given, on its way to the base class."""
+
+    algorithm: Algorithm
+    options: Mapping[str, Any]  # the algorithm's own
+    learning_rate: Rate
+    parameters: Parameters
+    grad_clip: GradClip
+    multi_precision: bool
+    name: str | None
+    maximize: bool
+    skip_nonfinite: bool
+    backend: BackendName
+    master_format: MasterFormat
+    rounding_seed: int
+    moment_format: MomentFormat = "float32"
+    use_lowprecision_moment: bool = False
+    capturable: bool = False
+    offload: bool = False
+    quantization_config: Any = None
+    routing: Mapping[str, Any] = field(default_factory=dict)  # the fields of the algorithm's Router
+    structured_names: Mapping[str, str] = field(default_factory=dict)  # by generated name
+
+    def checked_rate(self) -> Rate:
+        if isinstance(self.learning_rate, LRScheduler):
+            return self.learning_rate
+        return checks.number("learning_rate", self.learning_rate)
+
+    def checked_name(self) -> str | None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise Unsupported(f"name must be a string or None, not {type(self.name).__name__}")
+        return self.name
+
+    def group_options(self) -> dict[str, Any]:
+        """Returns the optimizer's value of each option that a group may override."""
+        return {
+            **self.options,
+            "grad_clip": self.grad_clip,
+            "maximize": self.maximize,
+            "moment_format": self._moment_format(),
+            "master_format": self.master_format,
+        }
+
+    def _moment_format(self) -> str:
+        if not checks.flag("use_lowprecision_moment", self.use_lowprecision_moment):
+            return self.moment_format
+        if self.moment_format not in ("float32", "bfloat16"):
+            raise Unsupported("use_lowprecision_moment=True means moment_format='bfloat16'")
+        return "bfloat16"
+
 
 _SHARED = {
     "learning_rate": "η, or in an optimizer also a scheduler.",

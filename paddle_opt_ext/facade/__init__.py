@@ -1,0 +1,1 @@
+"""What stands behind the methods of optimizer.py: construction, Paddle's hooks, and saving."""

@@ -1,0 +1,116 @@
+"""All that one of our optimizers keeps beside Paddle's own attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from paddle import Tensor
+
+from .. import backends
+from ..engine import options
+from ..engine.gradients import ParamsGrads
+from ..engine.groups import ParameterGroups
+from ..engine.inventory import Inventory
+from ..engine.options import Config
+from ..engine.parameters import Registry
+from ..engine.state import StateStore
+from ..engine.step import Engine
+from ..errors import Unsupported
+from ..paddle_api.optimizers import PaddleAttributes
+from ..quantization import read_config
+from ..rules.base import Algorithm, Group, Router
+from .arguments import Arguments
+from .checkpoints import Checkpoints
+
+GroupsFactory = Callable[[Algorithm, PaddleAttributes, Registry], ParameterGroups]
+_groups_factory: contextvars.ContextVar[GroupsFactory] = contextvars.ContextVar(
+    "groups_factory", default=ParameterGroups
+)
+
+
+class Core:
+    """The parts of an optimizer. It hangs on one attribute, so no subclass's names can collide."""
+
+    def __init__(self, config: Config, router: Router, groups: ParameterGroups) -> None:
+        self.attributes = groups.attributes
+        self.groups = groups
+        store = StateStore(config, self.attributes)
+        self.inventory = Inventory(config, router, groups.registry, store)
+        self.engine = Engine(self.inventory)
+        self.checkpoints = Checkpoints(self.engine, groups)
+        self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
+
+    def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
+        """Returns all options of each group, as they are now."""
+        return self.groups.resolve(self.inventory.adapter, edited)
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        if self.inventory.adapter.group is not None:
+            raise Unsupported("a sharding wrapper has dealt out the parameters: add groups before")
+        self.groups.add(group, self.inventory.adapter)
+        self.inventory.look_again()
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
+        with self.engine.lock:
+            self.checkpoints.finish_pending_load()
+            is_scaled = self.engine.loss_scale is not None
+            yield
+            if is_scaled:
+                self.attributes.found_inf = self.engine.skipped()
+
+    def step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
+        with self.stepping():
+            rate = self.groups.current_rate()
+            self.engine.step(params, grads, groups, rate, self.attributes.found_inf)
+
+    def memory_summary(self) -> dict[str, int]:
+        kinds = self.inventory.store.bytes_by_kind(self.inventory.registry.all_slots)
+        kinds["workspace"] = self.engine.workspace_bytes()
+        return {**kinds, "total": sum(kinds.values())}
+
+
+def build_core(attributes: PaddleAttributes, arguments: Arguments) -> Core:
+    """Checks a constructor's arguments, and returns the parts of the new optimizer."""
+    algorithm = arguments.algorithm
+    registry = Registry(arguments.structured_names)
+    groups = _groups_factory.get()(algorithm, attributes, registry)
+    values = arguments.group_options()
+    for option, check in options.options_of(algorithm).items():
+        plain = check(option, values[option])
+        is_read_anew = isinstance(values[option], Tensor)
+        groups.set_default(option, values[option] if is_read_anew else plain)
+    groups.read(arguments.parameters)
+
+    params = {slot.name: slot.param for slot in registry.slots}
+    config = Config(
+        algorithm,
+        backend=arguments.backend,
+        skip_nonfinite=arguments.skip_nonfinite,
+        capturable=arguments.capturable,
+        rounding_seed=arguments.rounding_seed,
+        offload=arguments.offload,
+        quantized=read_config(arguments.quantization_config, params),
+    )
+    if config.offload and any(param.is_dist() for param in params.values()):
+        raise Unsupported("tensorwise_offload_optimizer does not work on DistTensor parameters")
+    if config.backend in ("native", "op"):
+        backends.choose(config.backend, [])  # which raises if it is missing
+
+    core = Core(config, algorithm.new_router(**arguments.routing), groups)
+    options.check_across_groups(core.resolved_groups())
+    return core
+
+
+@contextlib.contextmanager
+def reading_groups_with(factory: GroupsFactory) -> Iterator[None]:
+    """Makes the optimizer that is built in this block read its groups in another way."""
+    token = _groups_factory.set(factory)
+    try:
+        yield
+    finally:
+        _groups_factory.reset(token)

@@ -1,0 +1,56 @@
+"""Pickling an optimizer as plain data, so that a pickle depends on no inner class of ours."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..checkpoint import format1, record
+from ..engine.groups import ParameterGroups
+from ..engine.options import Config
+from ..engine.parameters import Registry
+from ..paddle_api.optimizers import PaddleAttributes
+from ..request import is_scale_role
+from ..rules import ALGORITHMS
+from .core import Core, GroupsFactory
+
+
+def as_data(core: Core) -> dict[str, Any]:
+    """Returns the optimizer's own parts. Paddle's attributes hold most of the state's tensors."""
+    inventory = core.inventory
+    if inventory.adapter.group is not None:
+        raise TypeError("under a sharding wrapper, save the optimizer's state_dict(), not itself")
+    core.checkpoints.finish_pending_load()
+    config = inventory.config
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {
+        "algorithm": settings.pop("algorithm").name,
+        "config": settings,
+        "router": inventory.router.as_data(),
+        "names": inventory.registry.names,
+        "slots": inventory.registry.as_data(),
+        "groups": core.groups.as_data(),
+    }
+
+
+def restored(
+    attributes: PaddleAttributes,
+    data: dict[str, Any],
+    version: int,
+    make_groups: GroupsFactory = ParameterGroups,
+) -> Core:
+    """Returns the parts of an optimizer that has got Paddle's attributes back already."""
+    record.check_version(version, "the pickle")
+    algorithm = ALGORITHMS[data["algorithm"]]
+    registry = Registry(data["names"], data["slots"])
+    groups = make_groups(algorithm, attributes, registry)
+    vars(groups).update(data["groups"])
+    core = Core(Config(algorithm, **data["config"]), algorithm.new_router(**data["router"]), groups)
+    core.inventory.is_fresh = False
+
+    if version == 1:
+        store = core.inventory.store
+        for slot in registry.all_slots:
+            if any(map(is_scale_role, slot.state)):
+                store.set(slot, format1.recoded(store.get(slot)))
+    return core

@@ -1,0 +1,55 @@
+"""Finding callers and models that never introduce themselves.
+
+Whoever knows the model or the Trainer says so: `from_model` and `use_in_trainer` do. This module is
+for programs that cannot be edited to. It is the only one that looks at the call stack or at the
+garbage collector's objects, and each function says why it has to.
+"""
+
+from __future__ import annotations
+
+import gc
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import paddle
+
+
+def callers_running(function_name: str) -> Iterator[Any]:
+    """Yields the objects whose method of that name is among the callers, nearest first.
+
+    Paddle's wrappers and the Trainers never tell an optimizer who is building or wrapping it.
+    """
+    for frame in _calling_frames():
+        if frame.f_code.co_name == function_name and "self" in frame.f_locals:
+            yield frame.f_locals["self"]
+
+
+def is_asked_by_a_trainer() -> bool:
+    """Returns whether the nearest caller beyond Paddle and this package is a Trainer.
+
+    The Trainers of PaddleFormers and PaddleNLP parse the keys of `state_dict()`, and know only
+    stock Paddle's. One that was handed a ready-made optimizer shows itself in no other way.
+    """
+    for frame in _calling_frames():
+        package, _, module = frame.f_globals.get("__name__", "").partition(".")
+        if package not in ("paddle", "paddle_opt_ext", "decorator"):
+            return package in ("paddleformers", "paddlenlp") and module.startswith("trainer.")
+    return False
+
+
+def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
+    """Returns every fully built layer of that kind in this process.
+
+    A parameter does not know its layer, and under the launcher or fleet nobody shows us the model.
+    """
+    layers = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    return [layer for layer in layers if "_sub_layers" in vars(layer)]
+
+
+def _calling_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
