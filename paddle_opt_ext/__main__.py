@@ -31,8 +31,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _with_paddle(arguments: argparse.Namespace) -> None:
-    from . import self_check
     from .backends import op_library
+    from .commands import self_check
 
     if arguments.command == "info":
         print(self_check.info(__version__))

@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar, cast
 from paddle import Tensor
 from paddle.nn import Layer
 
-from . import checks
 from .backends import BackendName
+from .common import checks
+from .common.errors import Unsupported
 from .engine.inventory import Inventory, naming
 from .engine.parameters import Slot
-from .errors import Unsupported
 from .facade.arguments import (
     Arguments,
     GradClip,

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from . import checks
+from .common import checks
 from .optimizer import core_of
 
 

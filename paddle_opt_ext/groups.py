@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from . import checks
+from .common import checks
 
 
 def decay_groups(model: Layer, exempt: Sequence[str] = ()) -> list[dict[str, Any]]:

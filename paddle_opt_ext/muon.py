@@ -9,11 +9,11 @@ from typing import Any, cast
 import paddle
 from paddle import Tensor
 
-from . import checks
 from .backends import BackendName
+from .common import checks
+from .common.errors import Unsupported
 from .engine.inventory import naming
 from .engine.parameters import Slot
-from .errors import Unsupported
 from .facade.arguments import (
     Arguments,
     GradClip,

@@ -14,14 +14,14 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from . import checks
 from .checkpoint import record, save
 from .checkpoint.load import LoadReport
+from .common import checks
+from .common.errors import Unsupported
 from .distributed.wrappers import wrapper_being_built
 from .engine import static
 from .engine.gradients import ParamsGrads, unzip, with_gradients
 from .engine.report import StepReport
-from .errors import Unsupported
 from .facade import hooks, old_pickles, pickles
 from .facade.arguments import Arguments
 from .facade.core import Core, build_core

@@ -16,7 +16,7 @@ PACKAGE = Path(paddle_opt_ext.__file__).parent
 LAYERS = [  # from the top
     "__main__",
     "__init__",
-    "_public self_check",
+    "_public commands",
     "integrations",
     "adam adamw adamw_mini lamb momentum muon",
     "align amp callbacks functional groups",
@@ -28,8 +28,8 @@ LAYERS = [  # from the top
     "distributed",
     "backends",
     "formats rules",
-    "checks paddle_api",
-    "errors request",
+    "paddle_api",
+    "common",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 MODULES = {

@@ -21,8 +21,8 @@ from helpers import (
 )
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, _kernels, formats
+from paddle_opt_ext.common.request import Weights
 from paddle_opt_ext.formats.weights import converted_master
-from paddle_opt_ext.request import Weights
 
 SIZES = [
     ("AdamWCustom", "bfloat16", "split32", 6.0),

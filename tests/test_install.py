@@ -337,7 +337,7 @@ LAUNCHER = [sys.executable, "-m", "paddle_opt_ext", "run"]
 TRAIN = """
 import paddle
 optimizer = paddle.optimizer.AdamW(parameters=paddle.nn.Linear(64, 1).parameters())
-print(type(optimizer).__name__, optimizer._moment_format)
+print(type(optimizer).__name__, optimizer._paddle_opt_ext.groups.defaults()["moment_format"])
 """
 
 

@@ -3,7 +3,8 @@
 import pytest
 from helpers import run_python
 
-from paddle_opt_ext import AdamWCustom, backends, self_check
+from paddle_opt_ext import AdamWCustom, backends
+from paddle_opt_ext.commands import self_check
 
 MAIN = "from paddle_opt_ext.__main__ import main; main()"
 
@@ -16,7 +17,8 @@ def test_it_passes_and_times_a_step():
 
 def test_a_failure_is_named_and_sets_the_exit_status():
     code = f"""
-        from paddle_opt_ext import backends, self_check
+        from paddle_opt_ext import backends
+        from paddle_opt_ext.commands import self_check
         backends.native.kernels, self_check._FORMATS, self_check._time_steps = None, (), str
         {MAIN}
     """

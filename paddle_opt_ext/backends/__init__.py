@@ -9,7 +9,7 @@ from typing import Literal
 
 import paddle
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..paddle_api import compat
 from . import native
 from .base import Backend

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
+from ..common.request import Batch, Stage
 from ..paddle_api import compat
-from ..request import Batch, Stage
 from .check import check_batch
 
 

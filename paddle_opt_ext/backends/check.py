@@ -8,8 +8,8 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from ..common.request import FLOAT_DTYPES, WEIGHT_DTYPES, Batch, Refused, Spec, Update
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, WEIGHT_DTYPES, Batch, Refused, Spec, Update
 
 
 class _Written(NamedTuple):

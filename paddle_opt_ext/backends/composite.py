@@ -12,8 +12,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..common.request import Batch, ClipKind, Stage, TensorSum, Update
 from ..paddle_api import compat
-from ..request import Batch, ClipKind, Stage, TensorSum, Update
 from .base import Backend
 from .tensor_step import HostNumbers, TensorStep, sum_of_squares, without_padding, write_sums
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from paddle import Tensor
 
+from ..common.request import Batch, Refused, Stage
 from ..paddle_api import compat
-from ..request import Batch, Refused, Stage
 from .base import Backend
 
 _PACKAGE = Path(__file__).resolve().parents[1]

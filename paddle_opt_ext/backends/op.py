@@ -6,8 +6,8 @@ import struct
 
 from paddle import Tensor
 
+from ..common.request import Batch, Stage
 from ..paddle_api import compat
-from ..request import Batch, Stage
 from . import op_library
 from .native import Fused
 

@@ -7,8 +7,8 @@ import math
 import paddle
 from paddle import Tensor
 
+from ..common.request import Matrices
 from ..paddle_api import compat
-from ..request import Matrices
 
 
 def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:

@@ -10,11 +10,11 @@ import paddle
 from paddle import Tensor
 
 from .. import formats, rules
+from ..common.request import Batch, ClipKind, Stage, State, TensorSum, Update, scale_role
 from ..formats.bits import Noise
 from ..formats.convert import decode_moment
 from ..paddle_api import compat
 from ..paddle_api.compat import scalar_like, scaled
-from ..request import Batch, ClipKind, Stage, State, TensorSum, Update, scale_role
 from ..rules.base import Scalars, WithBlocks, WithTrustRatio
 from ..rules.blocks import block_sizes, spread_blocks, sum_blocks
 

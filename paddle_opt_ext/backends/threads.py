@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from ..checks import whole_number
+from ..common.checks import whole_number
 from .native import kernels
 
 

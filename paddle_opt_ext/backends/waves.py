@@ -13,8 +13,17 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from ..common.request import (
+    Batch,
+    ClipKind,
+    Matrices,
+    Refused,
+    SettingsColumn,
+    Stage,
+    Table,
+    TensorSum,
+)
 from ..paddle_api import compat
-from ..request import Batch, ClipKind, Matrices, Refused, SettingsColumn, Stage, Table, TensorSum
 from .base import Backend
 from .orthogonal import orthogonalized, splits_rightly
 

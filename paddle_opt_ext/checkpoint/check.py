@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.optimizer import lr
 
-from .. import checks, formats
+from .. import formats
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
 from ..engine.parameters import Slot
-from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
 from . import record

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from paddle import Tensor
 
+from ..common.request import Settings, Spec, State, scale_role
 from ..distributed.exchange import Reduction, Share
 from ..distributed.pieces import Piece
 from ..engine.inventory import Inventory
@@ -15,7 +16,6 @@ from ..engine.parameters import Slot
 from ..engine.settings import lines_of
 from ..formats import convert
 from ..paddle_api import compat
-from ..request import Settings, Spec, State, scale_role
 from ..rules.base import Group
 from ..rules.blocks import block_sizes, sum_blocks
 from .check import Checked, saved_blocks

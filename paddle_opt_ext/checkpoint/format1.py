@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from paddle import Tensor
 
+from ..common.request import State, scale_role
 from ..distributed import dist_tensors
 from ..formats import convert, int8
 from ..paddle_api import compat
-from ..request import State, scale_role
 
 
 def decode_moment(stored: Tensor, scales: Tensor | None) -> Tensor:

@@ -9,10 +9,10 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
+from ..common.request import GROUP
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
 from ..paddle_api import compat
-from ..request import GROUP
 
 Shape = tuple[int, ...]
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from paddle.optimizer.lr import LRScheduler
 
-from .. import checks
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import State
 from ..distributed import dist_tensors
 from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
-from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import State
 from . import record
 from .check import Checked, check_state, checked_constant_rate, checked_scheduler_state
 from .conversion import converted

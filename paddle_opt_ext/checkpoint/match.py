@@ -7,8 +7,8 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
+from ..common.errors import Unsupported
 from ..engine.parameters import Slot
-from ..errors import Unsupported
 from .read import Saved
 
 Owners = dict[Saved, Slot]

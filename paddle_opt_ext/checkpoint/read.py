@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from ..common.errors import Unsupported
+from ..common.request import scale_role
 from ..distributed import dist_tensors
-from ..errors import Unsupported
 from ..formats import convert
 from ..paddle_api import compat
-from ..request import scale_role
 from ..rules.base import Algorithm
 from . import format1, record
 

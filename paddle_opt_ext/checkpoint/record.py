@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
+from ..common.request import Blocks
 from ..paddle_api import compat
-from ..request import Blocks
 
 VERSION = 3
 SUFFIX = "_record_0"

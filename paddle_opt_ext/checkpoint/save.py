@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
 from .. import formats
+from ..common.request import FLOAT_DTYPES, Settings, State
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
 from ..engine.inventory import Inventory
@@ -18,7 +19,6 @@ from ..engine.settings import lines_of
 from ..engine.state import decoded_parts
 from ..formats import convert
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Settings, State
 from ..rules import rule_numbered
 from ..rules.base import Group
 from ..rules.blocks import spread_blocks

@@ -17,13 +17,13 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import formats
+from ..common.errors import Unsupported
+from ..common.request import FLOAT_DTYPES, Settings, State, is_scale_role
 from ..distributed import patches
 from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
 from ..engine.state import entry_name
-from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Settings, State, is_scale_role
 from ..rules.base import Group
 from . import format1, load, record, save
 from .check import Checked, check_values

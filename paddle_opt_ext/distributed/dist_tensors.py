@@ -8,8 +8,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from ..common.request import Column, Refused
 from ..paddle_api import compat
-from ..request import Column, Refused
 from .pieces import on_mesh
 
 

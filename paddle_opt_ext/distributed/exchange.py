@@ -12,8 +12,8 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
+from ..common.request import Batch, Stage, TensorSum
 from ..paddle_api import compat
-from ..request import Batch, Stage, TensorSum
 from .pieces import Piece
 from .topology import Ranks, group_of, members_of, own_device
 

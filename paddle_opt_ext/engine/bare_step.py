@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, cast
 import paddle
 from paddle import Tensor
 
-from .. import backends, checks
+from .. import backends
+from ..common import checks
+from ..common.request import FLOAT_DTYPES, Batch, Blocks, Refused, State, Table, Update
 from ..distributed.pieces import Piece
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Batch, Blocks, Refused, State, Table, Update
 from ..rules.adam_mini import BlockRouter
 from ..rules.base import Algorithm, Group, Route
 from . import options

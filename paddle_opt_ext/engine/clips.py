@@ -8,11 +8,11 @@ import paddle
 from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 
-from ..checks import by_value
+from ..common.checks import by_value
+from ..common.errors import Unsupported
+from ..common.request import Batch, Clip, ClipKind
 from ..distributed.adapter import Adapter
 from ..distributed.topology import hybrid_group, leads
-from ..errors import Unsupported
-from ..request import Batch, Clip, ClipKind
 from ..rules.base import Group
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..paddle_api import compat
 
 ParamsGrads = list[tuple[Tensor, Tensor]]

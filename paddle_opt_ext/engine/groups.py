@@ -11,9 +11,9 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import checks
+from ..common import checks
+from ..common.errors import Unsupported
 from ..distributed.adapter import Adapter
-from ..errors import Unsupported
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Algorithm, Group
 from . import options

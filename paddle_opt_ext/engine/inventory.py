@@ -11,14 +11,14 @@ from typing import Any
 from paddle import Tensor
 
 from .. import formats
+from ..common.errors import Unsupported
+from ..common.request import Clip, Settings, SettingsColumn, State
 from ..distributed import patches
 from ..distributed.adapter import Adapter
 from ..distributed.exchange import Member
 from ..distributed.topology import hybrid_group
-from ..errors import Unsupported
 from ..formats import convert
 from ..paddle_api import compat
-from ..request import Clip, Settings, SettingsColumn, State
 from ..rules.base import Group, Route, Router
 from .key import PlanKey, attributes_of, read_key
 from .options import Config

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from ..checks import by_value
-from ..request import Clip
+from ..common.checks import by_value
+from ..common.request import Clip
 from ..rules.base import Algorithm, Group, Terms
 from .parameters import Slot
 from .regularizers import Penalty, fused_regularizer, shared_regularizer

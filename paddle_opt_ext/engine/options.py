@@ -15,9 +15,10 @@ from typing import Any, Protocol, get_args
 from paddle import Tensor
 from paddle.optimizer import lr
 
-from .. import checks, formats
+from .. import formats
 from ..backends import BackendName
-from ..errors import Unsupported
+from ..common import checks
+from ..common.errors import Unsupported
 from ..rules.base import Algorithm, Group
 
 _SHARED_OPTIONS: dict[str, checks.Check] = {

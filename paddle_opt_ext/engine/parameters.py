@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..common.errors import Unsupported
+from ..common.request import Settings, State
 from ..distributed.adapter import Adapter
 from ..distributed.pieces import Piece
-from ..errors import Unsupported
-from ..request import Settings, State
 from ..rules.base import Route
 
 _PICKLED = "param name structured_name group position noise_key flat owner state"

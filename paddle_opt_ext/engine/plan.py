@@ -11,10 +11,10 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..backends.waves import Waves
+from ..common.request import Batch, Clip, ClipKind, SettingsColumn, Table, TensorSum
 from ..distributed.dist_tensors import LocalViews
 from ..distributed.exchange import Exchange
 from ..paddle_api import compat
-from ..request import Batch, Clip, ClipKind, SettingsColumn, Table, TensorSum
 from ..rules.base import WithTrustRatio
 from .inventory import Inventory
 from .key import Attributes, PlanKey, attributes_of

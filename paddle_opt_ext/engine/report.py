@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
+from ..common.request import Batch, TensorSum
 from ..paddle_api import compat
-from ..request import Batch, TensorSum
 from .parameters import Slot
 
 

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from .. import checks, formats
+from .. import formats
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import Blocks, Clip, ClipKind, Lines, Matrices, Settings
 from ..distributed.pieces import Piece
-from ..errors import Unsupported
-from ..request import Blocks, Clip, ClipKind, Lines, Matrices, Settings
 from ..rules.base import (
     Algorithm,
     Group,

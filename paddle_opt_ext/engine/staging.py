@@ -11,10 +11,10 @@ import paddle
 from paddle import Tensor
 
 from .. import formats
+from ..common.errors import Unsupported
+from ..common.request import Lines, Settings, State, Update
 from ..distributed import dist_tensors
-from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import Lines, Settings, State, Update
 from ..rules.base import Group
 from . import gradients
 from .inventory import naming

@@ -15,12 +15,12 @@ import paddle
 from paddle import Tensor
 
 from .. import formats
+from ..common.errors import Unsupported
+from ..common.request import STATE_COLUMNS, Column, Settings, Spec, State, is_scale_role, scale_role
 from ..distributed import dist_tensors
-from ..errors import Unsupported
 from ..formats import convert
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes, TensorsByName
-from ..request import STATE_COLUMNS, Column, Settings, Spec, State, is_scale_role, scale_role
 from .options import Config
 from .parameters import Slot
 

@@ -8,10 +8,10 @@ import paddle
 from paddle.pir import Value
 
 from ..backends import op, op_library
-from ..errors import Unsupported
+from ..common.errors import Unsupported
+from ..common.request import Batch, Clip, Settings, Stage, State, Table, Update
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
-from ..request import Batch, Clip, Settings, Stage, State, Table, Update
 from ..rules.base import Group, WithMatrices
 from .clips import fused_clips
 from .gradients import ParamsGrads

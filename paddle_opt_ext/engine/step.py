@@ -15,11 +15,11 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import backends
+from ..common.errors import Unsupported
+from ..common.request import Batch, Clip, Refused, Table
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
-from ..errors import Unsupported
 from ..paddle_api import compat
-from ..request import Batch, Clip, Refused, Table
 from ..rules.base import Group, WithTrustRatio
 from . import unfused
 from .clips import fused_clips, show_norms

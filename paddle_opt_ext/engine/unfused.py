@@ -10,8 +10,8 @@ from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 from paddle.regularizer import WeightDecayRegularizer
 
+from ..common.request import Clip
 from ..distributed import dist_tensors
-from ..request import Clip
 from ..rules.base import Group
 from .clips import norm_key
 from .gradients import ParamsGrads, dense, widened

@@ -13,9 +13,9 @@ from paddle.nn.clip import GradientClipBase
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import WeightDecayRegularizer
 
-from .. import checks
 from ..backends import BackendName
-from ..errors import Unsupported
+from ..common import checks
+from ..common.errors import Unsupported
 from ..rules.base import Algorithm
 
 Rate = Union[float, LRScheduler]

@@ -11,10 +11,10 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from ..checkpoint import load, read, record, save, sharded
+from ..common.errors import Unsupported
 from ..engine.groups import ParameterGroups
 from ..engine.state import complete_despite_interrupt
 from ..engine.step import Engine
-from ..errors import Unsupported
 from ..paddle_api import discovery
 
 

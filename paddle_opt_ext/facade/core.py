@@ -10,6 +10,7 @@ from typing import Any
 from paddle import Tensor
 
 from .. import backends
+from ..common.errors import Unsupported
 from ..engine import options
 from ..engine.gradients import ParamsGrads
 from ..engine.groups import ParameterGroups
@@ -18,7 +19,6 @@ from ..engine.options import Config
 from ..engine.parameters import Registry
 from ..engine.state import StateStore
 from ..engine.step import Engine
-from ..errors import Unsupported
 from ..paddle_api.optimizers import PaddleAttributes
 from ..quantization import read_config
 from ..rules.base import Algorithm, Group, Router

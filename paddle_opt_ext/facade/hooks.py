@@ -13,9 +13,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..common.errors import Unsupported
 from ..engine.clips import fused_clip
 from ..engine.gradients import ParamsGrads, unzip, with_gradients
-from ..errors import Unsupported
 from ..paddle_api import compat
 from ..paddle_api.optimizers import AnyOptimizer, needs_paddles_own_pass, run_hooks
 from ..rules.base import Group

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from ..checkpoint import format1, record
+from ..common.request import is_scale_role
 from ..engine.groups import ParameterGroups
 from ..engine.options import Config
 from ..engine.parameters import Registry
 from ..paddle_api.optimizers import PaddleAttributes
-from ..request import is_scale_role
 from ..rules import ALGORITHMS
 from .core import Core, GroupsFactory
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..request import Spec
+from ..common.request import Spec
 from .moments import (
     MOMENT_FORMATS,
     MomentFormat,

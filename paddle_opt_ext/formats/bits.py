@@ -7,9 +7,9 @@ from functools import cached_property
 import paddle
 from paddle import Tensor
 
+from ..common.request import GROUP, Settings
 from ..paddle_api import compat
 from ..paddle_api.compat import scalar_like
-from ..request import GROUP, Settings
 
 _WORD = 2**64 - 1
 # The hash of custom_ops/core/noise.h: a shift and a factor for each round.

@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..common.request import GROUP
 from ..paddle_api import compat
-from ..request import GROUP
 from .moments import moment_format_storing
 from .weights import converted_master
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from ..common.request import GROUP
 from ..paddle_api import compat
 from ..paddle_api.compat import scalar_like
-from ..request import GROUP
 from .bits import Noise, dither, masked
 
 _INFINITY = 0x7F800000

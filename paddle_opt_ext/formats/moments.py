@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from paddle import Tensor
 
+from ..common.request import GROUP, Moments, Spec, scales_spec
 from ..paddle_api import compat
-from ..request import GROUP, Moments, Spec, scales_spec
 from . import int8
 from .bits import Noise, bits_of, dither, upper_half
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
+from ..common.request import WEIGHT_DTYPES, Weights
 from ..paddle_api.compat import cast, dtype_name, scalar_like
-from ..request import WEIGHT_DTYPES, Weights
 from .bits import Noise, bits_of, dither, masked, shifted, upper_half
 
 HALF_DTYPES = ("float16", "bfloat16")

@@ -16,8 +16,8 @@ from typing import Any, cast
 import paddle
 
 from ..checkpoint import save
+from ..common.errors import Unsupported
 from ..engine.groups import attribute_of
-from ..errors import Unsupported
 from ..facade import old_pickles, pickles
 from ..facade.core import reading_groups_with
 from ..facade.from_model import showing

@@ -15,7 +15,7 @@ from typing import Any
 
 import paddle
 
-from .. import checks
+from ..common import checks
 from . import launch
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb")

@@ -9,10 +9,10 @@ from paddle import Tensor
 
 from ..adam import Adam
 from ..adamw import AdamWCustom
+from ..common.errors import Unsupported
 from ..distributed.adapter import Adapter
 from ..engine.groups import ParameterGroups, attribute_of
 from ..engine.parameters import Registry
-from ..errors import Unsupported
 from ..lamb import Lamb
 from ..momentum import Momentum
 from ..paddle_api import compat

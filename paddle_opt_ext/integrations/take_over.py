@@ -14,7 +14,7 @@ from paddle import Tensor
 from .. import backends
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..facade.from_model import showing, shown_model
 from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core

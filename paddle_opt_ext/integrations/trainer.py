@@ -13,8 +13,8 @@ import paddle
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..checkpoint import sharded
+from ..common.errors import Unsupported
 from ..distributed.topology import single_rank_topology
-from ..errors import Unsupported
 from ..lamb import Lamb
 from ..muon import Muon
 from ..optimizer import FusedOptimizer, core_of

@@ -15,7 +15,7 @@ import paddle
 from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from ..request import DTYPE_CODES
+from ..common.request import DTYPE_CODES
 
 core: Any = paddle.base.core
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])

@@ -8,9 +8,9 @@ from typing import ClassVar
 import paddle
 from paddle import Tensor
 
-from .. import checks
+from ..common import checks
+from ..common.request import Buffer, State
 from ..paddle_api.compat import scaled
-from ..request import Buffer, State
 from .base import (
     CAUTION,
     DECAY_CORRECTION,

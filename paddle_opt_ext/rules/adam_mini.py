@@ -10,8 +10,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from .. import checks
-from ..request import Blocks, Buffer, State
+from ..common import checks
+from ..common.request import Blocks, Buffer, State
 from .adam import ADAMW, AdamRule, advance_first, advance_second, preconditioner
 from .base import Named, Route, Router, Scalars, WithBlocks
 from .layers import LayerInfo, role_of

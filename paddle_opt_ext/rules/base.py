@@ -13,8 +13,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from paddle import Tensor
 
-from .. import checks
-from ..request import Blocks, Buffer, Matrices, State
+from ..common import checks
+from ..common.request import Blocks, Buffer, Matrices, State
 
 Group = Mapping[str, Any]  # a group's checked options, with the optimizer's as defaults
 Constants = tuple[float, ...]

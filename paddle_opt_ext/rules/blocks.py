@@ -10,9 +10,9 @@ import math
 import paddle
 from paddle import Tensor
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
+from ..common.request import Blocks, Lines
 from ..paddle_api import compat
-from ..request import Blocks, Lines
 
 
 def lines_in(blocks: Blocks, shape: list[int], offsets: list[int], local: list[int]) -> Lines:

@@ -7,7 +7,7 @@ import math
 import paddle
 from paddle import Tensor
 
-from .. import checks
+from ..common import checks
 from ..paddle_api.compat import scalar_like
 from .adam import MOMENT_OPTIONS, AdamRule
 from .base import (

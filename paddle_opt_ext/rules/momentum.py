@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .. import checks
+from ..common import checks
+from ..common.request import Buffer, State
 from ..paddle_api.compat import scaled
-from ..request import Buffer, State
 from .base import CAUTION, Algorithm, Constants, Group, Rule, Scalars, Terms
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from paddle import Tensor
 
-from .. import checks
-from ..errors import Unsupported
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import Buffer, Matrices, State
 from ..paddle_api.compat import scaled
-from ..request import Buffer, Matrices, State
 from .adam import AdamRule, adamw_terms
 from .base import Algorithm, Constants, Group, Rule, Scalars, WithMatrices
 from .muon_router import MuonRouter

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import Unsupported
-from ..request import Matrices
+from ..common.errors import Unsupported
+from ..common.request import Matrices
 from .base import Named, Route, Router
 from .layers import LayerInfo, Role, outputs_first, role_of
 from .partition import fused_widths

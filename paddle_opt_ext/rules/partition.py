@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ..errors import Unsupported
-from ..request import Blocks
+from ..common.errors import Unsupported
+from ..common.request import Blocks
 from .layers import LayerInfo, Role, outputs_first
 
 KINDS_WITH_HEADS = ("query", "key", "qkv_interleaved", "qkv_concatenated", "latent_kv")

@@ -26,7 +26,7 @@ def load(name, path):
 
 
 # By path, because importing the package would import Paddle.
-request = load("request", Path(__file__).parents[2] / "paddle_opt_ext/request.py")
+request = load("request", Path(__file__).parents[2] / "paddle_opt_ext/common/request.py")
 CODES = {**request.DTYPE_CODES, "uint16": request.DTYPE_CODES["bfloat16"]}
 
 

@@ -9,7 +9,7 @@ import pytest
 from test_partition import blocks, summary
 
 from paddle_opt_ext import AdamWMini
-from paddle_opt_ext.request import Blocks
+from paddle_opt_ext.common.request import Blocks
 
 pytestmark = pytest.mark.paddleformers
 

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from . import backends
-from .adam import Adam
-from .adamw import AdamWCustom
-from .adamw_mini import AdamWMini
-from .backends import native, op_library
-from .lamb import Lamb
-from .momentum import Momentum
-from .muon import Muon
-from .paddle_api import compat
+from .. import backends
+from ..adam import Adam
+from ..adamw import AdamWCustom
+from ..adamw_mini import AdamWMini
+from ..backends import native, op_library
+from ..lamb import Lamb
+from ..momentum import Momentum
+from ..muon import Muon
+from ..paddle_api import compat
 
 _RATE, _DECAY, _CLIP, _BETA1, _BETA2, _EPSILON = 0.1, 0.1, 10.0, 0.9, 0.95, 1e-6
 # Several chunks of whole packs, a width that is no multiple of a pack, and less than one pack.

@@ -1,0 +1,1 @@
+"""The commands `info` and `check` of `python -m paddle_opt_ext`."""

@@ -1,0 +1,1 @@
+"""What every layer uses: the kernels' request, checks of arguments, and the one exception."""
