@@ -205,16 +205,17 @@ struct AdvanceBlocks {
     const int64_t local_lines = job.settings.local_lines;
     const double line_length =
         static_cast<double>(job.settings.total_size) / (job.settings.stacks * job.settings.lines);
-    constexpr Declaration kDeclared = Rule::kDeclaration;
+    constexpr Buffer kDeclared[] = {BufferOf<Rule, 0>::kBuffer, BufferOf<Rule, 1>::kBuffer,
+                                    BufferOf<Rule, 2>::kBuffer};
     Real* buffers[kMostBuffers];
     OPTEXT_UNROLL
     for (int i = 0; i < kMostBuffers; ++i) {
-      const bool used = kDeclared.buffers[i] == kForBlocks;
+      const bool used = kDeclared[i] == kForBlocks;
       buffers[i] = used ? static_cast<Real*>(job.data[kFirstBuffer + 2 * i]) : nullptr;
     }
     Real* factors = in_workspace<Real>(item.context, job.lines.factors);
     for_each_block(item, [&](const Block& block, double sum) OPTEXT_LAMBDA {
-      State<Real> x{{}, item.kind.last_buffer};
+      auto x = state_of(item.kind, Real{});
       OPTEXT_UNROLL
       for (int i = 0; i < kMostBuffers; ++i) x[i] = buffers[i] ? buffers[i][block.number] : 0;
       const auto mean = static_cast<Real>(sum / (block.runs * block.length * line_length));

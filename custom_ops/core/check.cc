@@ -13,7 +13,9 @@ namespace {
 std::string name_of(int role, const Settings& s) {
   static constexpr const char* kNames[] = {"parameter", "gradient", "master weight", "step count"};
   if (role < kFirstBuffer) return kNames[role];
-  const char* name = declaration_of(s.rule)->names[(role - kFirstBuffer) / 2];
+  const Declaration& rule = *declaration_of(s.rule);
+  const int place = (role - kFirstBuffer) / 2, buffer = rule.buffers_in_use(s).in_place(place);
+  const char* name = rule.names[buffer < 0 ? place : buffer];
   return std::string(name ? name : "unused buffer") + ((role - kFirstBuffer) % 2 ? " scale" : "");
 }
 
@@ -113,6 +115,19 @@ struct Checker {
     }
   }
 
+  void expect_buffer_choice(const Declaration& rule, const Settings& s, BuffersInUse in_use) const {
+    int count = 0;
+    bool is_declared = true;
+    for (int i = 0; i < kMostBuffers; ++i) {
+      count += in_use.has[i];
+      is_declared &= in_use.has[i] ? rule.buffers[i] != kNoBuffer : i >= rule.required;
+    }
+    if (!is_declared || count != s.buffers) refuse("rule", "has another number of buffers");
+    const bool has_momentum = rule.momentum != kNoMomentum && in_use.has[rule.momentum];
+    if (s.caution && !has_momentum) refuse("rule", "has no momentum, which caution needs");
+    if (rule.objection && rule.objection(s)) refuse("rule", rule.objection(s));
+  }
+
   void expect_update(const Update& update, int64_t clip_groups) const {
     const Settings& s = update.settings;
     const View* views = update.views;
@@ -151,19 +166,18 @@ struct Checker {
     if (rule->needs == kBlockMeans) expect_blocks(s, size - s.padding);
     if (s.adapt && rule->needs != kLayerNorms) refuse("rule", "has no trust ratio");
     if (real == Dtype::kFloat64 && s.moments != Moments::kFull) refuse("moments", "need float64");
-    if (s.buffers < rule->required || s.buffers > kMostBuffers ||
-        rule->buffers[s.buffers - 1] == kNoBuffer) {
-      refuse("rule", "has another number of buffers");
-    }
+    const BuffersInUse in_use = rule->buffers_in_use(s);
+    expect_buffer_choice(*rule, s, in_use);
     const Dtype direction = rule->needs == kOrthogonal ? views[kDirection].dtype : Dtype::kAbsent;
     if (direction != Dtype::kAbsent) {
       expect_role(kDirection,
                   direction == Dtype::kBfloat16 && real == Dtype::kFloat32 ? direction : real,
                   size);
     }
-    for (int i = 0; i < kMostBuffers; ++i) {
-      if (kFirstBuffer + 2 * i == kDirection && direction != Dtype::kAbsent) continue;
-      expect_buffer(kFirstBuffer + 2 * i, i < s.buffers ? rule->buffers[i] : kNoBuffer);
+    for (int place = 0; place < kMostBuffers; ++place) {
+      const int role = kFirstBuffer + 2 * place;
+      if (role == kDirection && direction != Dtype::kAbsent) continue;
+      expect_buffer(role, place < s.buffers ? rule->buffers[in_use.in_place(place)] : kNoBuffer);
     }
     expect_role(kStep, Dtype::kInt64, 1);
     if (s.clip_group < 0 || s.clip_group >= clip_groups) refuse("clip group", "is out of range");

@@ -11,11 +11,36 @@ enum Buffer { kNoBuffer, kSigned, kNonnegative, kForBlocks };
 // What a step must work out before it can apply the rule.
 enum Needs { kNothing, kBlockMeans, kLayerNorms, kOrthogonal };
 
+constexpr int kNoMomentum = -1;
+
+// Which of the declared buffers a tensor has.
+struct BuffersInUse {
+  bool has[kMostBuffers];
+
+  // The declared buffer that a caller hands over in this place, or -1. It leaves no gaps.
+  int in_place(int place) const {
+    for (int buffer = 0; buffer < kMostBuffers; ++buffer) {
+      if (has[buffer] && place-- == 0) return buffer;
+    }
+    return -1;
+  }
+};
+
+inline BuffersInUse first_buffers(const Settings& s) {
+  return {{s.buffers > 0, s.buffers > 1, s.buffers > 2}};
+}
+
 struct Declaration {
   const char* names[kMostBuffers];  // for errors
   Buffer buffers[kMostBuffers];
-  int required;  // one more buffer may follow these
+  int required;  // the buffers after these are optional
   Needs needs;
+  // The buffer whose signs caution compares with the gradient's. If it is the first, it must not
+  // depend on the others.
+  int momentum;
+  BuffersInUse (*buffers_in_use)(const Settings&) = first_buffers;
+  // Why the rule cannot take these settings, or null. It completes "the rule ...".
+  const char* (*objection)(const Settings&) = nullptr;
 };
 
 // Null if there is no such rule.

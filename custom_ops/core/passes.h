@@ -15,8 +15,6 @@ OPTEXT_INLINE L where_agreeing(L m, L g, L x) {
 // Declare none const: GCC would then keep it out of registers.
 template <class Rule, class Real, class At>
 struct Elements {
-  static_assert(kMostBuffers == 3);
-
   OPTEXT_INLINE Elements(const Operands<Real>& of, At where, const Scalars<Rule, Real>& scalars)
       : tensor(of), at(where), s(scalars), w(tensor.weight(at)) {
     for_each_buffer<Rule>(tensor.kind, [&](auto b) OPTEXT_LAMBDA {
@@ -25,7 +23,7 @@ struct Elements {
   }
 
   OPTEXT_INLINE State<Lane<Real>> state(int k) const {
-    return {{buffers[0][k], buffers[1][k], buffers[2][k]}, tensor.kind.last_buffer};
+    return state_of(tensor.kind, buffers[0][k], buffers[1][k], buffers[2][k]);
   }
 
   OPTEXT_INLINE void read_gradient() { g = tensor.gradient(at, s, w); }
@@ -48,10 +46,13 @@ struct Elements {
 
   // The u of rules.h.
   OPTEXT_INLINE Pack<Real, At> update(Pack<Real, At> r) const {
-    if (tensor.kind.caution) {
-      r = each(at, [&](int k) OPTEXT_LAMBDA {
-        return where_agreeing(buffers[0][k], g[k], r[k] * s.caution_scale);
-      });
+    constexpr int kMomentum = Rule::kDeclaration.momentum;
+    if constexpr (kMomentum != kNoMomentum) {
+      if (tensor.kind.caution) {
+        r = each(at, [&](int k) OPTEXT_LAMBDA {
+          return where_agreeing(buffers[kMomentum][k], g[k], r[k] * s.caution_scale);
+        });
+      }
     }
     return each(at, [&](int k) OPTEXT_LAMBDA { return r[k] + s.decay * w[k]; });
   }
@@ -95,6 +96,7 @@ template <class Rule>
 struct CountAgreeing {
   static constexpr Domain kOver = kChunks;
   static constexpr Reads kReads = kNoElements;  // caution has no kernels for single formats
+  static constexpr int kMomentum = Rule::kDeclaration.momentum;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -103,12 +105,19 @@ struct CountAgreeing {
     Lane<Real> count{};
     tensor.sweep(item.begin(), item.end(), team(), [&](auto at) OPTEXT_LAMBDA {
       tensor.prefetch_gradient(at.index + kFarAhead);
-      auto g = tensor.gradient(at, s), m = tensor.template buffer<kSigned, 0>(at);
+      auto g = tensor.gradient(at, s);
+      Pack<Real, decltype(at)> buffers[kMostBuffers] = {};
+      for_each_buffer<Rule>(tensor.kind, [&](auto b) OPTEXT_LAMBDA {
+        // A momentum that comes first needs no other buffer.
+        if constexpr (kMomentum > 0 || decltype(b)::kIndex == 0) {
+          buffers[b.kIndex] = tensor.template buffer<b.kBuffer, b.kIndex>(at);
+        }
+      });
       OPTEXT_UNROLL
       for (int k = 0; k < at.kParts; ++k) {
-        State<Lane<Real>> x{{m[k]}, false};
+        auto x = state_of(tensor.kind, buffers[0][k], buffers[1][k], buffers[2][k]);
         Rule::advance(g[k], x, s.rule);
-        count += where_agreeing(x[0], g[k], splat(Real(1)));
+        count += where_agreeing(x[kMomentum], g[k], splat(Real(1)));
       }
     });
     item.report(0, lane_sum<Real>(count));
@@ -149,7 +158,7 @@ struct MeasureLayers {
 template <class Rule>
 struct Apply {
   static constexpr Domain kOver = kChunks;
-  static constexpr Reads kReads = kEverything;
+  static constexpr Reads kReads = Rule::kTunesCompactMoments ? kEverything : kEverythingPlain;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -185,7 +194,7 @@ struct Propose {
       prefetch(tensor.data[kFirstBuffer], ahead, state_bytes);
       auto g = tensor.gradient(at, s), m = tensor.template buffer<kSigned, 0>(at);
       auto r = each(at, [&](int k) OPTEXT_LAMBDA {
-        State<Lane<Real>> x{{m[k]}, false};
+        auto x = state_of(tensor.kind, m[k]);
         Rule::advance(g[k], x, s.rule);
         m[k] = x[0];
         return Rule::direction(g[k], x, s.rule);

@@ -20,30 +20,42 @@ bool aligned(const Job& job) {
 
 Kind kind_of(const Update& update, const Request& request) {
   const Settings& s = update.settings;
-  Kind kind{static_cast<int32_t>(s.rule),
-            update.views[kGrad].dtype,
-            s.weights,
-            s.moments,
-            s.l2 != 0,
-            s.l1 != 0,
-            s.clip == Clip::kValue,
-            s.caution != 0,
-            s.buffers > declaration_of(s.rule)->required,
-            s.adapt != 0,
-            s.stack_size != 0,
-            declaration_of(s.rule)->needs == kOrthogonal ? update.views[kDirection].dtype
-                                                         : Dtype::kAbsent,
-            false};
+  const Declaration& rule = *declaration_of(s.rule);
+  const BuffersInUse in_use = rule.buffers_in_use(s);
+  Kind kind{};
+  kind.rule = static_cast<int32_t>(s.rule);
+  kind.grad = update.views[kGrad].dtype;
+  kind.weights = s.weights;
+  kind.moments = s.buffers > 0 ? s.moments : Moments::kFull;
+  kind.l2 = s.l2 != 0;
+  kind.l1 = s.l1 != 0;
+  kind.clips_values = s.clip == Clip::kValue;
+  kind.caution = s.caution != 0;
+  for (int i = rule.required; i < kMostBuffers; ++i) kind.has_optional[i] = in_use.has[i];
+  kind.adapt = s.adapt != 0;
+  kind.stacked = s.stack_size != 0;
+  if (rule.needs == kOrthogonal) kind.direction = update.views[kDirection].dtype;
   // The same u must come from the stored state alone: so no rounding of it, and no caution, which
   // needs g. And a step taken in stages may be abandoned between them.
-  kind.stores_early = kind.adapt && s.moments == Moments::kFull && !kind.last_buffer &&
+  kind.stores_early = kind.adapt && s.moments == Moments::kFull && s.buffers == rule.required &&
                       !kind.caution && request.first_stage <= kNorm && request.last_stage == kApply;
   return kind;
 }
 
 auto fields(const Kind& k) {
   return std::tie(k.rule, k.grad, k.weights, k.moments, k.l2, k.l1, k.clips_values, k.caution,
-                  k.last_buffer, k.adapt, k.stacked, k.direction);
+                  k.has_optional[0], k.has_optional[1], k.has_optional[2], k.adapt, k.stacked,
+                  k.direction);
+}
+
+// Moves each buffer, with its scales, from the caller's place to the declared one.
+void spread_buffers(Job& job, BuffersInUse in_use) {
+  void** buffers = job.data + kFirstBuffer;
+  for (int place = static_cast<int>(job.settings.buffers) - 1; place >= 0; --place) {
+    const int declared = in_use.in_place(place);
+    if (declared == place) return;
+    std::swap_ranges(buffers + 2 * place, buffers + 2 * place + 2, buffers + 2 * declared);
+  }
 }
 
 int64_t line_tiles(const Job& job) {
@@ -75,14 +87,16 @@ int64_t Plan::reserve(int64_t bytes) {
 
 void Plan::add(const Update& update) {
   const Settings& s = update.settings;
+  const Declaration& rule = *declaration_of(s.rule);
   Job& job = jobs.emplace_back();
   for (int role = 0; role < kRoles; ++role) job.data[role] = update.views[role].data;
   job.size = update.views[kParam].size - s.padding;
   job.settings = s;
+  spread_buffers(job, rule.buffers_in_use(s));
   job.aligned = aligned(job);
   job.first_chunk_sum = chunks_;
   chunks_ += ceil_div(job.size, kChunk);
-  if (declaration_of(s.rule)->needs == kBlockMeans) plan_lines(job);
+  if (rule.needs == kBlockMeans) plan_lines(job);
 }
 
 // The caps on segments keep the partial sums small.

@@ -37,17 +37,18 @@ struct Kind {
   Weights weights;
   Moments moments;
   bool l2, l1, clips_values, caution;
-  bool last_buffer;  // whether the rule's optional buffer is there, as with AMSGrad
+  bool has_optional[kMostBuffers];  // for each buffer that the rule does not require
   bool adapt;
   bool stacked;
   Dtype direction;    // of a rule that hands it out
   bool stores_early;  // the pass for layer norms stores the state, so the next needs no gradient
 
+  // An optional third buffer, such as AMSGrad's, is one of them.
   OPTEXT_SHARED bool has_rare_option() const {
-    return l1 || clips_values || caution || last_buffer || stacked;
+    return l1 || clips_values || caution || has_optional[2] || stacked;
   }
   OPTEXT_SHARED void drop_rare_options() {
-    l1 = clips_values = caution = last_buffer = stacked = false;
+    l1 = clips_values = caution = has_optional[2] = stacked = false;
   }
 };
 
@@ -65,7 +66,7 @@ struct LinePlan {
 };
 
 struct Job {
-  void* data[kRoles];
+  void* data[kRoles];  // each buffer is in its declared place
   int64_t size;
   Settings settings;
   LinePlan lines;

@@ -8,7 +8,8 @@
 //   Scalars<Real>             what it makes of its constants at step t, in double, rounded once
 //   advance(g, state, s)      which updates the buffers
 //   direction(g, state, s)    which gives r from the new ones
-// These take lanes L: one number on CUDA, and a vector of them on the CPU.
+// These take lanes L: one number on CUDA, and a vector of them on the CPU. The rest of a rule is
+// optional, and inherited from RuleDefaults.
 //
 // Like the other kernel headers, this one is compiled once for each instruction set, after that
 // set's lanes.h. The unnamed namespace keeps the linker from merging the copies.
@@ -37,12 +38,20 @@ OPTEXT_INLINE L clamp(L x, L low, L high) {
   return smaller(larger(x, low), high);
 }
 
-// The buffers of one lane, in the order of the declaration. The first is the momentum.
+// The buffers of one lane, in the order of the declaration.
 template <class L>
 struct State {
   OPTEXT_INLINE L& operator[](int buffer) { return values[buffer]; }
   L values[kMostBuffers];
-  bool has_optional;
+  bool has_optional[kMostBuffers];  // one that is absent starts as 0, and is not stored
+};
+
+struct RuleDefaults {
+  // If set, r includes the rate, which Scalars then takes as a third argument.
+  static constexpr bool kAppliesRate = false;
+  // Whether bfloat16 and int8 moments get code of their own, which takes long to compile. Without
+  // it they run as General; see variants.h.
+  static constexpr bool kTunesCompactMoments = true;
 };
 
 }  // namespace

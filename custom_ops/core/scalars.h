@@ -97,17 +97,25 @@ struct Prepare {
     }
 
     auto& s = item.scalars<Rule, Real>();
-    s.rule = {o.constants, double(step)};
     s.grad_scale = Real(scale * o.grad_factor);
     s.grad_low = Real(low);
     s.grad_high = Real(high);
     s.l1 = Real(o.l1);
     s.l2 = Real(o.l2);
-    s.decay = Real(o.peak_rate > 0 ? o.weight_decay * rate / o.peak_rate : o.weight_decay);
     const bool counted = kStage > kCount && o.caution;
     s.caution_scale =
         Real(counted ? caution_scale(c.sum(kAgreeing, item.tensor), o.total_size) : 1);
-    s.step_size = Real(rate * o.rate_scale * trust);
+    const double decay = o.peak_rate > 0 ? o.weight_decay * rate / o.peak_rate : o.weight_decay;
+    const double step_size = rate * o.rate_scale * trust;
+    if constexpr (Rule::kAppliesRate) {
+      s.rule = {o.constants, double(step), step_size};
+      s.decay = Real(decay * step_size);
+      s.step_size = 1;
+    } else {
+      s.rule = {o.constants, double(step)};
+      s.decay = Real(decay);
+      s.step_size = Real(step_size);
+    }
     s.noise_key = mix(mix(static_cast<uint64_t>(o.noise_key)) + step) + o.first_element / kGroup;
 
     if (kStage == kApply) {

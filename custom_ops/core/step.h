@@ -64,9 +64,11 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
   };
   if (wanted(kCount) && (run.kind.caution || kNeeds == kBlockMeans)) {
     launch(Prepare<Rule, kCount>{}, run);
-    if (run.kind.caution) {
-      launch(CountAgreeing<Rule>{}, run);
-      launch(FoldChunks<kAgreeing, 1>{}, run);
+    if constexpr (Rule::kDeclaration.momentum != kNoMomentum) {
+      if (run.kind.caution) {
+        launch(CountAgreeing<Rule>{}, run);
+        launch(FoldChunks<kAgreeing, 1>{}, run);
+      }
     }
     if constexpr (kNeeds == kBlockMeans) {
       launch(SumLines<Rule>{}, run);

@@ -42,7 +42,16 @@ struct Item {
 };
 
 // What a pass reads of the tensors, and so which of their formats its code depends on.
-enum Reads { kNoElements, kRawGradient, kGradient, kDirectionOnly, kStoredState, kEverything };
+// kEverythingPlain stands for a rule whose variants all have float32 moments, or none.
+enum Reads {
+  kNoElements,
+  kRawGradient,
+  kGradient,
+  kDirectionOnly,
+  kStoredState,
+  kEverythingPlain,
+  kEverything
+};
 
 // How many elements ahead the CPU fetches in a pass over the gradient alone.
 constexpr int64_t kFarAhead = 1024;
@@ -186,10 +195,17 @@ OPTEXT_INLINE void for_each_buffer(const Kind& kind, Action action) {
   if constexpr (kIndex < kMostBuffers) {
     using B = BufferOf<Rule, kIndex>;
     if constexpr (B::kBuffer == kSigned || B::kBuffer == kNonnegative) {
-      if (B::kRequired || kind.last_buffer) action(B{});
+      if (B::kRequired || kind.has_optional[kIndex]) action(B{});
     }
     for_each_buffer<Rule, kIndex + 1>(kind, action);
   }
+}
+
+template <class L>
+OPTEXT_INLINE State<L> state_of(const Kind& kind, L first, L second = L{}, L third = L{}) {
+  static_assert(kMostBuffers == 3);
+  return {{first, second, third},
+          {kind.has_optional[0], kind.has_optional[1], kind.has_optional[2]}};
 }
 
 struct Access {

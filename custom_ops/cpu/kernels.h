@@ -50,6 +50,8 @@ struct Tasks {
   static void for_each_variant([[maybe_unused]] Visit visit) {
     if constexpr (kWidth > 4 && (kReads == kRawGradient || kReads == kGradient)) {
       for_each_gradient<kReads>(visit);
+    } else if constexpr (kWidth > 4 && kReads == kEverythingPlain) {
+      visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kFull>{});
     } else if constexpr (kWidth > 4 && kReads == kEverything) {
       visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kFull>{});
       visit(Variant<kReads, kAnyGrad, kAnyWeights, Moments::kBfloat16>{});

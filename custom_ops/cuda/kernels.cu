@@ -55,8 +55,10 @@ struct Kernels {
     auto with = [&](auto grad) {
       constexpr Dtype kGrad = decltype(grad)::value;
       visit(Variant<kReads, kGrad, kWeights, Moments::kFull>{});
-      visit(Variant<kReads, kGrad, kWeights, Moments::kBfloat16>{});
-      visit(Variant<kReads, kGrad, kWeights, Moments::kInt8>{});
+      if constexpr (kReads == kEverything) {
+        visit(Variant<kReads, kGrad, kWeights, Moments::kBfloat16>{});
+        visit(Variant<kReads, kGrad, kWeights, Moments::kInt8>{});
+      }
     };
     if constexpr (kReads == kDirectionOnly) {
       visit(Variant<kReads, kAnyGrad, kWeights>{});

@@ -9,10 +9,10 @@
 namespace optext {
 namespace {
 
-struct Adam {
-  static constexpr Declaration kDeclaration = {
-      {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kNothing};
+struct Adam : RuleDefaults {
   enum { m, v, v_max };
+  static constexpr Declaration kDeclaration = {
+      {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kNothing, m};
   enum { kBeta1, kBeta2, kEpsilon };
 
   template <class Real>
@@ -47,12 +47,12 @@ struct Adam {
   template <class L, class S>
   OPTEXT_INLINE static void advance_second(L g_squared, State<L>& x, const S& s) {
     x[v] = s.beta2 * x[v] + s.gain2 * g_squared;
-    if (x.has_optional) x[v_max] = larger(x[v], x[v_max]);
+    if (x.has_optional[v_max]) x[v_max] = larger(x[v], x[v_max]);
   }
 
   template <class L, class S>
   OPTEXT_INLINE static L preconditioner(State<L>& x, const S& s) {
-    return s.unbias1 / (root(x.has_optional ? x[v_max] : x[v]) * s.unbias2 + s.epsilon);
+    return s.unbias1 / (root(x.has_optional[v_max] ? x[v_max] : x[v]) * s.unbias2 + s.epsilon);
   }
 };
 

@@ -6,7 +6,7 @@ namespace {
 
 struct AdamMini : Adam {
   static constexpr Declaration kDeclaration = {
-      {"moment1", "moment2", "moment2_max"}, {kSigned, kForBlocks, kForBlocks}, 2, kBlockMeans};
+      {"moment1", "moment2", "moment2_max"}, {kSigned, kForBlocks, kForBlocks}, 2, kBlockMeans, m};
 
   // Updates a block's buffers. The direction of each of its elements is multiplied by the result.
   template <class Real, class S>

@@ -5,8 +5,11 @@ namespace optext {
 namespace {
 
 struct Lamb : Adam {
-  static constexpr Declaration kDeclaration = {
-      {"moment1", "moment2", "moment2_max"}, {kSigned, kNonnegative, kNonnegative}, 2, kLayerNorms};
+  static constexpr Declaration kDeclaration = {{"moment1", "moment2", "moment2_max"},
+                                               {kSigned, kNonnegative, kNonnegative},
+                                               2,
+                                               kLayerNorms,
+                                               m};
   using Elementwise = Adam;  // whose kernels apply it
   enum { kNormLow = kEpsilon + 1, kNormHigh, kTrustLimit };
 

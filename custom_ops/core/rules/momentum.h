@@ -6,9 +6,9 @@
 namespace optext {
 namespace {
 
-struct Momentum {
-  static constexpr Declaration kDeclaration = {{"velocity"}, {kSigned}, 1, kNothing};
+struct Momentum : RuleDefaults {
   enum { v };
+  static constexpr Declaration kDeclaration = {{"velocity"}, {kSigned}, 1, kNothing, v};
   enum { kMu, kNesterov };
 
   template <class Real>

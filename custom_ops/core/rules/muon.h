@@ -9,9 +9,10 @@
 namespace optext {
 namespace {
 
-struct Muon {
-  static constexpr Declaration kDeclaration = {{"moment1", "direction"}, {kSigned}, 1, kOrthogonal};
+struct Muon : RuleDefaults {
   enum { m };
+  static constexpr Declaration kDeclaration = {
+      {"moment1", "direction"}, {kSigned}, 1, kOrthogonal, m};
   enum { kMu, kNesterov };
 
   template <class Real>
