@@ -92,7 +92,7 @@ test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/
 	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py -k "$(COMPILES)"
 
 test-asan: simulator
-	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_address_sanitizer.py
+	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_address_sanitizer.py tests/kernels/test_declarations.py
 
 # setarch -R: GCC's TSan cannot start under the wide address randomization of newer kernels.
 test-sanitizers: test-asan

@@ -62,6 +62,8 @@ struct RuleDefaults {
 #include "core/rules/lamb.h"
 #include "core/rules/momentum.h"
 #include "core/rules/muon.h"
+#include "core/rules/rmsprop.h"
+#include "core/rules/sgd.h"
 
 namespace optext {
 namespace {
@@ -74,6 +76,8 @@ void with_rule(int64_t number, Action action) {
   if (number == 2) action(Lamb{});
   if (number == 3) action(Momentum{});
   if (number == 4) action(Muon{});
+  if (number == 5) action(Sgd{});
+  if (number == 6) action(RmsProp{});
 }
 
 }  // namespace

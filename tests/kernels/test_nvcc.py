@@ -12,7 +12,7 @@ FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxa
 GRADIENT_BYTES = {-1: [], 1: [4], 3: [2], 4: [2]}
 WEIGHT_BYTES = {-1: [], 0: [4], 2: [2], 3: [2], 4: [2, 4], 5: [2, 4], 6: [2, 2], 7: [2, 1], 8: [2]}
 MOMENT_BYTES = {-1: [], 0: [4], 1: [2], 2: [1]}
-ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2, "Momentum": 1}
+ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2, "Momentum": 1, "RmsProp": 2}
 
 
 def demangled(text):
@@ -36,9 +36,9 @@ def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
     report = r"entry function '(.*?)' for.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     used = re.findall(report, demangled(done.stderr), re.S)
     tuned = [row for row in used if "Variant<" in row[0]]
-    # 15 pairs of weights and gradient in 3 moment formats for each rule; Lamb's 8; 6 for sums;
-    # and Muon's 3 and 8.
-    assert len(tuned) == 45 * len(ELEMENTWISE_BUFFERS) + 8 + 6 + 3 + 8
+    # 15 pairs of weights and gradient: in 3 moment formats for four rules, and in one for SGD and
+    # RMSProp. Then Lamb's 8, 6 for sums, and Muon's 3 and 8.
+    assert len(tuned) == 15 * (3 * 4 + 2) + 8 + 6 + 3 + 8
     assert [row for row in tuned if row[1] != "0" or int(row[2]) > 80] == []
     assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}
 
