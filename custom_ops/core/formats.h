@@ -44,7 +44,7 @@ template <class Rest, class At>
 OPTEXT_INLINE void store_split(void* param, void* master, At at, const Pack<float, At>& w,
                                Noise noise) {
   auto bits = each(at, [&](int k) OPTEXT_LAMBDA {
-    return sizeof(Rest) == 2 ? bits_of(w[k]) : bits_of(w[k]) + (noise[k] >> 8);
+    return sizeof(Rest) == 2 ? bits_of(w[k]) : bits_of(w[k]) + noise.upper_byte(k);
   });
   // Ties round away from zero: to even, the rest would need 65,537 values.
   store_upper_half(param, at, [&](int k) OPTEXT_LAMBDA { return bits[k] + 0x8000u; });
@@ -112,7 +112,7 @@ OPTEXT_INLINE Pack<float, At> load_moment(Moments format, const void* data, cons
                                           At at) {
   if (format == Moments::kFull) return load<float>(data, at);
   if (format == Moments::kBfloat16) return load<Bfloat16>(data, at);
-  return kSecond ? load_second(data, headers, at) : load_first(data, headers, at);
+  return load_int8<kSecond>(data, headers, at);
 }
 
 template <bool kSecond, class At>
@@ -121,7 +121,7 @@ OPTEXT_INLINE void store_moment(Moments format, void* data, void* headers, At at
   if (format == Moments::kFull) return store<float>(data, at, x);
   // Rounded to nearest, a second moment could not decay by 0.1% a step.
   if (format == Moments::kBfloat16) return store_stochastic(data, at, x, noise);
-  kSecond ? store_second(data, headers, at, x, noise) : store_first(data, headers, at, x, noise);
+  store_int8<kSecond>(data, headers, at, x, noise);
 }
 
 template <class Real, class At>

@@ -109,7 +109,6 @@ struct Operands {
 
   template <class At>
   OPTEXT_INLINE Pack<Real, At> weight(At at) const {
-    at.index -= first_weight;
     if constexpr (kDouble) {
       return load<double>(data[kParam], at);
     } else {
@@ -119,7 +118,6 @@ struct Operands {
 
   template <class At>
   OPTEXT_INLINE void set_weight(At at, const Pack<Real, At>& w, Noise noise) const {
-    at.index -= first_weight;
     if constexpr (kDouble) {
       store<double>(data[kParam], at, w);
     } else {
@@ -163,7 +161,7 @@ struct Operands {
     const bool wide = !kNeedsAlignment || (aligned && begin % Whole::kSize == 0);
     const int length = static_cast<int>(end - begin), whole = wide ? length & -kGroup : 0;
     OPTEXT_UNROLL_BY(kAtOnce)
-    for (int offset = workers.rank * Whole::kSize; offset < whole;
+    for (Offset offset = workers.rank * Whole::kSize; offset < whole;
          offset += workers.count * Whole::kSize) {
       body(Whole{begin + offset});
     }
@@ -178,7 +176,6 @@ struct Operands {
   void* data[kRoles];
   Kind kind;
   int64_t size;
-  int64_t first_weight = 0;  // the index of the element that data[kParam] points to
   bool aligned;
 };
 

@@ -26,6 +26,7 @@ OPTEXT_PRAGMA(GCC target(OPTEXT_TARGET))
 #include "cpu/lanes.h"
 #include "core/step.h"
 #include "cpu/tiles.h"
+#include "cpu/sweep.h"
 
 namespace optext {
 namespace {

@@ -25,6 +25,8 @@ constexpr int kCacheLine = 64;
 constexpr bool kNeedsAlignment = false;
 constexpr int64_t kRowsAtOnce = 8;  // in a sum of columns: several streams need no prefetch
 
+using Offset = int64_t;  // within an item; as wide as an address, which saves widening it
+
 template <class T>
 struct LaneOf {
   typedef T type __attribute__((vector_size(kWidth * sizeof(T))));
@@ -100,7 +102,10 @@ OPTEXT_INLINE double root(double x) { return __builtin_sqrt(x); }
 }  // namespace
 }  // namespace optext
 
-// These define root(), widen(), narrow(), max_across() and the float16 conversions.
+// These define root(), widen(), narrow(), absolute(), the float16 conversions, and
+//   times_sign(x, of)    x, negated where `of` is negative; x must be 0 where `of` is
+//   max_across(lane)     its largest element
+//   max_of_pairs(a, b)   the larger of each two neighbours: first those of a, and then those of b
 #if OPTEXT_WIDTH == 16
 #include "cpu/lanes_avx512.h"
 #elif OPTEXT_WIDTH == 8
@@ -170,11 +175,29 @@ OPTEXT_INLINE Lane<double> root(Lane<double> x) {
 
 OPTEXT_INLINE Lane<float> round_to_half(Lane<float> x) { return from_half(to_half(x)); }
 
-OPTEXT_INLINE int32_t group_max(const Group<int32_t>& pack) {
+OPTEXT_INLINE Lane<int32_t> max_of_parts(const Group<int32_t>& pack) {
   Lane<int32_t> peak = pack[0];
   OPTEXT_UNROLL
-  for (int k = 1; k < kParts; ++k) peak = pack[k] > peak ? pack[k] : peak;
-  return max_across(peak);
+  for (int k = 1; k < kParts; ++k) {
+    const Lane<int32_t> part = pack[k];  // GCC finds the max instruction only for a copy
+    peak = part > peak ? part : peak;
+  }
+  return peak;
+}
+
+OPTEXT_INLINE int32_t group_max(const Group<int32_t>& pack) {
+  return max_across(max_of_parts(pack));
+}
+
+// Element i of the result is the largest of lanes[i], for kWidth lanes.
+template <int kCount = kWidth>
+OPTEXT_INLINE Lane<int32_t> max_of_each(const Lane<int32_t>* lanes) {
+  if constexpr (kCount == 1) {
+    return lanes[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return max_of_pairs(max_of_each<kHalf>(lanes), max_of_each<kHalf>(lanes + kHalf));
+  }
 }
 
 }  // namespace

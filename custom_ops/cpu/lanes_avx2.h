@@ -48,6 +48,20 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return _mm_cvtsi128_si32(peak);
 }
 
+OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
+  const __m256 even = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b10001000);
+  const __m256 odd = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b11011101);
+  const __m256i peaks = _mm256_max_epi32(bit_cast<__m256i>(even), bit_cast<__m256i>(odd));
+  return bit_cast<Lane<int32_t>>(_mm256_permute4x64_epi64(peaks, 0b11011000));
+}
+
+OPTEXT_INLINE Lane<int32_t> absolute(Lane<int32_t> x) {
+  return bit_cast<Lane<int32_t>>(_mm256_abs_epi32(bit_cast<__m256i>(x)));
+}
+OPTEXT_INLINE Lane<int32_t> times_sign(Lane<int32_t> x, Lane<int32_t> of) {
+  return bit_cast<Lane<int32_t>>(_mm256_sign_epi32(bit_cast<__m256i>(x), bit_cast<__m256i>(of)));
+}
+
 OPTEXT_INLINE Lane<float> from_half(Lane<uint16_t> half) {
   return _mm256_cvtph_ps(bit_cast<__m128i>(half));
 }

@@ -41,6 +41,22 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return bit_cast<Lane<int32_t>>(peak)[0];
 }
 
+OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
+  auto pick = [&](Lane<uint32_t> places) OPTEXT_LAMBDA {
+    return _mm512_permutex2var_epi32(bit_cast<__m512i>(a), bit_cast<__m512i>(places),
+                                     bit_cast<__m512i>(b));
+  };
+  const Lane<uint32_t> even = 2 * lane_index();
+  return bit_cast<Lane<int32_t>>(_mm512_maskz_max_epi32(kAll, pick(even), pick(even + 1)));
+}
+
+OPTEXT_INLINE Lane<int32_t> absolute(Lane<int32_t> x) {
+  return bit_cast<Lane<int32_t>>(_mm512_maskz_abs_epi32(kAll, bit_cast<__m512i>(x)));
+}
+OPTEXT_INLINE Lane<int32_t> times_sign(Lane<int32_t> x, Lane<int32_t> of) {
+  return of < 0 ? -x : x;
+}
+
 OPTEXT_INLINE Lane<float> from_half(Lane<uint16_t> half) {
   return _mm512_maskz_cvtph_ps(kAll, bit_cast<__m256i>(half));
 }

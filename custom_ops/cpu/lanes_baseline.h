@@ -36,6 +36,17 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return std::max({lane[0], lane[1], lane[2], lane[3]});
 }
 
+OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
+  const Lane<int32_t> even{a[0], a[2], b[0], b[2]}, odd{a[1], a[3], b[1], b[3]};
+  return even > odd ? even : odd;
+}
+
+OPTEXT_INLINE Lane<int32_t> times_sign(Lane<int32_t> x, Lane<int32_t> of) {
+  const Lane<int32_t> sign = of >> 31;
+  return (x ^ sign) - sign;
+}
+OPTEXT_INLINE Lane<int32_t> absolute(Lane<int32_t> x) { return times_sign(x, x); }
+
 // float16 has 13 fewer fraction bits than float32, and an exponent bias smaller by 112. Its
 // subnormals count in steps of 2^-24, which is also the spacing of floats just above 0.5.
 OPTEXT_INLINE Lane<float> from_half(Lane<uint16_t> half) {

@@ -24,6 +24,8 @@ constexpr int64_t kRowsAtOnce = INT32_MAX;  // a sum of columns stays in registe
 constexpr int kThreads = 256;
 constexpr int kWarp = 32;
 
+using Offset = int;  // within an item
+
 template <class T>
 using Lane = T;
 
@@ -98,6 +100,9 @@ OPTEXT_INLINE double lane_sum(Real x) {
 
 OPTEXT_INLINE float root(float x) { return sqrtf(x); }
 OPTEXT_INLINE double root(double x) { return sqrt(x); }
+
+OPTEXT_INLINE int32_t absolute(int32_t x) { return x < 0 ? -x : x; }
+OPTEXT_INLINE int32_t times_sign(int32_t x, int32_t of) { return of < 0 ? -x : x; }
 
 OPTEXT_INLINE float from_half(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
 OPTEXT_INLINE uint16_t to_half(float x) { return __half_as_ushort(__float2half_rn(x)); }
