@@ -49,7 +49,8 @@ std::vector<Update> read_updates(PyObject* tensors, PyObject* settings, PyObject
     if (list == Py_None) continue;
     auto tensor = [&](Py_ssize_t index) { return checked(PyList_GetItem(list, index)); };
     for (Py_ssize_t index = 0; index < count; ++index) {
-      if (const Py_ssize_t ahead = index + 4; ahead < count) prefetch(tensor(ahead), seen[ahead]);
+      if (const Py_ssize_t ahead = index + 6; ahead < count) prefetch(tensor(ahead), seen[ahead]);
+      if (const Py_ssize_t ahead = index + 3; ahead < count) view.prefetch_members(tensor(ahead));
       updates[index].views[role] = view(tensor(index), seen + index, role > kGrad);
     }
   }

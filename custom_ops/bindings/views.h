@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 #include <optional>
 #include <tuple>
@@ -89,6 +90,10 @@ class Viewer {
           static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, kCapsuleName));
       if (api->major == 1) borrow_ = api->borrow;
     }
+    const Owned size =
+        own(PyObject_GetAttrString(reinterpret_cast<PyObject*>(tensor_type_), "__basicsize__"));
+    members_ =
+        std::min(kMostMembers, (PyLong_AsSize_t(size.get()) - sizeof(PyObject)) / sizeof(void*));
     if (is_paddle) is_dense_.emplace(sample, "is_dense");
     if (is_paddle && !borrow_) reader_.emplace(sample);
   }
@@ -110,8 +115,21 @@ class Viewer {
     return described(tensor);
   }
 
+  // Paddle copies a tensor's handle to describe it, which touches all that the handle points to.
+  // So the object's first words are fetched as addresses. One that is none does no harm.
+  __attribute__((always_inline)) void prefetch_members(PyObject* tensor) const {
+    if (!PyObject_TypeCheck(tensor, tensor_type_)) return;
+    for (size_t i = 0; i < members_; ++i) {
+      void* address;
+      std::memcpy(&address, reinterpret_cast<char*>(tensor + 1) + i * sizeof address,
+                  sizeof address);
+      __builtin_prefetch(address);
+    }
+  }
+
  private:
   static constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  static constexpr size_t kMostMembers = 5;  // two shared pointers and the name
 
   View described(PyObject* tensor) const {
     const Owned facts = own(PyObject_CallFunctionObjArgs(describe_, tensor, nullptr));
@@ -135,6 +153,7 @@ class Viewer {
 
   PyObject* describe_;
   PyTypeObject* tensor_type_;
+  size_t members_;
   std::optional<Method> is_dense_;
   std::optional<MethodReader> reader_;
   int (*borrow_)(void*, dlpack::Tensor*) = nullptr;
