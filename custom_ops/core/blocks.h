@@ -94,6 +94,8 @@ struct SumLines {
     Real* partials = partials_of<Real>(item, segment);
     Operands<Real> tensor(item);
     tensor.aligned = tensor.aligned && (width | own.first) % Whole::kSize == 0;
+    // Each row is fetched a little ahead, and a small tensor fetches the next one.
+    const int64_t ahead = tensor.size <= kChunk ? tensor.size : 4 * kGroup;
     const int64_t spread = ceil_div(own.rows, kRowsAtOnce);
     for (int64_t row = 0; row < spread; ++row) {
       const int64_t height = ceil_div(own.rows - row, spread);
@@ -104,6 +106,7 @@ struct SumLines {
         at.index += own.first + row * width;
         OPTEXT_UNROLL_BY(4)
         for (int64_t i = 0; i < height; ++i, at.index += spread * width) {
+          tensor.prefetch_gradient(at.index + ahead);
           auto g = tensor.gradient(at, s);
           sum = each(at, [&](int k) OPTEXT_LAMBDA { return sum[k] + g[k] * g[k]; });
         }
@@ -167,12 +170,48 @@ OPTEXT_INLINE void for_each_block(const Item& item, Body body) {
   s.stacks == 1 && s.head_width == 1 && !s.pooled ? loop(true) : loop(false);
 }
 
+// Whether block i is line i, and this shard holds them all. Such blocks are taken in packs.
+OPTEXT_INLINE bool has_plain_blocks(const Job& job) {
+  const Settings& s = job.settings;
+  const bool is_whole = s.local_lines == s.lines && !s.width && job.size > 0;
+  return is_whole && s.stacks == 1 && s.head_width == 1 && !s.pooled && s.lines >= kGroup;
+}
+
+template <class Body>
+OPTEXT_INLINE void for_each_pack_of_blocks(const Item& item, Body body) {
+  const int64_t first = item.number * kBlockTile;
+  const int count = static_cast<int>(smaller(kBlockTile, item.job().lines.blocks - first));
+  for (int i = team().rank * Tail::kSize; i < count; i += team().count * Tail::kSize) {
+    body(Tail{first + i, smaller(count - i, Tail::kSize)});
+  }
+}
+
 struct FoldLines {
   static constexpr Domain kOver = kBlockTiles;
   static constexpr Reads kReads = kNoElements;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
+    has_plain_blocks(item.job()) ? in_packs<Real>(item) : one_by_one<Real>(item);
+  }
+
+  template <class Real>
+  OPTEXT_INLINE static void in_packs(const Item& item) {
+    const LinePlan p = item.job().lines;
+    for_each_pack_of_blocks(item, [&](Tail at) OPTEXT_LAMBDA {
+      Pack<double, Tail> total{};
+      for (int64_t segment = 0; segment < p.segments; ++segment) {
+        for (int64_t first = 0; first < p.count; first += p.blocks) {
+          auto part = load_as<double, Real>(partials_of<Real>(item, segment) + first, at);
+          total = each(at, [&](int k) OPTEXT_LAMBDA { return total[k] + part[k]; });
+        }
+      }
+      store<double>(item.context.sums + p.block_sums, at, total);
+    });
+  }
+
+  template <class Real>
+  OPTEXT_INLINE static void one_by_one(const Item& item) {
     const LinePlan p = item.job().lines;
     const Settings& s = item.job().settings;
     const int64_t local_lines = s.local_lines;
@@ -214,6 +253,7 @@ struct AdvanceBlocks {
       buffers[i] = used ? static_cast<Real*>(job.data[kFirstBuffer + 2 * i]) : nullptr;
     }
     Real* factors = in_workspace<Real>(item.context, job.lines.factors);
+    if (has_plain_blocks(job)) return in_packs(item, buffers, factors, line_length, s.rule);
     for_each_block(item, [&](const Block& block, double sum) OPTEXT_LAMBDA {
       auto x = state_of(item.kind, Real{});
       OPTEXT_UNROLL
@@ -230,6 +270,32 @@ struct AdvanceBlocks {
       block.for_each_line([&](int64_t line) OPTEXT_LAMBDA {
         for (int64_t i = line; i < end; i += local_lines) own[i] = factor;
       });
+    });
+  }
+
+  template <class Real, class S>
+  OPTEXT_INLINE static void in_packs(const Item& item, Real* const* buffers, Real* factors,
+                                     double line_length, const S& s) {
+    const LinePlan& p = item.job().lines;
+    for_each_pack_of_blocks(item, [&](Tail at) OPTEXT_LAMBDA {
+      auto sums = load<double>(item.context.sums + p.block_sums, at);
+      Pack<Real, Tail> state[kMostBuffers] = {};
+      OPTEXT_UNROLL
+      for (int i = 0; i < kMostBuffers; ++i) {
+        if (buffers[i]) state[i] = load<Real>(buffers[i], at);
+      }
+      auto factor = each(at, [&](int k) OPTEXT_LAMBDA {
+        auto x = state_of(item.kind, state[0][k], state[1][k], state[2][k]);
+        auto result = Rule::advance_block(convert<Real>(sums[k] / line_length), x, s);
+        state[0][k] = x[0], state[1][k] = x[1], state[2][k] = x[2];
+        return result;
+      });
+      OPTEXT_UNROLL
+      for (int i = 0; i < kMostBuffers; ++i) {
+        if (buffers[i]) store<Real>(buffers[i], at, state[i]);
+      }
+      store<Real>(factors, at, factor);
+      if (at.index < kGroup) store<Real>(factors + p.blocks, at, factor);
     });
   }
 };

@@ -73,6 +73,7 @@ struct Prepare {
     if (team().rank != 0) return;
     const Context& c = item.context;
     const Settings& o = item.job().settings;
+    prefetch(item.job_ahead(8).data[kStep], 0, 1);  // each lies apart, and none is in cache
     int64_t& steps_taken = *static_cast<int64_t*>(item.job().data[kStep]);
     const uint64_t step = static_cast<uint64_t>(steps_taken) + 1;
     const double rate = c.device_rate ? *c.device_rate : c.rate;

@@ -17,6 +17,10 @@ struct Scalars {
 // One piece of a pass: the `number`th item of tensor `tensor`.
 struct Item {
   OPTEXT_INLINE const Job& job() const { return context.jobs[tensor]; }
+  // A later tensor, or the last one, to fetch from. It usually has the same formats.
+  OPTEXT_INLINE const Job& job_ahead(int tensors = 1) const {
+    return context.jobs[smaller(tensor + tensors, context.count - 1)];
+  }
   OPTEXT_INLINE int64_t begin() const { return number * kChunk; }
   OPTEXT_INLINE int64_t end() const { return smaller(begin() + kChunk, job().size); }
 
@@ -62,7 +66,10 @@ struct Operands {
   static constexpr bool kDouble = sizeof(Real) == 8;
 
   OPTEXT_INLINE explicit Operands(const Item& item)
-      : kind(item.kind), size(item.job().size), aligned(item.job().aligned) {
+      : next_gradient(item.job_ahead().data[kGrad]),
+        kind(item.kind),
+        size(item.job().size),
+        aligned(item.job().aligned) {
     OPTEXT_UNROLL
     for (int role = 0; role < kRoles; ++role) data[role] = item.job().data[role];
   }
@@ -72,8 +79,10 @@ struct Operands {
     return is_half ? 2 : kind.grad == Dtype::kFloat32 ? 4 : 8;
   }
 
+  // Past the end, it runs on into the next tensor.
   OPTEXT_INLINE void prefetch_gradient(int64_t index) const {
-    if (index < size) prefetch(data[kGrad], index, gradient_bytes());
+    if (index < size) return prefetch(data[kGrad], index, gradient_bytes());
+    prefetch(next_gradient, index - size, gradient_bytes());
   }
 
   template <class At>
@@ -174,6 +183,7 @@ struct Operands {
   }
 
   void* data[kRoles];
+  const void* next_gradient;
   Kind kind;
   int64_t size;
   bool aligned;

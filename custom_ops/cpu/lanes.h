@@ -23,7 +23,7 @@ constexpr int kWidth = OPTEXT_WIDTH;
 constexpr int kParts = kGroup / kWidth, kWholeParts = kParts, kTailParts = kParts;
 constexpr int kCacheLine = 64;
 constexpr bool kNeedsAlignment = false;
-constexpr int64_t kRowsAtOnce = 8;  // in a sum of columns: several streams need no prefetch
+constexpr int64_t kRowsAtOnce = 8;  // in a sum of columns: memory serves several streams faster
 
 using Offset = int64_t;  // within an item; as wide as an address, which saves widening it
 

@@ -40,10 +40,7 @@ struct Position {
 struct Stretch {
   OPTEXT_INLINE Stretch(const Item& item, int64_t begin, int64_t end)
       : start{item.job().data, begin}, next{item.job().data, end}, size(end - begin) {
-    // The next tensor usually has the same formats.
-    const bool has_successor = item.tensor + 1 < item.context.count;
-    if (end == item.job().size && has_successor)
-      next = {item.context.jobs[item.tensor + 1].data, 0};
+    if (end == item.job().size) next = {item.job_ahead().data, 0};
   }
 
   OPTEXT_INLINE uint64_t groups() const { return (size + kGroup - 1) / kGroup; }
