@@ -329,7 +329,7 @@ class BlockFactors<true, Real> {
 
   template <class At>
   OPTEXT_INLINE Pack<Real, At> times(At at, const Pack<Real, At>& r) {
-    if (!At::kWhole) seek(at.index);
+    if (At::kSize != Whole::kSize) seek(at.index);
     auto factor = current(at);
     row_ += row_stride_;
     column_ += column_stride_;

@@ -167,12 +167,16 @@ struct Operands {
   // in flight.
   template <int kAtOnce = 1, class Body>
   OPTEXT_INLINE void sweep(int64_t begin, int64_t end, Workers workers, Body body) const {
-    const bool wide = !kNeedsAlignment || (aligned && begin % Whole::kSize == 0);
+    // Where a tail can be a whole pack, float64 needs no second loop, which is slow to compile.
+    constexpr bool kOnlyTails = kDouble && Tail::kSize == Whole::kSize;
+    const bool wide = !kOnlyTails && (!kNeedsAlignment || (aligned && begin % Whole::kSize == 0));
     const int length = static_cast<int>(end - begin), whole = wide ? length & -kGroup : 0;
-    OPTEXT_UNROLL_BY(kAtOnce)
-    for (Offset offset = workers.rank * Whole::kSize; offset < whole;
-         offset += workers.count * Whole::kSize) {
-      body(Whole{begin + offset});
+    if constexpr (!kOnlyTails) {
+      OPTEXT_UNROLL_BY(kAtOnce)
+      for (Offset offset = workers.rank * Whole::kSize; offset < whole;
+           offset += workers.count * Whole::kSize) {
+        body(Whole{begin + offset});
+      }
     }
     // Up to the group's end, because the CUDA threads of one group find its scale together.
     OPTEXT_UNROLL_BY(1)

@@ -50,7 +50,7 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
 
     const Position next = stretch.next;
     tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
-      if (at.kWhole) fetch(next.data, next.index + (at.index - begin));
+      if (at.kWhole || kDouble) fetch(next.data, next.index + (at.index - begin));
       body(tensor, at);
     });
 
