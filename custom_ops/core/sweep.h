@@ -17,6 +17,10 @@ struct Scalars {
 // One piece of a pass: the `number`th item of tensor `tensor`.
 struct Item {
   OPTEXT_INLINE const Job& job() const { return context.jobs[tensor]; }
+  // A later tensor, or the last one, to fetch from. It usually has the same formats.
+  OPTEXT_INLINE const Job& job_ahead(int tensors = 1) const {
+    return context.jobs[smaller(tensor + tensors, context.count - 1)];
+  }
   OPTEXT_INLINE int64_t begin() const { return number * kChunk; }
   OPTEXT_INLINE int64_t end() const { return smaller(begin() + kChunk, job().size); }
 
@@ -42,7 +46,16 @@ struct Item {
 };
 
 // What a pass reads of the tensors, and so which of their formats its code depends on.
-enum Reads { kNoElements, kRawGradient, kGradient, kDirectionOnly, kStoredState, kEverything };
+// kEverythingPlain stands for a rule whose variants all have float32 moments, or none.
+enum Reads {
+  kNoElements,
+  kRawGradient,
+  kGradient,
+  kDirectionOnly,
+  kStoredState,
+  kEverythingPlain,
+  kEverything
+};
 
 // How many elements ahead the CPU fetches in a pass over the gradient alone.
 constexpr int64_t kFarAhead = 1024;
@@ -53,7 +66,10 @@ struct Operands {
   static constexpr bool kDouble = sizeof(Real) == 8;
 
   OPTEXT_INLINE explicit Operands(const Item& item)
-      : kind(item.kind), size(item.job().size), aligned(item.job().aligned) {
+      : next_gradient(item.job_ahead().data[kGrad]),
+        kind(item.kind),
+        size(item.job().size),
+        aligned(item.job().aligned) {
     OPTEXT_UNROLL
     for (int role = 0; role < kRoles; ++role) data[role] = item.job().data[role];
   }
@@ -63,8 +79,10 @@ struct Operands {
     return is_half ? 2 : kind.grad == Dtype::kFloat32 ? 4 : 8;
   }
 
+  // Past the end, it runs on into the next tensor.
   OPTEXT_INLINE void prefetch_gradient(int64_t index) const {
-    if (index < size) prefetch(data[kGrad], index, gradient_bytes());
+    if (index < size) return prefetch(data[kGrad], index, gradient_bytes());
+    prefetch(next_gradient, index - size, gradient_bytes());
   }
 
   template <class At>
@@ -100,7 +118,6 @@ struct Operands {
 
   template <class At>
   OPTEXT_INLINE Pack<Real, At> weight(At at) const {
-    at.index -= first_weight;
     if constexpr (kDouble) {
       return load<double>(data[kParam], at);
     } else {
@@ -110,7 +127,6 @@ struct Operands {
 
   template <class At>
   OPTEXT_INLINE void set_weight(At at, const Pack<Real, At>& w, Noise noise) const {
-    at.index -= first_weight;
     if constexpr (kDouble) {
       store<double>(data[kParam], at, w);
     } else {
@@ -151,12 +167,16 @@ struct Operands {
   // in flight.
   template <int kAtOnce = 1, class Body>
   OPTEXT_INLINE void sweep(int64_t begin, int64_t end, Workers workers, Body body) const {
-    const bool wide = !kNeedsAlignment || (aligned && begin % Whole::kSize == 0);
+    // Where a tail can be a whole pack, float64 needs no second loop, which is slow to compile.
+    constexpr bool kOnlyTails = kDouble && Tail::kSize == Whole::kSize;
+    const bool wide = !kOnlyTails && (!kNeedsAlignment || (aligned && begin % Whole::kSize == 0));
     const int length = static_cast<int>(end - begin), whole = wide ? length & -kGroup : 0;
-    OPTEXT_UNROLL_BY(kAtOnce)
-    for (int offset = workers.rank * Whole::kSize; offset < whole;
-         offset += workers.count * Whole::kSize) {
-      body(Whole{begin + offset});
+    if constexpr (!kOnlyTails) {
+      OPTEXT_UNROLL_BY(kAtOnce)
+      for (Offset offset = workers.rank * Whole::kSize; offset < whole;
+           offset += workers.count * Whole::kSize) {
+        body(Whole{begin + offset});
+      }
     }
     // Up to the group's end, because the CUDA threads of one group find its scale together.
     OPTEXT_UNROLL_BY(1)
@@ -167,9 +187,9 @@ struct Operands {
   }
 
   void* data[kRoles];
+  const void* next_gradient;
   Kind kind;
   int64_t size;
-  int64_t first_weight = 0;  // the index of the element that data[kParam] points to
   bool aligned;
 };
 
@@ -186,10 +206,17 @@ OPTEXT_INLINE void for_each_buffer(const Kind& kind, Action action) {
   if constexpr (kIndex < kMostBuffers) {
     using B = BufferOf<Rule, kIndex>;
     if constexpr (B::kBuffer == kSigned || B::kBuffer == kNonnegative) {
-      if (B::kRequired || kind.last_buffer) action(B{});
+      if (B::kRequired || kind.has_optional[kIndex]) action(B{});
     }
     for_each_buffer<Rule, kIndex + 1>(kind, action);
   }
+}
+
+template <class L>
+OPTEXT_INLINE State<L> state_of(const Kind& kind, L first, L second = L{}, L third = L{}) {
+  static_assert(kMostBuffers == 3);
+  return {{first, second, third},
+          {kind.has_optional[0], kind.has_optional[1], kind.has_optional[2]}};
 }
 
 struct Access {
