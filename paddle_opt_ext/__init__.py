@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "SGD",
     "Adam",
     "AdamWCustom",
     "AdamWMini",
@@ -28,6 +29,7 @@ __all__ = [
     "OptimizerLogger",
     "PerChannelInt8",
     "QuantizedWeight",
+    "RMSProp",
     "StepReport",
     "WeightCodec",
     "_patch_grads_for_step",

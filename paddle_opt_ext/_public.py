@@ -16,3 +16,5 @@ from .lamb import Lamb
 from .momentum import Momentum
 from .muon import Muon
 from .quantization import PerChannelInt8, QuantizedWeight, WeightCodec
+from .rmsprop import RMSProp
+from .sgd import SGD

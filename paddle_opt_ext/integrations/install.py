@@ -18,7 +18,7 @@ import paddle
 from ..common import checks
 from . import launch
 
-_NAMES = ("AdamW", "Adam", "Momentum", "Lamb")
+_NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
 _FORWARDED = (
     *("step", "set_lr", "state_dict", "set_state_dict", "load_state_dict", "sharded_state_dict"),
     *("_apply_optimize", "_append_optimize_op", "_create_accumulators", "_finish_update"),

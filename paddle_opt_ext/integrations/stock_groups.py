@@ -17,7 +17,9 @@ from ..lamb import Lamb
 from ..momentum import Momentum
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
+from ..rmsprop import RMSProp
 from ..rules.base import Algorithm, Group
+from ..sgd import SGD
 
 
 class Served(NamedTuple):
@@ -37,6 +39,8 @@ SERVED = {
     ),
     "Adam": Served(Adam, (*ADAM_OPTIONS, "lazy_mode"), ("amsgrad",)),
     "Momentum": Served(Momentum, ("momentum", "use_nesterov", "rescale_grad")),
+    "SGD": Served(SGD, ()),
+    "RMSProp": Served(RMSProp, ("rho", "epsilon", "momentum", "centered")),
     "Lamb": Served(
         Lamb,
         (*ADAM_OPTIONS, "lamb_weight_decay", "exclude_from_weight_decay_fn"),

@@ -6,8 +6,11 @@ from .base import Rule
 from .lamb import LAMB
 from .momentum import MOMENTUM
 from .muon import MUON
+from .rmsprop import RMSPROP
+from .sgd import PLAIN_SGD
 
-ALGORITHMS = {each.name: each for each in (ADAM, ADAMW, ADAM_MINI, LAMB, MOMENTUM, MUON)}
+_ALL = (ADAM, ADAMW, ADAM_MINI, LAMB, MOMENTUM, MUON, PLAIN_SGD, RMSPROP)
+ALGORITHMS = {each.name: each for each in _ALL}
 
 
 def rule_numbered(number: int) -> Rule:
@@ -16,4 +19,4 @@ def rule_numbered(number: int) -> Rule:
 
 
 # Of several rules with one number, which differ only in their options, the first is taken.
-_BY_NUMBER = {rule.number: rule for each in reversed(ALGORITHMS.values()) for rule in each.rules}
+_BY_NUMBER = {rule.number: rule for each in reversed(_ALL) for rule in each.rules}

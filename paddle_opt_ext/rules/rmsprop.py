@@ -1,0 +1,71 @@
+"""RMSProp, as Paddle has it: ε is under the root, and the momentum includes the rate."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from .. import formats
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import Buffer, State
+from ..paddle_api.compat import scalar_like, scaled
+from .base import CAUTION, Algorithm, Constants, Group, Rule, Scalars
+
+
+class RmsPropRule(Rule):
+    number = 6
+    declared = (
+        Buffer("mean_square", signed=False),
+        Buffer("momentum", signed=True),
+        Buffer("mean_grad", signed=True, in_accumulators=False),
+    )
+    saved_when_unused = ("mean_grad",)
+    momentum_buffer = "momentum"
+    applies_rate = True
+
+    def buffers(self, group: Group) -> tuple[Buffer, ...]:
+        return self.declared if group["centered"] else self.declared[:2]
+
+    def constants(self, group: Group) -> Constants:
+        return group["rho"], group["epsilon"], group["momentum"], float(group["centered"])
+
+    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
+        rho, epsilon, momentum, is_centered = scalars.constants
+        new = {"mean_square": scaled(state["mean_square"], rho) + scaled(g * g, 1 - rho)}
+        variance = new["mean_square"]
+        if is_centered:
+            new["mean_grad"] = scaled(state["mean_grad"], rho) + scaled(g, 1 - rho)
+            variance = variance - new["mean_grad"] * new["mean_grad"]
+            # Rounding can make it negative.
+            variance = paddle.where(variance < 0, paddle.zeros_like(variance), variance)
+        root = (variance + scalar_like(variance, max(epsilon, 1e-30))).sqrt()
+        new["momentum"] = scaled(state["momentum"], momentum) + scaled(g, scalars.rate) / root
+        return new
+
+    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+        return state["momentum"]
+
+
+def _check_format(group: Group) -> None:
+    if group["centered"] and not formats.MOMENT_FORMATS[group["moment_format"]].is_plain:
+        raise Unsupported(
+            "centered=True needs moment_format='float32': it subtracts two moments, and where the "
+            "gradient is steady, rounding them would leave nothing to divide by"
+        )
+
+
+RMSPROP = Algorithm(
+    "RMSProp",
+    rules=(RmsPropRule(),),
+    options={
+        **CAUTION,
+        "rho": checks.beta,
+        "epsilon": checks.number,
+        "momentum": checks.number,
+        "centered": checks.flag,
+        "weight_decay": checks.regularizer,
+    },
+    check_together=_check_format,
+    buffers_depend_on="centered",
+)

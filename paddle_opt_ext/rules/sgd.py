@@ -1,0 +1,19 @@
+"""Plain gradient descent, which keeps no buffer."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from ..common import checks
+from ..common.request import State
+from .base import Algorithm, Rule, Scalars
+
+
+class SgdRule(Rule):
+    number = 5
+
+    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+        return g
+
+
+PLAIN_SGD = Algorithm("SGD", rules=(SgdRule(),), options={"weight_decay": checks.regularizer})
