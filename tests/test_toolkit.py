@@ -18,10 +18,12 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
 
-    def set_up(nvcc=None, gpu=None, **settings):
+    def set_up(nvcc=None, gpu=None, rejects_gcc=False, **settings):
         if nvcc:
             listing = "".join(rf"compute_{n}\n" for n in KNOWN[nvcc])
-            script("nvcc", f"[ $1 = --version ] && echo 'release {nvcc},' || printf '{listing}'")
+            refusal = "echo '#error -- unsupported GNU version!' >&2; exit 1"
+            answers = f"--version) echo 'release {nvcc},';; --list-gpu-arch) printf '{listing}';;"
+            script("nvcc", f"case $1 in {answers} *) {refusal if rejects_gcc else ':'};; esac")
         if gpu:
             script("nvidia-smi", f"echo '{gpu}'")
         for name in ("CUDA", "CUDA_ARCHS"):
@@ -88,3 +90,14 @@ def test_otherwise_the_cause_and_a_remedy_are_given(machine, nvcc, gpu, message,
 def test_without_a_gpu_there_are_no_cuda_kernels(machine):
     machine("13.0")
     assert cuda_toolkit.find_nvcc() is None
+
+
+def test_an_nvcc_that_rejects_the_hosts_gcc_stops_the_build_only_if_cuda_was_asked_for(
+    machine, capsys
+):
+    machine("12.0", "8.6, 535.104.05", rejects_gcc=True)
+    assert cuda_toolkit.find_nvcc() is None
+    assert "unsupported GNU version" in capsys.readouterr().err
+    machine("12.0", "8.6, 535.104.05", rejects_gcc=True, CUDA="1")
+    with pytest.raises(SystemExit, match="unsupported GNU version"):
+        cuda_toolkit.find_nvcc()

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Gpus(NamedTuple):
 
 class Nvcc:
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path = os.path.abspath(path)
         release = re.search(r"release (\d+)\.(\d+)", output_of(path, "--version"))
         self.version = (int(release[1]), int(release[2])) if release else (0, 0)
         listed = re.findall(r"^compute_(\d+)$", output_of(path, "--list-gpu-arch"), re.M)
@@ -64,7 +65,21 @@ class Nvcc:
             return f"{self} is too new for the driver, which runs CUDA {gpus.cuda}"
         if gpus and min(gpus.cards) < self.known[0]:
             return f"{self} no longer builds for this machine's sm_{min(gpus.cards)}"
-        return None
+        return self.host_compiler_fault()
+
+    def host_compiler_fault(self) -> str | None:
+        """Compiles a trial, since each nvcc accepts only some versions of the host's compiler."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "trial.cu").write_text("#include <cmath>\n__global__ void trial() {}\n")
+            command = [self.path, "-std=c++17", "-c", "trial.cu"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode == 0:
+            return None
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
+        return (
+            f"{self} does not work with this machine's C++ compiler ({errors[0].strip()}); "
+            "NVCC_APPEND_FLAGS=-ccbin=g++-12, for example, gives it another"
+        )
 
     def architectures(self, gpus: Gpus | None) -> list[int]:
         setting = os.environ.get("PADDLE_OPT_EXT_CUDA_ARCHS", "")
@@ -140,7 +155,8 @@ def find_nvcc() -> Nvcc | None:
         return None
     gpus, faults = target_gpus(), []
     for nvcc in installed():
-        if (fault := nvcc.fault(gpus)) is None:
+        fault = nvcc.fault(gpus)
+        if fault is None:
             return nvcc
         faults.append(fault)
     remedy = f"This builds them with CUDA 12:\n  {WITH_CUDA_12}"
