@@ -33,11 +33,12 @@ def _parser() -> argparse.ArgumentParser:
 def _with_paddle(arguments: argparse.Namespace) -> None:
     from .backends import op_library
     from .commands import self_check
+    from .commands.info import info
 
     if arguments.command == "info":
-        print(self_check.info(__version__))
+        print(info(__version__))
     elif arguments.command == "check":
-        print(self_check.info(__version__), end="\n\n", flush=True)
+        print(info(__version__), end="\n\n", flush=True)
         sys.exit(not self_check.run())
     else:
         path = op_library.build(arguments.force)
