@@ -27,6 +27,7 @@ from .facade.arguments import Arguments
 from .facade.core import Core, build_core
 from .paddle_api import compat, optimizers
 from .paddle_api.optimizers import AnyOptimizer, PaddleAttributes
+from .paddle_api.version import warn_if_untested
 
 
 class FusedOptimizer(paddle.optimizer.adamw.AdamW):
@@ -39,6 +40,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     _paddle_opt_ext: Core
 
     def __init__(self, arguments: Arguments) -> None:
+        warn_if_untested(paddle.__version__)
         hooks.refuse_idle_overrides(self)
         super().__init__(arguments.checked_rate(), parameters=[], name=arguments.checked_name())
         self._accumulators: dict[str, Any] = defaultdict(dict)  # Paddle's would not pickle
