@@ -1,31 +1,85 @@
 """The code samples and the examples run."""
 
 import doctest
+import inspect
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
+from helpers import step_with, values
 
-from paddle_opt_ext import adam, adamw, adamw_mini, lamb, momentum, muon
+from paddle_opt_ext import adam, adamw, adamw_mini, functional, lamb, momentum, muon, rmsprop, sgd
+from paddle_opt_ext.optimizer import core_of
 
 ROOT = Path(__file__).parents[1]
-SAMPLES = {
-    f"{page.name}-{index}": code
-    for page in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-}
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+# Python code, and the block of text right after it, which is what it prints.
+SAMPLE = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.S)
 
 
-@pytest.mark.parametrize("sample", SAMPLES)
-def test_a_sample_runs(sample, tmp_path, monkeypatch):
+def assert_prints(found, shown):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert doctest.OutputChecker().check_output(shown, found, flags), found
+
+
+def assert_trains(optimizer):
+    """For a sample that prints nothing: its optimizer is ours, and moves every parameter."""
+    slots = core_of(optimizer).inventory.registry.slots
+    params = [slot.param for slot in slots if not slot.param.stop_gradient]
+    before = [values(param) for param in params]
+    step_with(optimizer, params, [np.ones(param.shape) for param in params])
+    assert params and all((values(param) != old).any() for param, old in zip(params, before))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if SAMPLE.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_each_sample_does_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(SAMPLES[sample], names := {})
-    assert "optimizer" in names or "groups" in names
+    names = {}
+    for code, shown in SAMPLE.findall(page.read_text("utf-8")):
+        goes_on = page.name == "tutorial.md"  # whose blocks make one script
+        names = names if goes_on else {}
+        paddle.seed(0)
+        exec(code, names)
+        printed = capsys.readouterr().out
+        if shown:
+            assert_prints(printed, shown)
+        elif not goes_on:
+            assert_trains(names["optimizer"])
 
 
-@pytest.mark.parametrize("module", [adam, adamw, adamw_mini, lamb, momentum, muon])
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_functional_signatures_are_those_of_the_code():
+    rows = re.findall(
+        r"^\| `(\w+_)\((.*?)\)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M
+    )
+    shared = "learning_rate weight_decay masters grad_clip maximize caution skip_nonfinite backend"
+    assert len(rows) == 5
+    for name, positional, own in rows:
+        arguments = list(inspect.signature(getattr(functional, name)).parameters)
+        leading = positional.split(", ")
+        assert arguments[: len(leading)] == leading
+        assert set(arguments[len(leading) :]) == {*re.findall(r"\w+", own), *shared.split()}
+
+
+@pytest.mark.parametrize("module", [adam, adamw, adamw_mini, lamb, momentum, muon, rmsprop, sgd])
 def test_a_docstring_runs(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed
