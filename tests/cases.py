@@ -12,9 +12,18 @@ import reference
 from reference import Options
 
 ADAM_FAMILY = ("adamw", "mini", "lamb")
-RULES = (*ADAM_FAMILY, "momentum")  # Adam has AdamW's kernels, so only some cases name it
+# Adam has AdamW's kernels, and Muon needs matrices, so those two have cases of their own.
+RULES = (*ADAM_FAMILY, "momentum", "sgd", "rmsprop")
+WITH_BUFFERS = tuple(rule for rule in RULES if rule != "sgd")
 CHUNK = 16384
 STEPS = 3
+# The attribute of reference.Parameter for each stored buffer.
+ROLES = {
+    **dict.fromkeys(["moment1", "velocity", "momentum"], "m"),
+    **dict.fromkeys(["moment2", "mean_square"], "v"),
+    "moment2_max": "v_max",
+    "mean_grad": "mean_grad",
+}
 
 
 @dataclass(frozen=True)
@@ -139,7 +148,9 @@ CASES = [
         Options(rescale_grad=0.3, l1=0.2, clip=("value", -0.3, 0.8), maximize=True),
         ("momentum",),
     ),
-    Case("caution", model(), Options(caution=True)),
+    Case("centered", model() + PAIRS, Options(centered=True, rho=0.8, epsilon=0.01), ("rmsprop",)),
+    Case("centered-options", edges(), Options(centered=True, **EVERYTHING), ("rmsprop",)),
+    Case("caution", model(), Options(caution=True), WITH_BUFFERS),
     Case("maximize", model(), Options(maximize=True)),
     Case(
         "corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0), ADAM_FAMILY
@@ -159,8 +170,12 @@ CASES = [
     Case("trust-clip", model(weight_scale=3.0) + model(), Options(trust_clip=True), ("lamb",)),
     Case("norm-bounds", model(), Options(weight_norm_bounds=(2.0, 10.0)), ("lamb",)),
     *(
-        Case(f"{moment}-{name}", tensors, Options(moment_format=moment, **options))
-        for moment in ("float32", "bfloat16", "int8")
+        Case(f"{moment}-{name}", tensors, Options(moment_format=moment, **options), rules)
+        for moment, rules in {
+            "float32": RULES,
+            "bfloat16": WITH_BUFFERS,
+            "int8": WITH_BUFFERS,
+        }.items()
         for name, (tensors, options) in WEIGHT_FORMATS.items()
     ),
     Case("float64", around_eight("float64")),
@@ -240,7 +255,7 @@ def check_step(case, rule, runner, expected, grads):
     The reference then goes on from the stored state, so each step is held to the error of one
     step, also in the lossy formats.
     """
-    before = [(p.w, p.m) for p in expected]
+    before = [(p.w, {"m": p.m, "mean_grad": p.mean_grad}) for p in expected]
     runner.step(grads)
     true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
     reference.step(rule, expected, true_grads, case.options)
@@ -258,7 +273,7 @@ def check_step(case, rule, runner, expected, grads):
             )
 
 
-def compare(options, p, old_weight, old_moment, stored, error, where, stretch=1):
+def compare(options, p, old_weight, old_signed, stored, error, where, stretch=1):
     assert stored["step"].tolist() == [p.t], where
 
     weight = reference.decode_weight(stored["param"], stored.get("master"))
@@ -271,19 +286,19 @@ def compare(options, p, old_weight, old_moment, stored, error, where, stretch=1)
         np.testing.assert_array_equal(stored["param"], reference.to_stored(weight, dtype), where)
     p.w = weight
 
-    moments = {"velocity": "m"} if "velocity" in stored else {"moment1": "m", "moment2": "v"}
-    moments = {
-        role: name for role, name in moments.items() if name == "m" or p.v.any() or role in stored
-    }
-    moments |= {"moment2_max": "v_max"} if options.amsgrad else {}
+    moments = {role: ROLES[role] for role in stored if role in ROLES}
+    expected = {name for name in ROLES.values() if getattr(p, name).any()}
+    expected -= set() if options.amsgrad else {"v_max"}
+    assert expected <= set(moments.values()), where
     for role, name in moments.items():
         wanted, scale = getattr(p, name), stored.get(f"{role}_scale")
         found = reference.decode_moment(stored[role], scale).reshape(wanted.shape)
-        terms = np.abs(wanted) + np.abs(old_moment) if name == "m" else wanted
+        is_signed = name in old_signed
+        terms = np.abs(wanted) + np.abs(old_signed[name]) if is_signed else wanted
         # A regularizer's term may cancel the gradient.
         allowed = error * (terms.max() if options.l1 or options.l2 else terms)
         if scale is not None:
-            allowed = allowed + reference.code_error(wanted, signed=name == "m")
+            allowed = allowed + reference.code_error(wanted, is_signed)
         elif stored[role].dtype == np.uint16:
             allowed = allowed + np.abs(wanted) * 2.0**-7
         _within(found, wanted, allowed, f"{role}, {where}")

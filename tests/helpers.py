@@ -1,5 +1,6 @@
 """Small tools for tests that use Paddle."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -16,16 +17,48 @@ import pytest
 import reference
 import second_device
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, RMSProp
 
-CLASSES = {"adamw": AdamWCustom, "mini": AdamWMini, "lamb": Lamb}
-ALL_CLASSES = {**CLASSES, "adam": Adam, "momentum": Momentum}
+# The one list of all optimizers, which drives every shared test.
+ALL_CLASSES = {
+    "adamw": AdamWCustom,
+    "mini": AdamWMini,
+    "lamb": Lamb,
+    "adam": Adam,
+    "momentum": Momentum,
+    "muon": Muon,
+    "sgd": SGD,
+    "rmsprop": RMSProp,
+}
+CLASSES = {name: ALL_CLASSES[name] for name in ("adamw", "mini", "lamb")}  # those of version 0.1.0
 PADDLE_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
 BACKENDS = ["native", "composite"]
 
-every_optimizer = pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
-all_five = pytest.mark.parametrize("cls", ALL_CLASSES.values(), ids=ALL_CLASSES)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def takes(cls, *arguments):
+    return set(arguments) <= inspect.signature(cls).parameters.keys()
+
+
+def accepted(cls, **options):
+    """Returns those of the options that the class has."""
+    return {name: value for name, value in options.items() if takes(cls, name)}
+
+
+def every_optimizer_with(*arguments):
+    """Runs a test for each optimizer whose constructor takes those arguments."""
+    classes = {name: cls for name, cls in ALL_CLASSES.items() if takes(cls, *arguments)}
+    return pytest.mark.parametrize("cls", classes.values(), ids=classes)
+
+
+every_optimizer = every_optimizer_with()
+every_optimizer_with_buffers = every_optimizer_with("moment_format")
+
+
+def first_buffer(cls):
+    """Returns the name of the buffer that every parameter has, and that follows its gradient."""
+    return {Momentum: "velocity", RMSProp: "momentum"}.get(cls, "moment1")
 
 
 def needs_paddle(*version):
@@ -129,15 +162,10 @@ class Runner:
             )
         weights = zip(cases.initial_weights(case), case.tensors)
         self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
-        shared = "learning_rate maximize multi_precision" + " caution" * (rule != "muon")
-        own = {
-            "lamb": "beta1 beta2 epsilon trust_clip weight_norm_bounds",
-            "mini": "beta1 beta2 epsilon amsgrad value_blocks",
-            "muon": "momentum muon_version",
-            "momentum": "momentum use_nesterov rescale_grad",
-        }.get(rule, "beta1 beta2 epsilon amsgrad")
-        names = f"{shared} moment_format master_format {own}".split()
-        keywords |= {name: getattr(o, name) for name in names}
+        cls = ALL_CLASSES[rule]
+        keywords |= accepted(cls, **vars(o))
+        for set_below in ("weight_decay", "max_learning_rate"):
+            keywords.pop(set_below, None)
         if o.max_learning_rate:
             keywords |= {"corrected_weight_decay": True, "max_learning_rate": o.max_learning_rate}
         if rule == "mini":
@@ -152,7 +180,6 @@ class Runner:
                 p.name: types.SimpleNamespace(use_muon=reference.is_matrix(p.shape))
                 for p in self.params
             }
-        cls = {**ALL_CLASSES, "muon": Muon}[rule]
         self.optimizer = cls(
             parameters=self.params,
             grad_clip=make_clip(*o.clip) if o.clip else None,

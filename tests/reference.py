@@ -16,6 +16,8 @@ class Options:
     epsilon: float = 1e-8
     momentum: float = 0.9
     use_nesterov: bool = False
+    rho: float = 0.95
+    centered: bool = False
     rescale_grad: float = 1.0
     weight_decay: float = 0.1
     max_learning_rate: float = 0.0  # turns on corrected weight decay
@@ -35,9 +37,12 @@ class Options:
 
 
 def in_effect(rule, o):
-    """Adam's and Momentum's weight_decay is an L2 term, unless the parameter has its own."""
-    if rule not in ("adam", "momentum"):
+    """Returns the options as that rule takes them."""
+    if rule == "sgd":  # which has no momentum to be cautious with
+        o = replace(o, caution=False)
+    if rule not in ("adam", "momentum", "sgd", "rmsprop"):
         return o
+    # Their weight_decay is an L2 term, unless the parameter has its own.
     return replace(o, weight_decay=0.0, l2=o.l2 if o.l1 or o.l2 else o.weight_decay)
 
 
@@ -74,6 +79,7 @@ class Parameter:
         self.m = np.zeros_like(self.w)
         self.v = np.zeros(self.labels.max(initial=-1) + 1)
         self.v_max = np.zeros_like(self.v)
+        self.mean_grad = np.zeros_like(self.w)
         self.t = 0
 
 
@@ -93,6 +99,23 @@ def adam_direction(p, g, o):
 def momentum_direction(p, g, o):
     p.m = o.momentum * p.m + g
     return g + o.momentum * p.m if o.use_nesterov else p.m
+
+
+def rmsprop_direction(p, g, o):
+    """Paddle's momentum includes the rate, which the step multiplies by again."""
+    p.v = o.rho * p.v + (1 - o.rho) * (g * g).reshape(-1)
+    if o.centered:
+        p.mean_grad = o.rho * p.mean_grad + (1 - o.rho) * g
+    variance = p.v.reshape(g.shape) - p.mean_grad**2
+    p.m = o.momentum * p.m + o.learning_rate * g / np.sqrt(variance + o.epsilon)
+    return p.m / o.learning_rate
+
+
+DIRECTIONS = {
+    "momentum": momentum_direction,
+    "rmsprop": rmsprop_direction,
+    "sgd": lambda p, g, o: g,
+}
 
 
 def is_matrix(shape):
@@ -135,7 +158,7 @@ def step(rule, parameters, grads, o):
             r = muon_momentum(p, g, o)
             r = orthogonalized(r, o.muon_version, epsilon=o.epsilon) if rule == "muon" else r
         else:
-            r = (momentum_direction if rule == "momentum" else adam_direction)(p, g, o)
+            r = DIRECTIONS.get(rule, adam_direction)(p, g, o)
         if o.caution and g.size:
             agreeing = p.m * g > 0
             r = r * agreeing / max(agreeing.mean(), 1e-3)

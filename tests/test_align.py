@@ -4,7 +4,7 @@ import types
 
 import paddle
 import pytest
-from helpers import CLASSES, parameter, values
+from helpers import ALL_CLASSES, decay, parameter, values
 
 from paddle_opt_ext import AdamWCustom, _patch_grads_for_step, patch_grads_for_step
 
@@ -38,15 +38,15 @@ def test_fills_only_what_is_missing(grouped, amp_master_grad):
     assert empty_main.grad is has_main.grad is frozen.grad is None
 
 
-@pytest.mark.parametrize("cls", [*CLASSES.values(), paddle.optimizer.AdamW])
+@pytest.mark.parametrize("cls", [*ALL_CLASSES.values(), paddle.optimizer.AdamW])
 @pytest.mark.parametrize("form", ["method", "object"])
 def test_an_unused_parameter_then_decays(cls, form):
     param = parameter([1.0])
     if form == "method":
         patched = type("Patched", (cls,), {"step": patch_grads_for_step()(cls.step)})
-        optimizer = patched(0.1, parameters=[param])
+        optimizer = patched(0.1, parameters=[param], **decay(cls, 0.1))
     else:
-        optimizer = patch_grads_for_step()(cls(0.1, parameters=[param]))
+        optimizer = patch_grads_for_step()(cls(0.1, parameters=[param], **decay(cls, 0.1)))
     optimizer.step()
     assert param.item() < 1
 

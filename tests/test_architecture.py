@@ -10,7 +10,7 @@ import pytest
 from helpers import ALL_CLASSES, parameter, step_with
 
 import paddle_opt_ext
-from paddle_opt_ext import Muon, functional
+from paddle_opt_ext import functional
 
 PACKAGE = Path(paddle_opt_ext.__file__).parent
 LAYERS = [  # from the top
@@ -18,7 +18,7 @@ LAYERS = [  # from the top
     "__init__",
     "_public commands",
     "integrations",
-    "adam adamw adamw_mini lamb momentum muon",
+    "adam adamw adamw_mini lamb momentum muon rmsprop sgd",
     "align amp callbacks functional groups",
     "optimizer",
     "facade",
@@ -27,7 +27,8 @@ LAYERS = [  # from the top
     "engine",
     "distributed",
     "backends",
-    "formats rules",
+    "rules",
+    "formats",
     "paddle_api",
     "common",
 ]
@@ -110,7 +111,7 @@ def test_few_modules_read_private_attributes_of_an_optimizer():
     assert ("optimizer",) in readers and len(readers) <= 5, readers
 
 
-PUBLIC = [*ALL_CLASSES.values(), Muon, *(getattr(functional, name) for name in functional.__all__)]
+PUBLIC = [*ALL_CLASSES.values(), *(getattr(functional, name) for name in functional.__all__)]
 
 
 @pytest.mark.parametrize("target", PUBLIC, ids=lambda target: target.__name__)

@@ -6,19 +6,21 @@ import numpy as np
 import paddle
 import pytest
 from helpers import (
+    ALL_CLASSES,
     Net,
+    accepted,
     assert_same_weights,
     decay,
     every_optimizer,
+    every_optimizer_with,
     parameter,
     step_with,
+    takes,
     train,
     values,
 )
 
 from paddle_opt_ext import Lamb, backends
-
-pytestmark = every_optimizer
 
 
 def trained(cls, parameters=lambda model: model.parameters(), **options):
@@ -39,23 +41,24 @@ FORMS = {
 }
 
 
+@every_optimizer
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_parameters(cls, form):
     assert_same_weights(trained(cls, FORMS[form]), trained(cls))
 
 
+@every_optimizer
 def test_forms_of_numbers(cls):
-    plain = trained(cls, learning_rate=1.0, beta1=0.5, beta2=0.75, **decay(cls, 0.0))
-    odd = trained(
-        cls,
-        learning_rate=1,
-        beta1=paddle.to_tensor([0.5]),
-        beta2=np.float32(0.75),
-        **decay(cls, None),
-    )
+    def with_numbers(rate, half, three_quarters, no_decay):
+        options = {"beta1": half, "momentum": half, "beta2": three_quarters, "rho": three_quarters}
+        return trained(cls, learning_rate=rate, **accepted(cls, **options), **decay(cls, no_decay))
+
+    plain = with_numbers(1.0, 0.5, 0.75, 0.0)
+    odd = with_numbers(1, paddle.to_tensor([0.5]), np.float32(0.75), None)
     assert_same_weights(plain, odd)
 
 
+@every_optimizer_with("beta1")
 def test_a_tensor_beta_is_read_at_every_step(cls):
     param, beta1 = parameter([1.0]), paddle.to_tensor(0.5)
     optimizer = cls(beta1=beta1, parameters=[param])
@@ -65,6 +68,7 @@ def test_a_tensor_beta_is_read_at_every_step(cls):
     assert optimizer._accumulators["moment1"][param.name].item() == 0.25 * 0.5 + 0.75
 
 
+@every_optimizer
 def test_a_plain_tensor_can_be_optimized(cls):
     leaf, param = paddle.to_tensor([1.0, 2.0], stop_gradient=False), parameter([1.0, 2.0])
     (leaf.square().sum() + param.square().sum()).backward()
@@ -72,9 +76,10 @@ def test_a_plain_tensor_can_be_optimized(cls):
     assert values(leaf).tolist() == values(param).tolist() != [1, 2]
 
 
+@every_optimizer
 def test_rates_multiply_and_the_parameter_is_left_alone(cls):
     param, plain = parameter([1.0], optimize_attr={"learning_rate": 0.1}), parameter([1.0])
-    ratio = {} if cls is Lamb else {"lr_ratio": lambda p: 0.5 if p is param else 1}
+    ratio = accepted(cls, lr_ratio=lambda p: 0.5 if p is param else 1)
     groups = [{"params": [param], "learning_rate": 4 if ratio else 2}]
     step_with(cls(0.5, parameters=groups, **ratio), [param], [[1]])
     step_with(cls(0.1, parameters=[plain]), [plain], [[1]])
@@ -88,7 +93,10 @@ BAD = [
     ({"learning_rate": "0.1"}, "learning_rate"),
     ({"decay": -0.1}, "weight_decay"),
     ({"decay": np.nan}, "weight_decay"),
-    ({"decay": paddle.regularizer.L2Decay(0.1)}, "weight_decay.*ParamAttr"),
+    ({"decay": paddle.regularizer.L2Decay(0.1), "max_learning_rate": None}, "decay.*ParamAttr"),
+    ({"rho": 1}, "rho"),
+    ({"momentum": -1}, "momentum"),
+    ({"centered": True, "moment_format": "int8"}, "centered=True needs"),
     ({"beta1": -0.1}, "beta1"),
     ({"beta2": 1}, "beta2"),
     ({"epsilon": np.inf}, "epsilon"),
@@ -111,12 +119,20 @@ BAD = [
     ({"parameters": {paddle.ones([2])}}, "ordered"),
     ({"group": {"lr": 0.1}}, "Did you mean 'learning_rate'"),
     ({"group": {"weight_decya": 0.1}}, "Did you mean '(lamb_)?weight_decay'"),
-    ({"group": {"beta1": 2}}, "group's beta1"),
+    ({"beta1": 0.9, "group": {"beta1": 2}}, "group's beta1"),
     ({"group": {"learning_rate": -1}}, "group's learning_rate"),
 ]
 
 
-@pytest.mark.parametrize(("options", "message"), BAD, ids=[message for _, message in BAD])
+@pytest.mark.parametrize(
+    ("cls", "options", "message"),
+    [
+        pytest.param(cls, options, message, id=f"{name}-{message}")
+        for name, cls in ALL_CLASSES.items()
+        for options, message in BAD
+        if takes(cls, *options.keys() - {"decay", "group", "lr"})
+    ],
+)
 def test_a_bad_argument_is_named_at_construction(cls, options, message):
     options, params = dict(options), [parameter([1.0])]
     if "decay" in options:
@@ -127,6 +143,7 @@ def test_a_bad_argument_is_named_at_construction(cls, options, message):
         cls(**{"parameters": params, **options})
 
 
+@every_optimizer
 def test_clashing_parameters_are_named(cls):
     a, b = parameter([1.0], name="twin"), parameter([2.0], name="twin")
     with pytest.raises(ValueError, match="both named 'twin'"):
@@ -135,6 +152,7 @@ def test_clashing_parameters_are_named(cls):
         cls(parameters=[{"params": [a]}, {"params": [a]}])
 
 
+@every_optimizer
 def test_parameters_that_share_memory_are_refused(cls):
     a, b = parameter([1.0]), parameter([2.0])
     b.get_tensor()._share_data_with(a.get_tensor())
@@ -143,6 +161,7 @@ def test_parameters_that_share_memory_are_refused(cls):
     assert a.item() == 1
 
 
+@every_optimizer
 def test_a_schedule_that_turns_nan_stops_the_step(cls):
     param = parameter([1.0])
     optimizer = cls(paddle.optimizer.lr.LambdaDecay(0.1, lambda _: np.nan), parameters=[param])
@@ -151,6 +170,9 @@ def test_a_schedule_that_turns_nan_stops_the_step(cls):
     assert param.item() == 1
 
 
+@pytest.mark.parametrize(
+    "cls", [Lamb, *(cls for cls in ALL_CLASSES.values() if takes(cls, "apply_decay_param_fun"))]
+)
 @pytest.mark.parametrize(("word", "count"), [("bias", 1), (".b_", 0)])
 def test_a_decay_function_that_excludes_nothing_warns_once(cls, word, count):
     options = {"apply_decay_param_fun": lambda name: word not in name}
@@ -164,6 +186,7 @@ def test_a_decay_function_that_excludes_nothing_warns_once(cls, word, count):
     assert all(model.first.bias.name in message for message in messages)
 
 
+@every_optimizer
 def test_without_kernels_auto_warns_once_and_native_refuses(cls, monkeypatch):
     expected = trained(cls, backend="composite")
     monkeypatch.setattr(backends.native, "kernels", None)
@@ -176,6 +199,7 @@ def test_without_kernels_auto_warns_once_and_native_refuses(cls, monkeypatch):
         trained(cls, backend="native")
 
 
+@every_optimizer_with("capturable")
 def test_capturable_follows_the_schedule_through_a_rate_on_the_device(cls, device):
     def rate():
         return paddle.optimizer.lr.ExponentialDecay(0.1, 0.5)
@@ -185,6 +209,7 @@ def test_capturable_follows_the_schedule_through_a_rate_on_the_device(cls, devic
     )
 
 
+@every_optimizer
 def test_an_edited_group_is_refused_and_an_added_one_trains(cls):
     a, b = parameter([1.0]), parameter([1.0])
     optimizer = cls(parameters={"first": {"params": [a]}}.values())
@@ -196,8 +221,19 @@ def test_an_edited_group_is_refused_and_an_added_one_trains(cls):
     assert a.item() == b.item() < 1
 
 
+@every_optimizer
 def test_a_custom_clip_cannot_hide_an_overflow(cls):
     param, clip = parameter([1.0]), type("Called", (paddle.nn.ClipGradByValue,), {})(1.0)
     optimizer = cls(parameters=[param], grad_clip=clip, skip_nonfinite=True)
     step_with(optimizer, [param], [[np.inf]])
     assert optimizer.last_step.skipped and param.item() == 1
+
+
+@pytest.mark.parametrize(("version", "count"), [("3.3.9", 0), ("3.4.0.dev1", 1), ("0.0.0", 1)])
+def test_a_paddle_newer_than_those_tested_gets_one_warning(version, count, monkeypatch):
+    monkeypatch.setattr(paddle, "__version__", version)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for cls in ALL_CLASSES.values():
+            cls(parameters=[parameter([1.0])])
+    assert sum("tested up to Paddle 3.3" in str(each.message) for each in caught) == count

@@ -8,9 +8,10 @@ import reference
 from helpers import (
     GRADS,
     WEIGHT,
-    all_five,
     every_backend,
     every_optimizer,
+    every_optimizer_with_buffers,
+    first_buffer,
     parameter,
     step_with,
     stored_state,
@@ -22,7 +23,7 @@ from paddle_opt_ext import AdamWCustom
 pytestmark = every_backend
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
 def test_skip_nonfinite_skips_all_groups_and_counts(cls, backend, poison):
     params = [parameter(WEIGHT, "float16"), parameter(WEIGHT, need_clip=False)]
@@ -43,7 +44,7 @@ def test_skip_nonfinite_skips_all_groups_and_counts(cls, backend, poison):
     assert not optimizer.last_step.skipped
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 @pytest.mark.parametrize("moment_format", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("master_format", ["float32", "split32", "split24", "stochastic"])
 def test_a_nan_is_never_hidden(cls, backend, moment_format, master_format):
@@ -54,7 +55,8 @@ def test_a_nan_is_never_hidden(cls, backend, moment_format, master_format):
     step_with(optimizer, [param], [grad])
     stored = stored_state(optimizer, [param])[0]
     assert np.isnan(values(param)[0, 0])
-    assert np.isnan(reference.decode_moment(stored["moment1"], stored.get("moment1_scale"))[0, 0])
+    role = first_buffer(cls)
+    assert np.isnan(reference.decode_moment(stored[role], stored.get(f"{role}_scale"))[0, 0])
 
 
 def cleared(tensor):
@@ -106,15 +108,15 @@ BAD_STATE = {
 }
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 @pytest.mark.parametrize("fault", BAD_STATE)
 def test_state_replaced_by_something_wrong_is_refused(cls, backend, fault):
     params = [parameter(WEIGHT), parameter(WEIGHT)]
     optimizer = cls(parameters=params, backend=backend)
     step_with(optimizer, params, GRADS)
     before = values(params[0])
-    optimizer._accumulators["moment1"][params[1].name] = BAD_STATE[fault]()
-    with pytest.raises((ValueError, TypeError), match=f"moment1 of parameter {params[1].name}"):
+    optimizer._accumulators[first_buffer(cls)][params[1].name] = BAD_STATE[fault]()
+    with pytest.raises((ValueError, TypeError), match=f"{first_buffer(cls)} of .*{params[1].name}"):
         optimizer.step()
     np.testing.assert_array_equal(values(params[0]), before)
 

@@ -10,24 +10,28 @@ import paddle
 import pytest
 import reference
 from helpers import (
-    CLASSES,
+    ALL_CLASSES,
     Net,
-    all_five,
+    accepted,
     assert_same_weights,
     every_backend,
     every_optimizer,
+    every_optimizer_with_buffers,
+    first_buffer,
     needs_paddle,
     parameter,
     run_python,
     step_with,
     stored_state,
+    takes,
     train,
 )
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, RMSProp
 
 STOCK = {AdamWCustom: paddle.optimizer.AdamW, Lamb: paddle.optimizer.Lamb}
 ALL_STOCK = {**STOCK, Adam: paddle.optimizer.Adam, Momentum: paddle.optimizer.Momentum}
+ALL_STOCK |= {SGD: paddle.optimizer.SGD, RMSProp: paddle.optimizer.RMSProp}
 COMPACT = {"moment_format": "int8", "master_format": "split24"}
 
 
@@ -37,6 +41,8 @@ def build(cls, dtype="float32", named=False, scheduled=False, **options):
         paddle.optimizer.lr.StepDecay(0.02, 1, 0.8), 1, 0.01, 0.02
     )
     parameters = list(model.named_parameters()) if named else model.parameters()
+    if not takes(cls, "moment_format"):
+        options.pop("moment_format", None)
     return model, cls(rate if scheduled else 0.01, parameters=parameters, **options)
 
 
@@ -70,14 +76,14 @@ def assert_resumes(cls, carry, *arguments, **options):
     cases.assert_same_bits(state_of(*unbroken), state_of(rebuilt, resumed))
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("dtype", cases.DTYPES)
 @pytest.mark.parametrize("return_numpy", [False, True])
 def test_resumes_in_a_rebuilt_model(cls, dtype, return_numpy, through_file):
     assert_resumes(cls, lambda s: through_file(s, return_numpy=return_numpy), dtype, scheduled=True)
 
 
-@all_five
+@every_optimizer
 @every_backend
 @pytest.mark.parametrize("moment_format", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("master_format", ["float32", "split32", "split24", "stochastic"])
@@ -100,8 +106,7 @@ def test_resumes_in_a_new_process(tmp_path):
     code = """
         import sys, zlib  # Paddle 2.6 crashes if zlib comes after it
         import paddle, test_checkpoints as t
-        paddle.set_device("cpu")
-        for rule, cls in t.CLASSES.items():
+        for rule, cls in t.ALL_CLASSES.items():
             model, optimizer = t.build(cls, "bfloat16", scheduled=True, **t.COMPACT)
             weights, state = paddle.load(f"{sys.argv[1]}/{rule}")
             model.set_state_dict(weights)
@@ -111,7 +116,8 @@ def test_resumes_in_a_new_process(tmp_path):
                 t.pickle.dump(t.state_of(model, optimizer), file)
     """
     runs = {
-        rule: started(cls, "bfloat16", scheduled=True, **COMPACT) for rule, cls in CLASSES.items()
+        rule: started(cls, "bfloat16", scheduled=True, **COMPACT)
+        for rule, cls in ALL_CLASSES.items()
     }
     for rule, (model, optimizer) in runs.items():
         paddle.save([model.state_dict(), optimizer.state_dict()], str(tmp_path / rule))
@@ -130,11 +136,11 @@ def test_another_order_finds_each_its_own(cls, named):
     model, optimizer = started(cls, "bfloat16", named, **COMPACT)
     other = copy.deepcopy(model) if named else model
     listed = list(other.named_parameters()) if named else other.parameters()
-    reordered = cls(0.01, parameters=listed[::-1], **COMPACT)
+    reordered = cls(0.01, parameters=listed[::-1], **accepted(cls, **COMPACT))
     reordered.set_state_dict(optimizer.state_dict())
     train(other, reordered, [2])
     cases.assert_same_bits(
-        state_of(*started(cls, "bfloat16", steps=3, **COMPACT)), state_of(other, reordered)
+        state_of(*started(cls, "bfloat16", named, steps=3, **COMPACT)), state_of(other, reordered)
     )
 
 
@@ -195,7 +201,7 @@ def test_state_that_is_not_stepped_is_kept(cls):
 
 
 @pytest.mark.parametrize(
-    ("saver", "cls"), [*((c, c) for c in CLASSES.values()), (STOCK[Lamb], Lamb)]
+    ("saver", "cls"), [*((c, c) for c in ALL_CLASSES.values()), (STOCK[Lamb], Lamb)]
 )
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_first_gradient_after_loading_starts_at_step_one(saver, cls, frozen):
@@ -224,22 +230,28 @@ def replace(ending, value):
     return lambda state: state.update({last_key(state, ending): value})
 
 
+def buffer_key(state):
+    """Returns the key of a buffer of the last parameter."""
+    entries = json.loads(state[last_key(state, "_record_0")].numpy().tobytes())["entries"]
+    return [key for role, key in entries.items() if role not in ("master", "step")][-1]
+
+
+def replace_buffer(value):
+    return lambda state: state.update({buffer_key(state): value})
+
+
+DAMAGE_TO_BUFFERS = {
+    "shape": (replace_buffer(paddle.zeros([3])), r"_0': expected shape \[40\], found \[3\]"),
+    "dtype": (replace_buffer(paddle.zeros([40], "int32")), "_0': expected float32.*found int32"),
+    "type": (replace_buffer("text"), "_0': expected a tensor, found str"),
+    "no moment": (lambda state: state.pop(buffer_key(state)), "_0' is missing"),
+}
 DAMAGE = {
-    "shape": (
-        replace("moment2_0", paddle.zeros([3])),
-        r"moment2_0': expected shape \[40\], found \[3\]",
-    ),
-    "dtype": (
-        replace("moment1_0", paddle.zeros([40], "int32")),
-        "moment1_0': expected float32.*found int32",
-    ),
-    "type": (replace("moment1_0", "text"), "moment1_0': expected a tensor, found str"),
     "step": (replace("step_0", np.array([-1])), "step_0': expected a count from 0 up, found -1"),
     "record": (replace("record_0", np.zeros(4, "uint8")), "record_0' is damaged"),
-    "empty": (dict.clear, "an empty dict"),
+    "empty": (dict.clear, "an empty dict|no entry for LR_Scheduler"),  # SGD needs only the second
     "no master": (lambda s: s["master_weights"].popitem(), r"master_weights\[.*\]' is missing"),
     "no masters": (lambda s: s.pop("master_weights"), r"master_weights\[.*\]' is missing"),
-    "no moment": (lambda s: s.pop(last_key(s, "moment2_0")), "moment2_0' is missing"),
     "no record": (lambda s: s.pop(last_key(s, "record_0")), "belongs to no parameter"),
     "stranger": (lambda s: s.update(velocity=paddle.ones([1])), "'velocity' belongs to no"),
     "no scheduler": (lambda s: s.pop("LR_Scheduler"), "no entry for LR_Scheduler"),
@@ -259,9 +271,19 @@ DAMAGE = {
 @every_optimizer
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_changes_nothing(cls, damage):
+    assert_is_refused(cls, *DAMAGE[damage])
+
+
+@every_optimizer_with_buffers
+@pytest.mark.parametrize("damage", DAMAGE_TO_BUFFERS)
+def test_a_damaged_buffer_is_named_and_changes_nothing(cls, damage):
+    assert_is_refused(cls, *DAMAGE_TO_BUFFERS[damage])
+
+
+def assert_is_refused(cls, spoil, message):
     state = started(cls, "float16", scheduled=True, steps=3)[1].state_dict()
     model, optimizer = started(cls, "float16", scheduled=True, steps=1)
-    before, rate, (spoil, message) = state_of(model, optimizer), optimizer.get_lr(), DAMAGE[damage]
+    before, rate = state_of(model, optimizer), optimizer.get_lr()
     spoil(state)
     with pytest.raises(ValueError, match=message):
         optimizer.set_state_dict(state)
@@ -299,18 +321,19 @@ def test_not_strict_loads_what_matches_and_reports_the_rest(cls):
     report = resumed.set_state_dict(optimizer.state_dict(), strict=False)
     assert [label.split()[0] for label in report.missing] == ["head.weight"]
     assert [label.split()[0] for label in report.mismatched] == ["second.weight", "second.bias"]
-    assert report.unexpected == [f"{p.name}_moment1_0" for p in model.third.parameters()]
+    assert len(report.unexpected) == 2
+    assert all(map(str.startswith, report.unexpected, (p.name for p in model.third.parameters())))
     assert [each["step"].item() for each in state_of(other, resumed)] == [2, 2, 0, 0, 0]
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 def test_a_state_dict_is_a_view_and_loading_copies(cls):
     model, optimizer = started(cls)
     state, (rebuilt, resumed) = optimizer.state_dict(), build(cls)
     resumed.set_state_dict(state)
-    before, kept = state_of(rebuilt, resumed), state[last_key(state, "moment1_0")].numpy().copy()
+    before, kept = state_of(rebuilt, resumed), state[buffer_key(state)].numpy().copy()
     train(model, optimizer, [2])
-    assert (state[last_key(state, "moment1_0")].numpy() != kept).all()
+    assert (state[buffer_key(state)].numpy() != kept).all()
     cases.assert_same_bits(before, state_of(rebuilt, resumed))
 
 
@@ -330,7 +353,7 @@ def pickled(pair):
     return pickle.loads(pickle.dumps(pair))
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(pickled, marks=needs_paddle(3, 3))])
 def test_deepcopy_and_pickle(cls, clone):
     model, optimizer = started(cls, "bfloat16", scheduled=True, **COMPACT)
@@ -349,7 +372,7 @@ def hapi(network, optimizer):
     return model
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("name", [None, "my_opt"])
 @pytest.mark.parametrize("rebuild", [False, True])
 def test_model_save_and_load(cls, name, rebuild, tmp_path):
@@ -364,12 +387,12 @@ def test_model_save_and_load(cls, name, rebuild, tmp_path):
 
 
 @needs_paddle(3, 3)  # before, Paddle's loader needs a GPU
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("formats", [{}, COMPACT])
 def test_dist_save_and_load_state_dict(cls, formats, tmp_path):
     model, optimizer = started(cls, "bfloat16", **formats)
     paddle.distributed.save_state_dict(optimizer.state_dict(), str(tmp_path))
-    resumed = cls(0.5, parameters=model.parameters(), **formats)
+    resumed = cls(0.5, parameters=model.parameters(), **accepted(cls, **formats))
     state = resumed.state_dict()
     flat = {key: value for key, value in state.items() if key != "master_weights"}
     flat |= {f"master_weights.{k}": v for k, v in state.get("master_weights", {}).items()}
@@ -384,7 +407,7 @@ def test_dist_save_and_load_state_dict(cls, formats, tmp_path):
 @pytest.mark.parametrize("name", [None, "my_opt"])
 def test_runs_move_to_and_from_stock_paddle(cls, direction, name, tmp_path):
     first, second = (ALL_STOCK[cls], cls) if direction == "from stock" else (cls, ALL_STOCK[cls])
-    options = {"scheduled": True, "name": name} | ({} if cls is Momentum else {"epsilon": 1e-6})
+    options = {"scheduled": True, "name": name} | accepted(cls, epsilon=1e-6)
     with paddle.utils.unique_name.guard():  # as in a new process, which is what stock needs
         hapi(*started(first, **options)).save(str(tmp_path / "run"))
     with paddle.utils.unique_name.guard():
@@ -450,7 +473,7 @@ FORMATS = [
 ]
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 @pytest.mark.parametrize("source", FORMATS, ids="-".join)
 @pytest.mark.parametrize("target", FORMATS, ids="-".join)
 def test_loading_converts_between_formats(cls, source, target):
@@ -469,24 +492,23 @@ def test_loading_converts_between_formats(cls, source, target):
         assert master.get(kept, kept) == target[1]
         weights = [reference.decode_weight(s["param"], s.get("master")) for s in (new, old)]
         np.testing.assert_allclose(*weights, rtol=weight_error[target[1]])
-        for role in ("moment1", "moment2"):
+        for role in old.keys() & cases.ROLES.keys():
             found, wanted = (
                 reference.decode_moment(s[role], s.get(f"{role}_scale")) for s in (new, old)
             )
             allowed = moment_error.get(target[0], 1e-6) * np.abs(wanted)
             if f"{role}_scale" in new:
-                allowed += reference.code_error(wanted, signed=role == "moment1") / 2
+                allowed += reference.code_error(wanted, signed=role == first_buffer(cls)) / 2
             assert (np.abs(found - wanted) <= allowed).all(), role
 
 
-@every_optimizer
+@pytest.mark.parametrize("cls", [*ALL_STOCK, AdamWMini])
 def test_export_gives_plain_float32_state_under_stock_keys(cls):
     with paddle.utils.unique_name.guard():
         model, optimizer = started(cls, "bfloat16", **COMPACT)
         exported, stored = optimizer.export_float32_state(), state_of(model, optimizer)[0]
-        stock = STOCK.get(cls, STOCK[AdamWCustom])(
-            parameters=model.parameters(), multi_precision=True
-        )
+        stock = ALL_STOCK.get(cls, STOCK[AdamWCustom])(0.01, parameters=model.parameters())
+        stock._multi_precision = True
         stock.set_state_dict(exported)
         stock.helper = paddle.base.layer_helper.LayerHelper("stock")
         stock._create_accumulators(
@@ -496,7 +518,7 @@ def test_export_gives_plain_float32_state_under_stock_keys(cls):
     weight = model.first.weight
     master = reference.decode_weight(stored["param"], stored["master"])
     np.testing.assert_allclose(stock._master_weights[weight.name], master, rtol=2**-23)
-    for role in ("moment1", "moment2"):
+    for role in stored.keys() & cases.ROLES.keys():
         expected = np.broadcast_to(
             reference.decode_moment(stored[role], stored.get(f"{role}_scale")), weight.shape
         )

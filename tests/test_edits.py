@@ -15,8 +15,8 @@ from helpers import (
     WEIGHT,
     Net,
     after,
-    all_five,
     assert_same_weights,
+    every_optimizer,
     make_clip,
     needs_paddle,
     parameter,
@@ -298,7 +298,7 @@ def test_always_adapt_may_be_assigned_as_in_stock():
     )
 
 
-@all_five
+@every_optimizer
 def test_errors_name_the_users_class_and_the_cause(cls):
     with pytest.raises(TypeError, match=rf"^({cls.__name__}\.)?__init__.* 'lr'"):
         cls(lr=0.1)

@@ -8,9 +8,10 @@ import reference
 from helpers import (
     Net,
     Runner,
+    accepted,
     decay,
     every_backend,
-    every_optimizer,
+    every_optimizer_with_buffers,
     parameter,
     run_python,
     step_with,
@@ -86,7 +87,7 @@ def test_memory_summary_by_kind():
     }
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 def test_compact_moments_follow_float32_over_1500_shrinking_steps(cls):
     scales, names, random = (
         [1, 1e-3, 1e-5, 1e-7],
@@ -96,7 +97,7 @@ def test_compact_moments_follow_float32_over_1500_shrinking_steps(cls):
     start, drift = random.standard_normal((2, 32, 33))
     params = [[parameter(start) for _ in scales] for _ in names]
     groups = [{"params": each, "moment_format": name} for each, name in zip(params, names)]
-    optimizer = cls(1e-4, parameters=groups, epsilon=1e-8, **decay(cls, 0))
+    optimizer = cls(1e-4, parameters=groups, **accepted(cls, epsilon=1e-8), **decay(cls, 0))
     for step in range(1500):
         grad = (random.standard_normal(start.shape) + 0.3 * drift) * 0.1 ** (step / 1500)
         grads = [paddle.to_tensor((grad * scale).astype("float32")) for scale in scales]

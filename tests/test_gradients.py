@@ -7,17 +7,15 @@ from helpers import (
     GRADS,
     WEIGHT,
     after,
-    all_five,
     every_backend,
     every_optimizer,
+    every_optimizer_with,
     make_clip,
     parameter,
     step_with,
     stored_state,
     values,
 )
-
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini
 
 pytestmark = every_backend
 
@@ -46,7 +44,7 @@ def test_a_weight_used_transposed(cls, backend):
     np.testing.assert_array_equal(values(param), after(cls, GRADS[:1], backend=backend))
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("grouped", [False, True])
 def test_main_grad_is_used_and_cleared(cls, backend, grouped):
     param = parameter(WEIGHT)
@@ -58,6 +56,12 @@ def test_main_grad_is_used_and_cleared(cls, backend, grouped):
     assert not param.main_grad.numpy().any()
     optimizer.clear_gradients(set_to_zero=False)
     assert param.main_grad is None
+
+
+def assert_close_states(found, wanted):
+    for one, other in zip(found, wanted):
+        for role in other:
+            np.testing.assert_allclose(one[role], other[role], rtol=1e-6, atol=1e-8, err_msg=role)
 
 
 def train_embedding(cls, sparse, batches, rows=range(6), **options):
@@ -72,13 +76,13 @@ def train_embedding(cls, sparse, batches, rows=range(6), **options):
     return table.weight.numpy()
 
 
-@all_five
+@every_optimizer
 def test_a_sparse_gradient_with_repeated_ids_equals_a_dense_one(cls, backend):
     results = [train_embedding(cls, s, [[1, 4, 1], [0, 4]], backend=backend) for s in (True, False)]
     np.testing.assert_allclose(*results, rtol=1e-6)
 
 
-@pytest.mark.parametrize("cls", [Adam, AdamWCustom, AdamWMini])
+@every_optimizer_with("lazy_mode")
 def test_lazy_mode_touches_only_the_rows_seen(cls, backend):
     lazy = train_embedding(cls, True, [[4, 1, 4], [1, 4]], lazy_mode=True, backend=backend)
     alone = train_embedding(cls, False, [[1, 0, 1], [0, 1]], rows=[1, 4], backend=backend)
@@ -99,10 +103,12 @@ def test_one_global_norm_spans_the_groups_that_share_a_clip(cls, backend, called
     params = [parameter([1.0], dtype) for dtype in ("float32", "float16", "float32", "float32")]
     groups = [{"params": [param]} for param in params]
     groups[2]["grad_clip"], groups[3]["grad_clip"] = kind(2), None
-    optimizer = cls(beta1=0, parameters=groups, grad_clip=kind(1), backend=backend)
+    optimizer = cls(parameters=groups, grad_clip=kind(1), backend=backend)
     step_with(optimizer, params, [[3], [4], [5], [6]])
-    clipped = [each["moment1"].item() for each in stored_state(optimizer, params)]
-    assert clipped == pytest.approx([0.6, 0.8, 2, 6])
+    twins = [parameter([1.0], dtype) for dtype in ("float32", "float16", "float32", "float32")]
+    unclipped = cls(parameters=twins, backend=backend)
+    step_with(unclipped, twins, [[0.6], [0.8], [2], [6]])
+    assert_close_states(stored_state(optimizer, params), stored_state(unclipped, twins))
 
 
 @every_optimizer
@@ -114,8 +120,8 @@ def test_a_custom_regularizer_is_called_after_the_clip(cls, backend, maximize):
         options = {"grad_clip": make_clip("global", 1), "maximize": maximize, "backend": backend}
         optimizer = cls(0.01, parameters=[param], **options)
         step_with(optimizer, [param], GRADS)
-        results.append(stored_state(optimizer, [param])[0]["moment1"])
-    np.testing.assert_allclose(*results, atol=1e-8)
+        results.append(stored_state(optimizer, [param]))
+    assert_close_states(*results)
 
 
 @every_optimizer

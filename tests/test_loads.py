@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -239,3 +240,20 @@ def test_blocks_that_a_release_guessed_are_kept_also_by_the_next_checkpoint(form
     model, optimizer = resumed(optimizer.state_dict(), tmp_path)
     assert re.search(r"experts.w .* as saved +1\n", optimizer.partition_summary() + "\n")
     cases.assert_same_bits(saved["next"], write.one_more(optimizer, model.parameters()))
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_checkpoint_with_steps_and_only_zero_moments_gets_a_warning(is_damaged):
+    """As version 0.2.0 saved them for a Trainer's unified checkpoint, on a device."""
+    model, optimizer = started(3)
+    state = optimizer.export_float32_state()
+    spared = "" if is_damaged else model.first.weight.name  # the others may just be unused
+    for key, tensor in state.items():
+        if "_moment" in key and not (spared and key.startswith(spared)):
+            tensor.zero_()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        started(0)[1].set_state_dict(state)
+        started(0)[1].set_state_dict(started(0)[1].state_dict())
+    said = [str(each.message) for each in caught if "zero everywhere" in str(each.message)]
+    assert len(said) == is_damaged and all("has taken 3 steps" in text for text in said)

@@ -10,7 +10,7 @@ import paddle
 import pytest
 from helpers import (
     Net,
-    all_five,
+    accepted,
     assert_same_weights,
     decay,
     every_backend,
@@ -20,11 +20,12 @@ from helpers import (
     parameter,
     step_with,
     stored_state,
+    takes,
     train,
     values,
 )
 
-from paddle_opt_ext import AdamWCustom, GradScaler, Momentum, _kernels
+from paddle_opt_ext import AdamWCustom, GradScaler, Muon, _kernels
 
 
 @every_optimizer
@@ -42,7 +43,11 @@ def test_small_steps_move_a_half_weight_as_they_move_a_float32_one(
         optimizer.clear_grad(set_to_zero=False)
     master = optimizer._master_weights[half.name]
     assert master.dtype == paddle.float32 and master.stop_gradient
-    assert master.item() == full.item() < 0.996
+    assert master.item() == full.item()
+    if (
+        size == 1 or takes(cls, "beta1") or cls is Muon
+    ):  # the others' steps shrink with the gradient
+        assert full.item() < 0.996
     assert values(half) == pytest.approx(full.item(), abs=2e-3 if dtype == "bfloat16" else 2.5e-4)
 
 
@@ -113,14 +118,14 @@ class CalledClip(paddle.nn.ClipGradByGlobalNorm):
     """A subclass, and so not fused."""
 
 
-@all_five
+@every_optimizer
 @every_backend
 @pytest.mark.parametrize("scaler_class", [paddle.amp.GradScaler, GradScaler])
 @pytest.mark.parametrize("clip", [paddle.nn.ClipGradByGlobalNorm, CalledClip])
 def test_an_overflowed_step_leaves_no_trace(cls, backend, scaler_class, clip, make_scaler):
     scaled, plain, scaler = Net(), Net(), make_scaler(scaler_class)
     options = {"grad_clip": clip(0.1), "backend": backend}
-    options |= {"weight_decay": 0.1} if cls is Momentum else {"epsilon": 1e-3}
+    options |= decay(cls, 0.1) | accepted(cls, epsilon=1e-3, adam_epsilon=1e-3)
     optimizer, twin = (cls(0.01, parameters=m.parameters(), **options) for m in (scaled, plain))
     scaled_step(scaled, optimizer, scaler, 0)
     before = stored_state(optimizer, scaled.parameters())
@@ -144,7 +149,8 @@ def test_our_scaler_handles_main_grad(cls, unscale_first, make_scaler):
 
     models, scaler = (Net(), Net()), make_scaler()
     mix.MixPrecisionLayer(models[0])
-    optimizer, twin = (cls(0.01, epsilon=0.01, parameters=m.parameters()) for m in models)
+    options = accepted(cls, epsilon=0.01, adam_epsilon=0.01)
+    optimizer, twin = (cls(0.01, parameters=m.parameters(), **options) for m in models)
     for step in range(3):
         scaled_step(
             models[0], mix.MixPrecisionOptimizer(optimizer), scaler, step, step == 1, unscale_first

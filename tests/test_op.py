@@ -6,9 +6,17 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from helpers import Net, all_five, make_clip, needs_paddle, run_python, train
+from helpers import (
+    Net,
+    accepted,
+    decay,
+    every_optimizer_with,
+    make_clip,
+    needs_paddle,
+    run_python,
+    train,
+)
 
-from paddle_opt_ext import Momentum
 from paddle_opt_ext.backends import op_library
 
 STATIC = """
@@ -51,13 +59,13 @@ def test_ranks_that_build_at_once_compile_once(tmp_path, monkeypatch):
 
 @pytest.mark.op
 @needs_paddle(3, 0)
-@all_five
+@every_optimizer_with("capturable")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_static_graph_trains_to_the_dygraph_result(cls, dtype):
     def optimizer_for(named):
         rate = paddle.optimizer.lr.StepDecay(2**-6, 2, 0.5)
         groups = [{"params": named[:2], "learning_rate": 0.5}, {"params": named[2:]}]
-        options = {"weight_decay": 0.1} if cls is Momentum else {"epsilon": 1e-4}
+        options = decay(cls, 0.1) | accepted(cls, epsilon=1e-4)
         return cls(rate, parameters=groups, grad_clip=make_clip("global", 0.1), **options), rate
 
     eager = Net(dtype)

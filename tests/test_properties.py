@@ -40,7 +40,7 @@ def scenarios(draw):
         epsilon=draw(st.sampled_from([1e-8, 1e-3])),
         weight_decay=draw(st.sampled_from([0.0, 0.1])),
         use_nesterov=draw(st.booleans()),
-        amsgrad=rule not in ("lamb", "momentum") and draw(st.booleans()),
+        amsgrad=rule in ("adam", "adamw", "mini") and draw(st.booleans()),
         caution=draw(st.booleans()),
         maximize=draw(st.booleans()),
         clip=draw(st.sampled_from([(), ("global", 1.0), ("norm", 1.0), ("value", -0.5, 1.0)])),

@@ -19,7 +19,6 @@ def test_10000_steps_do_not_grow_memory():
             pages = int(open("/proc/self/statm").read().split()[1])
             return np.array([pages * os.sysconf("SC_PAGESIZE"), sys.getallocatedblocks()])
 
-        paddle.set_device("cpu")
         for cls in CLASSES.values():
             params = [parameter(np.ones((8, 8)), dtype) for dtype in ("float32", "bfloat16")]
             optimizer = cls(parameters=params, grad_clip=make_clip("global", 1))

@@ -7,10 +7,10 @@ from helpers import (
     GRADS,
     WEIGHT,
     after,
-    all_five,
     decay,
     every_backend,
     every_optimizer,
+    every_optimizer_with,
     make_clip,
     parameter,
     step_with,
@@ -23,7 +23,7 @@ from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
 pytestmark = every_backend
 
 
-@all_five
+@every_optimizer
 def test_each_parameter_counts_its_own_steps(cls, backend):
     a, b = parameter(WEIGHT), parameter(WEIGHT)
     optimizer = cls(0.01, parameters=[a, b], backend=backend)
@@ -81,7 +81,7 @@ def test_lamb_adaptation_has_its_own_exclusions(backend):
     assert optimizer.last_step.trust_ratios == pytest.approx({"a": 5 / 2**0.5, "b": 1}, rel=1e-5)
 
 
-@every_optimizer
+@every_optimizer_with("beta1")
 def test_options_changed_between_steps_take_effect(cls, backend):
     params = [parameter([1.0], regularizer=paddle.regularizer.L2Decay(0.0)) for _ in range(3)]
     clip, groups = make_clip("global", 100), [{"params": [param]} for param in params]

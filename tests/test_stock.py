@@ -14,7 +14,7 @@ from helpers import (
     train,
 )
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, RMSProp
 
 PAIRS = [(AdamWCustom, paddle.optimizer.AdamW), (Lamb, paddle.optimizer.Lamb)]
 
@@ -93,6 +93,8 @@ def test_lamb_exclusions(backend, always_adapt):
         (AdamWMini, paddle.optimizer.AdamW),
         (Adam, paddle.optimizer.Adam),
         (Momentum, paddle.optimizer.Momentum),
+        (SGD, paddle.optimizer.SGD),
+        (RMSProp, paddle.optimizer.RMSProp),
     ],
 )
 def test_takes_the_stock_arguments_in_order(ours, stock):
@@ -100,6 +102,7 @@ def test_takes_the_stock_arguments_in_order(ours, stock):
         parameters = inspect.signature(cls.__init__).parameters.values()
         return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    expected = [(name, name == "multi_precision" or default) for name, default in positional(stock)]
+    own_defaults = {"multi_precision": True} | ({"learning_rate": 0.001} if ours is RMSProp else {})
+    expected = [(name, own_defaults.get(name, default)) for name, default in positional(stock)]
     assert positional(ours) == expected
     assert issubclass(ours, paddle.optimizer.Optimizer)

@@ -9,7 +9,6 @@ from helpers import (
     WEIGHT,
     Net,
     after,
-    all_five,
     assert_same_weights,
     every_backend,
     every_optimizer,
@@ -23,7 +22,7 @@ from helpers import (
 pytestmark = every_backend
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("master_format", ["float32", "split32", "split24", "stochastic"])
 @pytest.mark.parametrize("new", [50.0, 0.0])
 def test_a_weight_set_from_outside_stays(cls, backend, master_format, new):
@@ -36,7 +35,7 @@ def test_a_weight_set_from_outside_stays(cls, backend, master_format, new):
     assert (values(param) == new).all()
 
 
-@all_five
+@every_optimizer
 @pytest.mark.parametrize("order", [1, -1])
 def test_mixed_dtypes_are_each_as_if_alone(cls, backend, order):
     params = [parameter(WEIGHT, dtype) for dtype in cases.DTYPES]
@@ -47,7 +46,7 @@ def test_mixed_dtypes_are_each_as_if_alone(cls, backend, order):
         np.testing.assert_array_equal(values(param), after(cls, GRADS, dtype, backend=backend))
 
 
-@all_five
+@every_optimizer
 def test_storage_and_state_may_be_swapped_between_steps(cls, backend):
     param = parameter(WEIGHT, "float16")
     optimizer = cls(0.01, parameters=[param], backend=backend)

@@ -5,7 +5,9 @@ import paddle
 import pytest
 from helpers import (
     Net,
+    accepted,
     assert_same_weights,
+    decay,
     every_backend,
     every_optimizer,
     loss_of,
@@ -13,15 +15,26 @@ from helpers import (
     train,
 )
 
-from paddle_opt_ext import AdamWCustom, Lamb, OptimizerLogger, decay_groups, layerwise_groups
+from paddle_opt_ext import (
+    SGD,
+    AdamWCustom,
+    Lamb,
+    Momentum,
+    OptimizerLogger,
+    RMSProp,
+    decay_groups,
+    layerwise_groups,
+)
+
+RATES = {SGD: 2.0, Momentum: 0.5, RMSProp: 0.002}
 
 
 def build(cls, model, **options):
     groups = [
         {"params": model.first.parameters(), "learning_rate": 0.5, "name": "slow"},
-        {"params": model.parameters()[2:], "beta1": 0.8},
+        {"params": model.parameters()[2:], **accepted(cls, beta1=0.8, momentum=0.8)},
     ]
-    rate = paddle.optimizer.lr.CosineAnnealingDecay(0.05, T_max=40)
+    rate = paddle.optimizer.lr.CosineAnnealingDecay(RATES.get(cls, 0.05), T_max=40)
     return cls(rate, parameters=groups, grad_clip=make_clip("global", 0.5), **options)
 
 
@@ -130,7 +143,7 @@ def decayed_by(groups, model, cls=AdamWCustom):
     for param in model.parameters():
         param.set_value(paddle.ones_like(param))
         param.grad = paddle.zeros_like(param)
-    cls(1.0, parameters=groups, **({} if cls is Lamb else {"weight_decay": 0.5})).step()
+    cls(1.0, parameters=groups, **decay(cls, 0.5)).step()
     return {name: param.mean().item() for name, param in model.named_parameters()}
 
 

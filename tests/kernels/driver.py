@@ -99,6 +99,12 @@ def rule_of(rule, o, has_blocks):
     """Its number, buffers and constants, as custom_ops/core/rules has them."""
     if rule == "momentum":
         return 3, (request.Buffer("velocity", True),), (o.momentum, o.use_nesterov)
+    if rule == "sgd":
+        return 5, (), ()
+    if rule == "rmsprop":
+        signed = [request.Buffer(name, True) for name in ("momentum", "mean_grad")]
+        buffers = (request.Buffer("mean_square", False), *signed[: 1 + o.centered])
+        return 6, buffers, (o.rho, o.epsilon, o.momentum, o.centered)
     if rule == "matrix":
         return 4, (request.Buffer("moment1", True),), (o.momentum, o.use_nesterov)
     second = [request.Buffer(name, False, has_blocks) for name in ("moment2", "moment2_max")]

@@ -14,11 +14,10 @@ from helpers import ALL_CLASSES, values
 from paddle import nn
 from paddle.distributed import fleet
 
-from paddle_opt_ext import Muon
 from paddle_opt_ext.distributed import dist_tensors
 
 VOCABULARY, WIDTH, STEPS, SAVED_AFTER = 38, 22, 4, 2
-OPTIMIZERS = {**ALL_CLASSES, "muon": Muon, "stock": paddle.optimizer.AdamW}
+OPTIMIZERS = {**ALL_CLASSES, "stock": paddle.optimizer.AdamW}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Adam and Momentum against stock Paddle's, over their options."""
+"""The optimizers whose decay is a term in the gradient, against stock Paddle's."""
 
 import cases
 import numpy as np
@@ -6,6 +6,7 @@ import paddle
 import pytest
 from helpers import (
     Net,
+    accepted,
     assert_same_weights,
     every_backend,
     make_clip,
@@ -18,15 +19,16 @@ from helpers import (
 )
 from paddle.regularizer import L1Decay, L2Decay
 
-from paddle_opt_ext import Adam, AdamWCustom, Momentum
+from paddle_opt_ext import SGD, Adam, AdamWCustom, Momentum, RMSProp
 
-STOCK = {Adam: paddle.optimizer.Adam, Momentum: paddle.optimizer.Momentum}
-both = pytest.mark.parametrize("cls", STOCK)
+STOCK = {cls: getattr(paddle.optimizer, cls.__name__) for cls in (Adam, Momentum, SGD, RMSProp)}
+RATES = {Adam: 0.002, Momentum: 0.05, SGD: 0.2, RMSProp: 0.001}
+all_four = pytest.mark.parametrize("cls", STOCK)
 DECAYS = {"none": None, "float": 0.05, "L2": L2Decay(0.05), "L1": L1Decay(0.01)}
 
 
 def assert_matches(cls, backend, prepare=lambda model: model.parameters(), **options):
-    models, rate = (Net(), Net()), 0.002 if cls is Adam else 0.05
+    models, rate = (Net(), Net()), RATES[cls]
     train(models[0], cls(rate, parameters=prepare(models[0]), backend=backend, **options), range(8))
     train(models[1], STOCK[cls](rate, parameters=prepare(models[1]), **options), range(8))
     assert_same_weights(*models, atol=1e-6)
@@ -44,6 +46,9 @@ def assert_matches(cls, backend, prepare=lambda model: model.parameters(), **opt
         (Momentum, {}),
         (Momentum, {"momentum": 0.5, "use_multi_tensor": True}),
         (Momentum, {"use_nesterov": True}),
+        (SGD, {}),
+        (RMSProp, {}),
+        (RMSProp, {"rho": 0.5, "momentum": 0.5, "epsilon": 1e-4, "centered": True}),
     ],
 )
 def test_options_and_each_form_of_decay(cls, options, decay, backend):
@@ -51,14 +56,14 @@ def test_options_and_each_form_of_decay(cls, options, decay, backend):
 
 
 @every_backend
-@both
+@all_four
 @pytest.mark.parametrize("clip", [("global", 0.3), ("norm", 0.1), ("value", -0.02, 0.03)])
 def test_the_decay_is_added_after_the_clip(cls, clip, backend):
     assert_matches(cls, backend, weight_decay=0.05, grad_clip=make_clip(*clip))
 
 
 @every_backend
-@both
+@all_four
 def test_a_parameters_own_regularizer_and_rate_win(cls, backend):
     def prepare(model):
         model.first.weight.regularizer, model.first.bias.regularizer = L1Decay(0.01), L2Decay(0.0)
@@ -69,10 +74,10 @@ def test_a_parameters_own_regularizer_and_rate_win(cls, backend):
 
 
 @every_backend
-@both
+@all_four
 def test_groups(cls, backend):
     def prepare(model):
-        own = {"beta1": 0.5} if cls is Adam else {"momentum": 0.5, "use_nesterov": True}
+        own = accepted(cls, beta1=0.5, momentum=0.5, use_nesterov=True, centered=True)
         return [
             {"params": model.first.parameters(), **own},
             {"params": model.second.parameters(), "weight_decay": L1Decay(0.01)},
@@ -101,10 +106,13 @@ def test_rescale_grad(decay, backend):
 
 
 @every_backend
-@both
+@all_four
 def test_sparse_gradients(cls, backend):
-    """Stock's sparse Adam on the CPU corrects its bias for one step too many, so its are dense."""
-    tables = [paddle.nn.Embedding(6, 4, sparse=each) for each in (True, cls is Momentum)]
+    """Stock's sparse Adam on the CPU corrects its bias for one step too many, so its are dense.
+
+    So are RMSProp's, since a dense gradient is what a sparse one is to equal.
+    """
+    tables = [paddle.nn.Embedding(6, 4, sparse=each) for each in (True, cls in (Momentum, SGD))]
     tables[1].weight.set_value(tables[0].weight)
     ours = cls(0.01, parameters=tables[0].parameters(), backend=backend)
     stock = STOCK[cls](0.01, parameters=tables[1].parameters())
@@ -136,3 +144,68 @@ def test_adam_and_adamw_take_each_others_state():
         train(model, source, [0])
         target.set_state_dict(source.state_dict())
         cases.assert_same_bits(*(stored_state(o, model.parameters()) for o in (source, target)))
+
+
+VARIANTS = {
+    "SGD": (SGD, {}),
+    "RMSProp": (RMSProp, {}),
+    "momentum": (RMSProp, {"momentum": 0.9}),
+    "centered": (RMSProp, {"momentum": 0.5, "centered": True}),
+}
+
+
+def clipped_run(cls, options, **more):
+    """The schedule matters, for RMSProp's momentum holds the rate of each earlier step."""
+    with paddle.utils.unique_name.guard():  # as in a new process, which is what stock needs
+        model = Net()
+    peak = 0.001 if cls.__name__ == "RMSProp" else 0.5
+    rate, clip = paddle.optimizer.lr.StepDecay(peak, 6, 0.5), make_clip("global", 0.1)
+    options = {"weight_decay": 0.01, "grad_clip": clip, **options, **more}
+    return model, cls(rate, parameters=model.parameters(), **options)
+
+
+@every_backend
+@pytest.mark.parametrize(("cls", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_20_clipped_steps_match_stock(cls, options, backend):
+    ours, stock = clipped_run(cls, options, backend=backend), clipped_run(STOCK[cls], options)
+    for model, optimizer in (ours, stock):
+        train(model, optimizer, range(20))
+    assert ours[1].last_step.grad_norm > 0.1, "the clip should have been at work"
+    assert_same_weights(ours[0], stock[0], atol=1e-5)
+    assert np.abs(ours[0].first.weight.numpy() - Net().first.weight.numpy()).max() > 0.01
+
+
+@pytest.mark.parametrize(("cls", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_a_run_goes_to_stock_and_back(cls, options, tmp_path):
+    saved = None
+    for leg, each in enumerate([cls, STOCK[cls], cls]):
+        model, optimizer = clipped_run(each, options)
+        if saved:
+            model.set_state_dict(saved[0])
+            optimizer.set_state_dict(saved[1])
+        with paddle.utils.unique_name.guard():
+            train(model, optimizer, range(5 * leg, 5 * leg + 5))
+        paddle.save([model.state_dict(), optimizer.state_dict()], str(tmp_path / "run"))
+        saved = paddle.load(str(tmp_path / "run"))
+    unbroken, stock = clipped_run(STOCK[cls], options)
+    train(unbroken, stock, range(15))
+    assert_same_weights(model, unbroken, atol=1e-5)
+
+
+def test_sgd_takes_stocks_masters_and_refuses_another_rules_state():
+    model = Net("float16")
+    ours = SGD(parameters=model.parameters())
+    masters = {param.name: param.astype("float32") * (1 + 2**-14) for param in model.parameters()}
+    ours.set_state_dict({"master_weights": masters})  # which is all that stock saves
+    assert all(ours._master_weights[name].equal_all(masters[name]) for name in masters)
+    model = Net()
+    train(model, stock := paddle.optimizer.Momentum(parameters=model.parameters()), [0])
+    with pytest.raises(ValueError, match="velocity_0' belongs to no parameter"):
+        SGD(parameters=model.parameters()).set_state_dict(stock.state_dict())
+
+
+def test_a_centered_run_is_not_resumed_without_its_mean():
+    model = Net()
+    train(model, centered := RMSProp(centered=True, parameters=model.parameters()), [0])
+    with pytest.raises(ValueError, match=r"without mean_grad \(see centered\)"):
+        RMSProp(parameters=model.parameters()).set_state_dict(centered.state_dict())
