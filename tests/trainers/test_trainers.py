@@ -19,7 +19,8 @@ import second_device
 import train_llama
 
 HERE = Path(__file__).parent
-pytestmark = [pytest.mark.paddleformers, pytest.mark.timeout(900)]
+ALL_FORMATS = bool(os.environ.get("ALL_FORMATS"))
+pytestmark = [pytest.mark.paddleformers, pytest.mark.timeout(3600 if ALL_FORMATS else 900)]
 on_device = pytest.mark.skipif(not second_device.IS_WANTED, reason="the CPU has no bfloat16 O2")
 
 UNIFIED = {
@@ -46,7 +47,7 @@ MASTERS = ("float32", "split32", "split24", "stochastic")
 def in_formats(form, *usual):
     """Returns runs in bfloat16, by name. `usual` are the "class-moments-masters" that CI takes."""
     names = list(usual)
-    if os.environ.get("ALL_FORMATS"):
+    if ALL_FORMATS:
         names += map("-".join, itertools.product(["AdamWCustom"], MOMENTS, MASTERS))
     runs = {}
     for name in names:
@@ -83,8 +84,7 @@ SPLIT = {
 }
 UNSPLIT = {
     "muon": {"optim": "muon"},
-    "unsplit-AdamWMini": {"optimizer": "AdamWMini", **FORMS["unsplit"]},
-    **in_formats("unsplit", "AdamWCustom-int8-split24"),
+    **in_formats("unsplit", "AdamWMini-float32-float32", "AdamWCustom-int8-split24"),
 }
 
 
@@ -200,7 +200,7 @@ def test_it_trains_and_resumes_on_two_ranks(name, result_of):
 
 
 @on_device
-@pytest.mark.parametrize("name", [*FLEX, "unsplit-AdamWMini"])
+@pytest.mark.parametrize("name", [*FLEX, "unsplit-AdamWMini-float32-float32"])
 def test_a_checkpoint_of_two_ranks_resumes_on_one(name, result_of, folder, tmp_path):
     """The gradient of a bfloat16 weight is rounded on each rank, before the ranks add it up."""
     run = {**SPLIT, **UNSPLIT}[name]
