@@ -200,13 +200,22 @@ def test_it_trains_and_resumes_on_two_ranks(name, result_of):
 
 
 @on_device
-@pytest.mark.parametrize("name", [*FLEX, "unsplit-AdamWMini-float32-float32"])
+@pytest.mark.parametrize("name", FLEX)
 def test_a_checkpoint_of_two_ranks_resumes_on_one(name, result_of, folder, tmp_path):
     """The gradient of a bfloat16 weight is rounded on each rank, before the ranks add it up."""
-    run = {**SPLIT, **UNSPLIT}[name]
+    run = FLEX[name]
     unbroken = result_of(name)
     alone = train_llama.train("paddleformers", tmp_path, str(folder / name), **run)
     assert_ends_alike(alone, unbroken, atol=2**-7 if "dtype" in run else 1e-5)
+
+
+@on_device
+def test_half_of_a_unified_checkpoint_is_refused(result_of, folder, tmp_path):
+    """On one rank, PaddleFormers reads only the first of the two ranks' files."""
+    name = "unsplit-AdamWMini-float32-float32"
+    result_of(name)
+    with pytest.raises(ValueError, match="is missing"):
+        train_llama.train("paddleformers", tmp_path, str(folder / name), **UNSPLIT[name])
 
 
 @pytest.mark.parametrize(
