@@ -175,3 +175,22 @@ def test_conversions_take_their_result_and_a_bounded_buffer():
     """In bytes an element. A loaded master stays float32 until the next step."""
     into_mini, into_adamw, export = map(float, run_python(CONVERT).stdout.split())
     assert 4 < into_mini < 8 and 4 < into_adamw < 8 and 11 < export < 13
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_the_headers_that_a_load_trusts_allow_no_unsound_value(signed):
+    """For every header, by the codes at both ends, between which the values are in order."""
+    headers = np.arange(65536, dtype="uint16")
+    ends = np.array([-128, 127] if signed else [1, 255], "int8" if signed else "uint8")
+    decoded = int8.decode(paddle.to_tensor(np.tile(ends, 16 * 65536)), paddle.to_tensor(headers))
+    found = decoded.numpy().reshape(65536, 32)
+    is_sound = (np.isfinite(found) if signed else found >= 0).all(axis=1)
+
+    def trusts(some):
+        return bool(int8.allow_only_sound_values(paddle.to_tensor(some), signed))
+
+    edges = np.flatnonzero(is_sound[1:] != is_sound[:-1])
+    near_edges = np.unique(np.concatenate([edges, edges + 1, np.arange(0, 65536, 997)]))
+    assert not any(trusts(headers[[at]]) for at in near_edges if not is_sound[at])
+    usual = int8.encode(paddle.randn([3200]).abs() * 1e-3, ends.dtype.name, None)[1]
+    assert trusts(usual.numpy())

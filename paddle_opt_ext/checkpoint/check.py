@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import paddle
 from paddle.optimizer import lr
 
 from .. import formats
@@ -16,7 +15,6 @@ from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
 from ..engine.parameters import Slot
-from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
 from . import record
@@ -28,11 +26,10 @@ class Checked(NamedTuple):
 
     saved: Saved
     steps: int
-    all_zero: frozenset[str] = frozenset()  # the buffers that have no other value
 
 
 def check_state(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings) -> Checked:
-    """Raises unless the saved state can become the slot's."""
+    """Raises unless the saved state can become the slot's. values.py checks its numbers."""
     _leave_out_unused(saved, settings)
     for role, entry in saved.entries.items():
         if not (saved.record and role.endswith("_pow_acc")):  # ours has the count itself
@@ -41,35 +38,16 @@ def check_state(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settin
     _check_buffers_present(algorithm, saved, settings)
     blocks = _checked_blocks(algorithm, saved, slot, settings)
     _check_specs(saved, slot, settings, blocks)
-    all_zero = check_values(saved, settings)
-    return Checked(saved, _steps(saved, settings), all_zero)
+    return Checked(saved, _steps(saved, settings))
 
 
-def check_values(saved: Saved, settings: Settings) -> frozenset[str]:
-    """Raises for values that no run leaves behind. Returns the buffers that are all zero.
-
-    A second moment of inf is what a huge gradient leaves, so a run can go on with it.
-    """
-    is_signed = {buffer.name: buffer.signed for buffer in settings.buffers}
-    if "master" in saved.entries and saved.entries["master"].dtype == "float32":
-        is_signed["master"] = True
-    all_zero = {buffer.name for buffer in settings.buffers}
-    for role, signed in is_signed.items():
-        for part in saved.parts(role, compat.default_place(), whole=False):
-            if signed and not paddle.isfinite(part).all():
-                raise saved.entries[role].mismatch("finite values", "others, or NaN")
-            if not signed and not (part >= 0).all():
-                raise saved.entries[role].mismatch("values from 0 up", "others, or NaN")
-            if role in all_zero and (part != 0).any():
-                all_zero.remove(role)
-
-    if "step" in saved.entries:
-        steps = saved.entries["step"].number()
-        if steps < 0:
-            raise saved.entries["step"].mismatch("a count from 0 up", steps)
-        if steps >= 2**53:
-            raise saved.entries["step"].mismatch("a count below 2**53", steps)
-    return frozenset(all_zero)
+def checked_count(entry: Entry) -> int:
+    steps = int(entry.number())
+    if steps < 0:
+        raise entry.mismatch("a count from 0 up", steps)
+    if steps >= 2**53:
+        raise entry.mismatch("a count below 2**53", steps)
+    return steps
 
 
 def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks | None:
@@ -166,7 +144,7 @@ def _steps(saved: Saved, settings: Settings) -> int:
         powers = rule_numbered(settings.rule).powers
         betas = {role: settings.constants[constant] for role, constant in powers.items()}
         return _steps_from_powers(saved, betas)
-    steps = int(saved.entries["step"].numpy()[0])
+    steps = checked_count(saved.entries["step"])
     beta2 = saved.record["beta2"]
     if steps or not beta2 or saved.entries["beta2_pow_acc"].value is None:
         return steps

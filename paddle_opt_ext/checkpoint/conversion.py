@@ -33,7 +33,7 @@ def converted(
     settings_of = dict(zip(checked, inventory.settings_of(list(checked), groups)))
     means = _block_means(inventory, settings_of, checked) if is_foreign else {}
     states = {}
-    for slot, (saved, steps, _) in checked.items():
+    for slot, (saved, steps) in checked.items():
         settings = settings_of[slot]
         place = compat.place_of(slot.weight)
         specs = settings.specs(slot.piece.state_shape)
@@ -46,8 +46,7 @@ def converted(
         if "master" in saved.entries:
             # Converting a master takes the weights, which may be loaded later. The next step does.
             state["master"] = saved.entries["master"].copy_to(place)
-        put_in_place = inventory.store.put_in_place
-        states[slot] = {role: put_in_place(slot, settings, role, t) for role, t in state.items()}
+        states[slot] = inventory.store.put_in_place(slot, settings, state)
     return states
 
 

@@ -24,6 +24,7 @@ from .match import match
 from .read import Entry, Saved, read
 from .routes import following_saved_routes
 from .save import Run
+from .values import check_values
 
 
 @dataclass
@@ -87,7 +88,6 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
             _refuse_leftovers(report)
         if not first_record and inventory.algorithm.declared:
             _note_unsaved_by_stock(lacking, strict, report)
-        _warn_of_zeroed_moments(checked)
 
         _free_initial_state(inventory, checked)
         is_foreign = _is_foreign(inventory, state, first_record)
@@ -136,10 +136,20 @@ def _check_each(
             raise Unsupported(
                 f"parameter {slot.label} has no storage: initialize it before loading"
             )
+    settings = dict(zip(slots, run.inventory.settings_of(slots, run.groups)))
     checked = {}
-    for slot, settings in zip(slots, run.inventory.settings_of(slots, run.groups)):
+    for slot in slots:
         with _reporting(report, slot.label, strict):
-            checked[slot] = check_state(run.inventory.algorithm, found[slot], slot, settings)
+            checked[slot] = check_state(run.inventory.algorithm, found[slot], slot, settings[slot])
+
+    findings = check_values({slot: found[slot] for slot in checked}, settings)
+    for slot, fault in findings.faults.items():
+        del checked[slot]
+        with _reporting(report, slot.label, strict):
+            raise fault
+    steps = max((each.steps for each in checked.values()), default=0)
+    if steps and findings.all_zero:
+        _warn_of_zeroed_moments(findings.all_zero[0], steps)
     return checked
 
 
@@ -195,20 +205,13 @@ def _note_unsaved_by_stock(lacking: list[str], strict: bool, report: LoadReport)
         )
 
 
-def _warn_of_zeroed_moments(checked: Mapping[Slot, Checked]) -> None:
-    """Warns if a buffer is zero in every parameter that has taken a step."""
-    stepped = [each for each in checked.values() if each.steps]
-    zero_somewhere = {name for each in stepped for name in each.all_zero}
-    for name in sorted(zero_somewhere):
-        if all(name in each.all_zero for each in stepped if name in each.saved.entries):
-            warnings.warn(
-                f"the checkpoint has taken {max(each.steps for each in stepped)} steps, but its "
-                f"{name} is zero everywhere. Unless all gradients were zero, its moments were lost "
-                "when it was saved, and the next steps will be too large: see 'Upgrading' in "
-                "docs/checkpoints.md.",
-                stacklevel=2,
-            )
-            return
+def _warn_of_zeroed_moments(name: str, steps: int) -> None:
+    warnings.warn(
+        f"the checkpoint has taken {steps} steps, but its {name} is zero everywhere. Unless all "
+        "gradients were zero, its moments were lost when it was saved, and the next steps will be "
+        "too large: see 'Upgrading' in docs/checkpoints.md.",
+        stacklevel=2,
+    )
 
 
 def _free_initial_state(inventory: Inventory, checked: Mapping[Slot, Checked]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -69,10 +70,10 @@ class Entry(NamedTuple):
         return value if isinstance(value, np.ndarray) else value.numpy()
 
     def number(self) -> float:
-        array = self.numpy()
-        if array.size != 1:
+        self.check_present()
+        if math.prod(self.value.shape) != 1:
             raise self.mismatch("one number", f"shape {self.shape}")
-        return array.item()
+        return (self.numpy() if self.dtype == "bfloat16" else self.value).item()
 
     def source(self, whole: bool = True) -> convert.Source:
         """Returns the dense values: of a DistTensor all of them, or else this rank's."""
@@ -82,7 +83,7 @@ class Entry(NamedTuple):
 
     def copy_to(self, place: compat.Place) -> paddle.Tensor:
         if isinstance(self.value, np.ndarray):
-            native = self.value.astype(self.value.dtype.newbyteorder("="), "C")
+            native = self.value.astype(self.value.dtype.newbyteorder("="), "C", copy=False)
             return paddle.to_tensor(native, place=place)
         if self.value.is_dist():
             return dist_tensors.copy_as(self.value, self.dtype)

@@ -6,6 +6,7 @@ parameter because fleet's sharding keeps only the keys that carry a parameter's 
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -26,18 +27,24 @@ PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a co
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def as_bytes(record: dict[str, Any]) -> bytes:
+    text = _as_json({"version": VERSION, **record}).encode()
+    # Padded, so that a small difference does not change the shape of an in-place load's target.
+    return text + b" " * (-len(text) % 256)
+
+
 def encode(record: dict[str, Any], name: str) -> Tensor:
     """Returns the record as a tensor of that name."""
-    text = json.dumps({"version": VERSION, **record}, separators=(",", ":")).encode()
-    # Padded, so that a small difference does not change the shape of an in-place load's target.
-    text += b" " * (-len(text) % 256)
-    return host_tensor(np.frombuffer(text, "uint8").copy(), "uint8", name)
+    return host_tensor(np.frombuffer(as_bytes(record), "uint8").copy(), "uint8", name)
 
 
 def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, Any]:
     """Returns the record in that entry, or raises if it is damaged or from a later release."""
     try:
-        record = json.loads(data.tobytes())
+        record = json.loads(data.tobytes().decode())
         version = record["version"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
@@ -130,5 +137,8 @@ def steps_from_power(power: np.ndarray, beta: float) -> int | None:
     return max(0, round(math.log(value) / math.log(rounded)) - 1)
 
 
-def power_after(steps: int, beta: float, dtype: str) -> float:
-    return float(np.dtype(dtype).type(beta)) ** (steps + 1)
+@functools.lru_cache(maxsize=64)  # most parameters have taken the same number of steps
+def power_after(steps: int, beta: float, dtype: str) -> bytes:
+    """Returns βᵗ⁺¹ as Paddle would have it, in the bytes of that dtype."""
+    rounded = float(np.dtype(dtype).type(beta))
+    return np.array(rounded ** (steps + 1), dtype).tobytes()

@@ -23,6 +23,7 @@ from ..rules import rule_numbered
 from ..rules.base import Group
 from ..rules.blocks import spread_blocks
 from . import record
+from .small_entries import SmallEntries, read_counts
 
 
 class Run(NamedTuple):
@@ -50,7 +51,9 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     """Returns the checkpoint in our format. The state's tensors are not copied."""
     entries: dict[str, Any] = {}
     masters: State = {}
-    for slot, state in current_state(run):
+    small = SmallEntries()
+    host = compat.host_place()
+    for slot, state, settings, steps in _parameters(run):
         keys = {}
         for role, tensor in state.items():
             if role == "master" and formats.is_plain_master(tensor):
@@ -59,11 +62,15 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
             else:
                 keys[role] = run.inventory.store.key(slot, role, tensor)
                 entries[keys[role]] = tensor
-        if state:
-            entries |= _for_stock_to_read(run, slot, state)
-        record_key = slot.alias + record.SUFFIX
-        entries[record_key] = record.encode(_facts(run, slot, keys), record_key)
+        if settings is not None:  # we have no use for these, but stock Paddle needs them to load
+            prefix = f"{slot.owner}_{run.inventory.store.prefix}"
+            _add_powers(small, settings, steps, prefix)
+            if formats.moment_format(settings.moments).is_plain:
+                entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
+        facts = _facts(run, slot, settings, keys)
+        small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
+    entries |= small.tensors()
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
     if run.constant_rate and any(group.get("corrected_weight_decay") for group in run.groups):
         entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
@@ -78,11 +85,12 @@ def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any
     """
     entries: dict[str, Any] = {}
     masters: State = {}
-    for slot, state in current_state(run, create):
-        if not state:
+    small = SmallEntries()
+    host = compat.host_place()
+    for slot, state, settings, steps in _parameters(run, create):
+        if settings is None:
             continue
-        settings = run.settings(slot)
-        place = compat.place_of(slot.weight) if copy else compat.host_place()
+        place = compat.place_of(slot.weight) if copy else host
         plain = as_stock(slot, settings, state, place)
         if copy:
             plain = _detached_from(state, plain, slot, settings, place)
@@ -92,8 +100,8 @@ def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any
             owner = master.name = f"{slot.alias}_fp32_master_0"
         prefix = f"{owner}_{run.inventory.store.prefix}"
         entries |= _named(plain, prefix)
-        entries |= powers(settings, state["step"], prefix)
-    return with_extras(entries, masters, run.rate)
+        _add_powers(small, settings, steps, prefix)
+    return with_extras(entries | small.tensors(), masters, run.rate)
 
 
 def current_state(run: Run, create: bool = True) -> Iterator[tuple[Slot, State]]:
@@ -123,13 +131,9 @@ def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[s
 
 def powers(settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
     """Returns the powers of β that stock Paddle keeps in place of the step count."""
-    steps = step.item()
-    entries = {}
-    for name, constant in rule_numbered(settings.rule).powers.items():
-        key = f"{prefix}{name}_0"
-        power = record.power_after(steps, settings.constants[constant], settings.real)
-        entries[key] = record.host_tensor([power], settings.real, key)
-    return entries
+    small = SmallEntries()
+    _add_powers(small, settings, step.item(), prefix)
+    return small.tensors()
 
 
 def carried_facts(inventory: Inventory, slot: Slot, settings: Settings) -> dict[str, Any]:
@@ -170,7 +174,26 @@ def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) 
     return plain | _unused_buffers(slot, settings, state, place)
 
 
-def _facts(run: Run, slot: Slot, keys: dict[str, str]) -> dict[str, Any]:
+def _parameters(
+    run: Run, create: bool = True
+) -> Iterator[tuple[Slot, State, Settings | None, int]]:
+    """Yields each local parameter with its state, and with its settings and steps if it has any."""
+    states = dict(current_state(run, create))
+    started = [slot for slot, state in states.items() if state]
+    settings = dict(zip(started, run.inventory.settings_of(started, run.groups)))
+    steps = dict(zip(started, read_counts([states[slot]["step"] for slot in started])))
+    for slot, state in states.items():
+        yield slot, state, settings.get(slot), steps.get(slot, 0)
+
+
+def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str) -> None:
+    real = settings.real
+    for name, constant in rule_numbered(settings.rule).powers.items():
+        power = record.power_after(steps, settings.constants[constant], real)
+        small.add(f"{prefix}{name}_0", power, real)
+
+
+def _facts(run: Run, slot: Slot, settings: Settings | None, keys: dict[str, str]) -> dict[str, Any]:
     """Returns the record of a parameter whose state has those keys."""
     facts: dict[str, Any] = {
         "rule": run.inventory.algorithm.name,
@@ -181,25 +204,15 @@ def _facts(run: Run, slot: Slot, keys: dict[str, str]) -> dict[str, Any]:
     if slot.piece.location:
         facts["location"] = slot.piece.location
     facts["rate"] = run.constant_rate
-    if keys:
-        settings = run.settings(slot)
+    if settings is not None:
         facts["blocks"] = record.listed(settings.blocks)
         facts |= carried_facts(run.inventory, slot, settings)
         facts["entries"] = dict(sorted(keys.items()))
     return facts
 
 
-def _for_stock_to_read(run: Run, slot: Slot, state: State) -> dict[str, Tensor]:
-    """Returns the entries that we have no use for, but without which stock Paddle cannot load."""
-    settings = run.settings(slot)
-    prefix = f"{slot.owner}_{run.inventory.store.prefix}"
-    entries = powers(settings, state["step"], prefix)
-    if formats.moment_format(settings.moments).is_plain:
-        entries |= _named(_unused_buffers(slot, settings, state, compat.host_place()), prefix)
-    return entries
-
-
 def _unused_buffers(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
+    """Returns zeros for the buffers that stock Paddle saves although no option needs them."""
     names = [name for name in rule_numbered(settings.rule).saved_when_unused if name not in state]
     return {name: compat.zeros(slot.piece.state_shape, settings.real, place) for name in names}
 

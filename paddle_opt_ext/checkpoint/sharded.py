@@ -26,11 +26,12 @@ from ..engine.state import entry_name
 from ..paddle_api import compat
 from ..rules.base import Group
 from . import format1, load, record, save
-from .check import Checked, check_values
+from .check import Checked, checked_count
 from .conversion import converted
 from .layouts import Layout, Part
 from .read import Entry, Saved
 from .routes import following_saved_routes
+from .values import check_values
 
 Folder = Union[str, os.PathLike]
 Metadata = dict[str, list[Any]]  # by key, Paddle's description of each saved part
@@ -272,6 +273,7 @@ def finish_loads(
     rate = None
     states: dict[Slot, State] = {}
     noise_keys: dict[Slot, int] = {}
+    filled: dict[Slot, Saved] = {}
     to_convert: dict[Slot, Checked] = {}
     for each in pending:
         slot = each.slot
@@ -285,7 +287,9 @@ def finish_loads(
         entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in state.items()}
         saved = Saved(slot.name, {} if each.stock else found, entries)
         if now != each.before:
-            check_values(saved, inventory.settings(slot, groups))
+            if "step" in entries:
+                checked_count(entries["step"])
+            filled[slot] = saved
             noise_keys[slot] = found["noise_key"]
         if found["rate"] and found["rate"] != json.loads(each.before.record)["rate"]:
             rate = float(found["rate"])
@@ -301,6 +305,9 @@ def finish_loads(
         elif each.stock:
             step = compat.from_numpy([steps], "int64", own_state["step"].place)
             states[slot] = {**state, "step": step}
+    settings = dict(zip(filled, inventory.settings_of(list(filled), groups)))
+    for fault in check_values(filled, settings).faults.values():
+        raise fault
     states |= converted(inventory, groups, to_convert, any(each.stock for each in pending))
     return load.Loaded(load.LoadReport(), states, noise_keys, rate)
 

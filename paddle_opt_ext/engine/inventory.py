@@ -161,12 +161,14 @@ class Inventory:
 
     def _settings_of_row(self, key: PlanKey, row: int) -> Settings:
         slot = key.slots[row]
-        with naming(slot):
+        try:
             inputs = self._inputs_of_row(key, row)
             if slot.last_settings is None or slot.last_settings[0] != inputs:
                 if slot.flat:
                     check_fused_buffer(self.algorithm, inputs, slot.adapter.lost_options)
                 slot.last_settings = inputs, make_settings(inputs)
+        except Unsupported as refusal:
+            raise _about(slot, refusal) from None
         return slot.last_settings[1]
 
     def _inputs_of_row(self, key: PlanKey, row: int) -> Inputs:
@@ -259,4 +261,8 @@ def naming(slot: Slot) -> Iterator[None]:
     try:
         yield
     except Unsupported as refusal:
-        raise Unsupported(f"parameter {slot.label}: {refusal}") from None
+        raise _about(slot, refusal) from None
+
+
+def _about(slot: Slot, refusal: Unsupported) -> Unsupported:
+    return Unsupported(f"parameter {slot.label}: {refusal}")

@@ -18,6 +18,7 @@ from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import STATE_COLUMNS, Column, Settings, Spec, State, is_scale_role, scale_role
 from ..distributed import dist_tensors
+from ..distributed.pieces import Piece
 from ..formats import convert
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes, TensorsByName
@@ -154,24 +155,24 @@ class StateStore:
         if "master" in specs:
             new["master"] = self._master(slot, old.get("master"), specs["master"])
 
-        new = {role: self.put_in_place(slot, settings, role, new[role]) for role in new}
+        new = self.put_in_place(slot, settings, new)
         if new.keys() != old.keys() or any(new[role] is not old[role] for role in new):
             self.set(slot, new)
         return new
 
-    def put_in_place(self, slot: Slot, settings: Settings, role: str, tensor: Tensor) -> Tensor:
-        """Returns the tensor on the device and mesh where that role of the parameter belongs."""
-        mesh = slot.piece.mesh
+    def put_in_place(self, slot: Slot, settings: Settings, state: State) -> State:
+        """Returns the state with each tensor on the device and mesh where it belongs."""
         place = compat.place_of(slot.weight)
-        if mesh is not None and role != "step" and not is_scale_role(role):
-            if not tensor.is_dist():
-                tensor = compat.moved(tensor, place)
-            if settings.is_elementwise(role):
-                return dist_tensors.placed(tensor, mesh, slot.piece.placements)
-            return dist_tensors.placed(tensor, mesh, dist_tensors.replicated(mesh))
-        if self.config.offload and role != "step":
-            place = compat.offload_place(place)
-        return compat.moved(compat.contiguous(dist_tensors.whole(tensor)), place)
+        state_place = compat.offload_place(place) if self.config.offload else place
+        placed = {}
+        for role, tensor in state.items():
+            if role == "step":
+                placed[role] = _dense_on(tensor, place)
+            elif slot.piece.mesh is None or is_scale_role(role):
+                placed[role] = _dense_on(tensor, state_place)
+            else:
+                placed[role] = _on_mesh(tensor, slot.piece, settings.is_elementwise(role), place)
+        return placed
 
     def _master(self, slot: Slot, old: Tensor | None, spec: Spec) -> Tensor:
         dtype, shape = spec
@@ -192,6 +193,17 @@ class StateStore:
         if not compat.has_storage(weight):
             raise Unsupported(f"parameter {slot.label} has no storage to make its master from")
         return convert.master(dist_tensors.whole(weight.detach()), old, dtype, place)
+
+
+def _dense_on(tensor: Tensor, place: compat.Place) -> Tensor:
+    return compat.moved(compat.contiguous(dist_tensors.whole(tensor)), place)
+
+
+def _on_mesh(tensor: Tensor, piece: Piece, is_sharded: bool, place: compat.Place) -> Tensor:
+    if not tensor.is_dist():
+        tensor = compat.moved(tensor, place)
+    placements = piece.placements if is_sharded else dist_tensors.replicated(piece.mesh)
+    return dist_tensors.placed(tensor, piece.mesh, placements)
 
 
 def _buffer(slot: Slot, name: str, old: State, specs: dict[str, Spec]) -> State:
@@ -224,14 +236,15 @@ def _step_count(slot: Slot, old: Tensor | None) -> Tensor:
 
 def _checked_dtype(slot: Slot, role: str, tensor: Tensor, shape: list[int]) -> str:
     """Returns the dtype of a state tensor, after checking that it is dense and has that shape."""
-    what = f"the {role} of parameter {slot.label}"
     if not isinstance(tensor, paddle.Tensor):
-        raise Unsupported(f"{what} must be a tensor, not {type(tensor).__name__}")
-    if not (tensor.is_dense() or tensor.is_dist()) or not compat.has_storage(tensor):
-        raise Unsupported(f"{what} has no dense storage")
-    if list(tensor.shape) != shape:
-        raise Unsupported(f"{what} has shape {list(tensor.shape)}, expected {shape}")
-    return compat.dtype_name(tensor)
+        fault = f"must be a tensor, not {type(tensor).__name__}"
+    elif not (tensor.is_dense() or tensor.is_dist()) or not compat.has_storage(tensor):
+        fault = "has no dense storage"
+    elif list(tensor.shape) != shape:
+        fault = f"has shape {list(tensor.shape)}, expected {shape}"
+    else:
+        return compat.dtype_name(tensor)
+    raise Unsupported(f"the {role} of parameter {slot.label} {fault}")
 
 
 def _wrong_dtype(slot: Slot, role: str, found: str, expected: str) -> Unsupported:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Optional, Union
 
 import numpy as np
@@ -31,6 +31,25 @@ def decoded_parts(
 ) -> Iterator[Tensor]:
     """Yields a buffer's values as flat parts on `place`, in float32 or float64."""
     return map(decode, _parts_of(stored, place), _parts_of(scales, place, PART // GROUP))
+
+
+def joined_parts(sources: Sequence[Source], place: compat.Place) -> Iterator[Tensor]:
+    """Yields all values of sources of one dtype as flat parts on `place`, in any order.
+
+    Large sources are cut, and small ones of one shape are joined.
+    """
+    small: dict[tuple[bool, tuple[int, ...]], list[Source]] = {}
+    for source in sources:
+        shape = tuple(source.shape)
+        if math.prod(shape) > PART // 8 or not shape:
+            yield from _parts_of(source, place)
+        elif 0 not in shape:
+            small.setdefault((isinstance(source, np.ndarray), shape), []).append(source)
+    for (is_array, shape), alike in small.items():
+        concatenate = np.concatenate if is_array else paddle.concat
+        most = PART // math.prod(shape)
+        for first in range(0, len(alike), most):
+            yield from _parts_of(concatenate(alike[first : first + most]), place)
 
 
 def encoded(
@@ -71,7 +90,9 @@ def _parts_of(source: Source | None, place: compat.Place, length: int = PART) ->
         flat = source.reshape(-1)
         native_dtype = source.dtype.newbyteorder("=")
         for begin in range(0, flat.size, length):
-            yield paddle.to_tensor(flat[begin : begin + length].astype(native_dtype), place=place)
+            yield paddle.to_tensor(
+                flat[begin : begin + length].astype(native_dtype, copy=False), place=place
+            )
     elif size := math.prod(source.shape):
         flat = compat.flattened(compat.contiguous(source.detach()))
         for begin in range(0, size, length):

@@ -54,6 +54,17 @@ def encode(flat: Tensor, dtype: str, noise: Noise | None, stream: int = 0) -> tu
     return codes, as_int16.reshape([-1]).astype("int16").view("bfloat16")
 
 
+def allow_only_sound_values(headers: Tensor, signed: bool) -> Tensor:
+    """Returns whether all codes under these headers are finite if signed, and else not below 0."""
+    header = masked(headers.view("int16").astype("int32"), 0xFFFF)
+    number = partial(scalar_like, header)
+    if signed:
+        return (header < number(255 << 7)).all()
+    top = masked(header, 0x3FFF)
+    highest_bits = top * _coarseness(header // number(1 << 14))  # in units of 2¹⁶
+    return paddle.logical_and(top >= number(254), highest_bits <= number(_INFINITY >> 16)).all()
+
+
 class _Groups(NamedTuple):
     """Values to encode, as float32 bit patterns with one group in each row."""
 

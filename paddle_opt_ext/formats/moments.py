@@ -35,6 +35,10 @@ class MomentFormat:
         """Returns the stored values and their scales. Without noise it rounds to nearest."""
         raise NotImplementedError
 
+    def allow_only_sound_values(self, scales: Tensor, signed: bool) -> bool:
+        """Returns whether no codes with these scales could be NaN, or inf if signed."""
+        raise NotImplementedError
+
     def decode(self, stored: Tensor, scales: Tensor | None) -> Tensor:
         """Returns the values in float32, or in float64 if they are stored so."""
         if compat.dtype_name(stored) == "float64":
@@ -80,6 +84,9 @@ class _Int8(MomentFormat):
         self, flat: Tensor, dtype: str, noise: Noise | None = None, stream: int = 0
     ) -> tuple[Tensor, Tensor]:
         return int8.encode(compat.cast(flat, "float32"), dtype, noise, stream)
+
+    def allow_only_sound_values(self, scales: Tensor, signed: bool) -> bool:
+        return bool(int8.allow_only_sound_values(scales, signed))
 
     def decode(self, stored: Tensor, scales: Tensor | None) -> Tensor:
         return int8.decode(stored, scales)

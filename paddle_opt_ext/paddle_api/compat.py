@@ -25,17 +25,21 @@ CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
 
 # Paddle 3 has two dtype enums, and which one a tensor reports depends on a flag.
 _DTYPE_NAMES = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"}
-_known_dtypes: dict[tuple[type, int], str] = {}
+_known_dtypes: dict[tuple[type, int], tuple[str, object]] = {}
+_names_by_id: dict[int, str] = {}  # of the dtype objects that the dict above keeps alive
 
 
 def dtype_name(tensor: Tensor) -> str:
-    # Asking for the name costs 10 µs, and before 3.3 each access makes a new dtype object.
+    """Returns the dtype as a string. Asking Paddle for its name would cost 10 µs."""
     dtype = tensor.dtype
+    if id(dtype) in _names_by_id:  # before Paddle 3.3, each access makes a new object
+        return _names_by_id[id(dtype)]
     key = type(dtype), int(dtype)
     if key not in _known_dtypes:
         name = dtype.name.lower()
-        _known_dtypes[key] = _DTYPE_NAMES.get(name, name)
-    return _known_dtypes[key]
+        name = _names_by_id[id(dtype)] = _DTYPE_NAMES.get(name, name)
+        _known_dtypes[key] = name, dtype
+    return _known_dtypes[key][0]
 
 
 _served_by_cpu_kernels: set[str] = set()
