@@ -25,10 +25,11 @@ inline Dtype dtype_of(const Tensor& tensor) {
   static constexpr struct {
     int code, bits;
     Dtype dtype;
-  } kKnown[] = {
-      {kFloat, 32, Dtype::kFloat32}, {kInt, 64, Dtype::kInt64},     {kBfloat, 16, Dtype::kBfloat16},
-      {kFloat, 16, Dtype::kFloat16}, {kFloat, 64, Dtype::kFloat64}, {kInt, 8, Dtype::kInt8},
-      {kUint, 8, Dtype::kUint8},     {kInt, 16, Dtype::kInt16},     {kBool, 8, Dtype::kBool}};
+  } kKnown[] = {{kFloat, 32, Dtype::kFloat32},   {kInt, 64, Dtype::kInt64},
+                {kBfloat, 16, Dtype::kBfloat16}, {kFloat, 16, Dtype::kFloat16},
+                {kFloat, 64, Dtype::kFloat64},   {kInt, 8, Dtype::kInt8},
+                {kUint, 8, Dtype::kUint8},       {kInt, 16, Dtype::kInt16},
+                {kBool, 8, Dtype::kBool},        {kInt, 32, Dtype::kInt32}};
   for (const auto& known : kKnown) {
     if (tensor.code == known.code && tensor.bits == known.bits) return known.dtype;
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <tuple>
 
+#include "core/check.h"
 #include "core/plan.h"
 
 namespace optext {
@@ -25,7 +26,7 @@ struct DtypeFacts {
 const DtypeFacts& facts(Dtype dtype) {
   static constexpr DtypeFacts kTable[] = {
       {"absent", 1}, {"float32", 4}, {"float64", 8}, {"float16", 2}, {"bfloat16", 2}, {"int8", 1},
-      {"uint8", 1},  {"int16", 2},   {"int64", 8},   {"bool", 1},    {"other", 1}};
+      {"uint8", 1},  {"int16", 2},   {"int64", 8},   {"bool", 1},    {"int32", 4},    {"other", 1}};
   return kTable[static_cast<int>(dtype)];
 }
 
@@ -203,6 +204,12 @@ void check_overlap(const Request& request) {
 }
 
 }  // namespace
+
+int64_t bytes_of(Dtype dtype) { return facts(dtype).bytes; }
+
+void check_view(const View& view, const Expected& expected, const View& home, int64_t index) {
+  Checker{home, index}.expect(view, [&] { return expected.name; }, expected.dtype, expected.size);
+}
 
 void check_request(const Request& request) {
   Checker checker{request.sums, -1};

@@ -18,6 +18,7 @@ enum class Dtype : int32_t {
   kInt16,
   kInt64,
   kBool,
+  kInt32,
   kOther
 };
 

@@ -19,7 +19,7 @@ MOST_CONSTANTS = 6
 STATE_COLUMNS = 2 + 2 * MOST_BUFFERS  # the master, the step count, and each buffer with its scales
 
 FLOAT_DTYPES = ("float32", "float64", "float16", "bfloat16")
-_DTYPES = (*FLOAT_DTYPES, "int8", "uint8", "int16", "int64", "bool")
+_DTYPES = (*FLOAT_DTYPES, "int8", "uint8", "int16", "int64", "bool", "int32")
 DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES, 1)}
 
 # One parameter's state by role: "master", "step", a buffer's name, or that name with "_scale".
