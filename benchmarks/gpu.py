@@ -17,6 +17,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/kernels")]
 
+import averaging  # noqa: E402
 import cases  # noqa: E402
 import driver  # noqa: E402
 import gpu_check  # noqa: E402
@@ -143,6 +144,15 @@ def time_model(model, device):
         ]
         against = " | " if row.offloaded else f"{floor:.2f} | {ms / floor:.2f}"
         print(f"| {name} | {ms:.2f} | {against} | {'; '.join(peers)} |", flush=True)
+    time_average(shapes, device, floor=12 * size * ms_a_byte)
+
+
+def time_average(shapes, device, floor):
+    averages, weights = ([torch.randn(s, device=device.device) for s in shapes] for _ in range(2))
+    masters = [None] * len(shapes)
+    ms = milliseconds(lambda: averaging.run(device, averages, weights, masters), device.on_gpu)
+    peer = milliseconds(lambda: torch._foreach_lerp_(averages, weights, 0.1), device.on_gpu)
+    print(f"| EMA update | {ms:.2f} | {floor:.2f} | {ms / floor:.2f} | torch {peer:.2f} |")
 
 
 def main():

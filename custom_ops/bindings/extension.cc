@@ -19,6 +19,14 @@ void fail(PyObject* type, const char* message) {
   throw PythonError{};
 }
 
+void raise_if_failed(const Outcome& outcome) {
+  if (outcome.status == Outcome::kFailed) fail(PyExc_RuntimeError, outcome.message);
+  if (outcome.status != Outcome::kRefused) return;
+  const long long tensor = outcome.tensor;
+  PyErr_SetObject(refused_error, own(Py_BuildValue("(Ls)", tensor, outcome.message)).get());
+  throw PythonError{};
+}
+
 // `memo` is a bytearray that the caller keeps from step to step.
 Seen* seen_in(PyObject* memo, Py_ssize_t count) {
   const Py_ssize_t bytes = count * sizeof(Seen);
@@ -89,11 +97,43 @@ PyObject* run(PyObject* arguments) {
   run_request(&request, &outcome);
   PyEval_RestoreThread(thread);
 
-  if (outcome.status == Outcome::kFailed) fail(PyExc_RuntimeError, outcome.message);
-  if (outcome.status != Outcome::kRefused) return PyLong_FromLongLong(outcome.workspace_bytes);
-  const long long tensor = outcome.tensor;
-  PyErr_SetObject(refused_error, own(Py_BuildValue("(Ls)", tensor, outcome.message)).get());
-  return nullptr;
+  raise_if_failed(outcome);
+  return PyLong_FromLongLong(outcome.workspace_bytes);
+}
+
+// The three lists have an entry for each average. A master may be None.
+PyObject* average(PyObject* arguments) {
+  PyObject *describe, *capsule, *memo, *averages, *tensors, *masters;
+  unsigned long long stream;
+  int is_paddle, only_check;
+  AverageRequest request;
+  if (!PyArg_ParseTuple(arguments, "(OOp)YO!O!O!ddpK", &describe, &capsule, &is_paddle, &memo,
+                        &PyList_Type, &averages, &PyList_Type, &tensors, &PyList_Type, &masters,
+                        &request.factors.keep, &request.factors.take, &only_check, &stream)) {
+    return nullptr;
+  }
+  const Py_ssize_t count = PyList_Size(averages);
+  if (PyList_Size(tensors) != count || PyList_Size(masters) != count) {
+    fail(PyExc_ValueError, "the lists differ in length");
+  }
+  if (count == 0) Py_RETURN_NONE;
+  const Viewer viewer(describe, capsule, is_paddle, PyList_GetItem(averages, 0));
+  Seen* seen = seen_in(memo, 3 * count);
+  auto view = [&](PyObject* list, Py_ssize_t index) {
+    return viewer(checked(PyList_GetItem(list, index)), seen++);
+  };
+  request.rows.reserve(count);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    request.rows.push_back({view(averages, index), view(tensors, index), view(masters, index)});
+  }
+  request.stream = reinterpret_cast<void*>(static_cast<uintptr_t>(stream));
+
+  Outcome outcome;
+  PyThreadState* thread = PyEval_SaveThread();
+  run_average(request, only_check, &outcome);
+  PyEval_RestoreThread(thread);
+  raise_if_failed(outcome);
+  Py_RETURN_NONE;
 }
 
 PyObject* entry_point(PyObject*) {
@@ -161,6 +201,7 @@ PyObject* guarded(PyObject*, PyObject* arguments) {
 PyMethodDef methods[] = {
     {"run", guarded<run>, METH_VARARGS,
      "Runs a step and returns 0, or runs nothing and returns the workspace bytes it needs."},
+    {"average", guarded<average>, METH_VARARGS, "Moves averages toward their tensors."},
     {"entry_point", guarded<entry_point>, METH_VARARGS, "The address that the op calls."},
     {"instruction_sets", guarded<instruction_sets>, METH_VARARGS, "Those that this CPU runs."},
     {"instruction_set", guarded<instruction_set>, METH_VARARGS, "Gets or sets the one in use."},

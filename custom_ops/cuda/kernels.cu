@@ -15,6 +15,7 @@
 #include "cuda/runtime.h"
 #include "cuda/upload.h"
 #include "core/step.h"
+#include "cuda/average.h"
 
 namespace optext {
 namespace {

@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
 
+import averaging  # noqa: E402
 import cases  # noqa: E402
 import driver  # noqa: E402
 import numpy as np  # noqa: E402
@@ -116,6 +117,8 @@ def main():
     for rule in cases.RULES:
         driver.check_graph_replay(device, rule)
     print("a replayed step matches the eager one")
+    averaging.check(device)
+    print("averages of every format have NumPy's bits")
 
 
 if __name__ == "__main__":

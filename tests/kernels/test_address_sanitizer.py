@@ -1,5 +1,6 @@
 """The CPU kernels under ASan and UBSan."""
 
+import averaging
 import build
 import cases
 import driver
@@ -21,3 +22,10 @@ def test_matches_the_reference(case, rule, instruction_set):
 )
 def test_flat_slices_match_the_reference(case, rule):
     cases.check(case, rule, driver.SlicedRunner(case, rule, HOST))
+
+
+@pytest.mark.parametrize("instruction_set", HOST.kernels.instruction_sets())
+def test_averages_of_every_format_have_numpys_bits(instruction_set):
+    HOST.kernels.instruction_set(instruction_set)
+    HOST.kernels.threads(3)
+    averaging.check(HOST)

@@ -3,6 +3,7 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
+import averaging
 import build
 import cases
 import driver
@@ -173,3 +174,26 @@ def test_state_must_be_on_the_device_or_pinned(where, accepted, simulator):
     else:
         with pytest.raises(ValueError, match="moment2 is on another device"):
             runner.launch()
+
+
+@both_orders
+def test_averages_of_every_format_have_numpys_bits(reverse, simulator):
+    simulator.controls.simulator_reverse(reverse)
+    averaging.check(simulator)
+
+
+def test_one_launch_averages_72_tensors_of_any_formats(simulator):
+    rows = [row for row in averaging.rows() if row.tensor.shape == (5, 9)]
+    buffers = averaging.put(simulator, (rows * 72)[:144])
+    assert sum(counts_of(simulator, lambda: averaging.run(simulator, *buffers))) == 2
+
+
+def test_an_average_on_the_host_is_refused_beside_the_devices(simulator):
+    rows = averaging.rows()[:3]
+    buffers, describe = averaging.put(simulator, rows), simulator.describe
+    moved = buffers[0][-1]
+    simulator.describe = lambda b: (*describe(b)[:4], driver.CPU, 0) if b is moved else describe(b)
+    with pytest.raises(ValueError, match="average is on another device"):
+        averaging.run(simulator, *buffers)
+    for row, average in zip(rows, buffers[0]):
+        np.testing.assert_array_equal(average, row.average)
