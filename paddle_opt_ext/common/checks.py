@@ -47,6 +47,14 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return value
 
 
+def fraction(name: str, value: Any) -> float:
+    """Returns a number from 0 to 1, both included."""
+    value = by_value(value)
+    if isinstance(value, numbers.Real) and not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    return number(name, value)
+
+
 def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise Unsupported(f"{name} must be an integer, not {type(value).__name__}")

@@ -126,6 +126,26 @@ def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
     return list(listed)
 
 
+def is_sharded(optimizer: AnyOptimizer) -> bool:
+    """Whether it is one of fleet's or the group-sharded wrappers that deal out the state."""
+    wrappers = (optimizer, vars(optimizer).get("_inner_opt"))
+    return any("Shard" in type(wrapper).__name__ for wrapper in wrappers)
+
+
+def stock_masters(optimizer: AnyOptimizer) -> dict[str, Tensor]:
+    """Returns the float32 masters of one of Paddle's optimizers, by generated name."""
+    return getattr(innermost(optimizer), "_master_weights", {})
+
+
+def get_auxiliary(optimizer: AnyOptimizer, name: str) -> Any:
+    return optimizer._get_auxiliary_var(name)
+
+
+def set_auxiliary(optimizer: AnyOptimizer, name: str, value: object) -> None:
+    """Leaves a value for the step, as a GradScaler does with `found_inf`."""
+    optimizer._set_auxiliary_var(name, value)
+
+
 def sharding_stage_of(wrapper: AnyOptimizer) -> object:
     """Returns the stage that `dist.shard_optimizer` was given."""
     return wrapper._shard_fn
