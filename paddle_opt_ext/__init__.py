@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "EMA",
     "Adam",
     "AdamWCustom",
     "AdamWMini",

@@ -8,6 +8,7 @@ from .amp import GradScaler
 from .backends import get_num_threads, set_num_threads
 from .callbacks import OptimizerLogger
 from .checkpoint.load import LoadReport
+from .ema import EMA
 from .engine.report import StepReport
 from .groups import decay_groups, layerwise_groups
 from .integrations.install import install

@@ -1,0 +1,128 @@
+"""Moving averages toward their tensors, in one fused pass or in Paddle ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ..paddle_api import compat
+from ..request import FLOAT_DTYPES, Refused
+from . import BackendName, Composite, choose, formats, native
+
+COPIED_DTYPES = ("int8", "uint8", "int16", "int32", "int64", "bool")
+_MASTER_DTYPES = {"float16": ("float32",), "bfloat16": ("float32", "int16", "int8")}
+
+
+class Columns(NamedTuple):
+    """Three lists with an entry for each average."""
+
+    averages: list[Tensor]
+    tensors: list[Tensor]
+    masters: list[Tensor | None]
+
+
+def average_dtype(tensor: Tensor) -> str:
+    """Returns the dtype in which the tensor's average is kept."""
+    dtype = compat.dtype_name(tensor)
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+class Averager:
+    """Runs the pass where the tensor `home` is. It checks every tensor in the call that uses it."""
+
+    def __init__(self, backend: BackendName, home: Tensor) -> None:
+        self._home = home  # a place cannot be copied or pickled
+        self.is_fused = not isinstance(choose(backend, {compat.device_of(self.place)}), Composite)
+        self._memo = bytearray()  # see bindings/views.h
+
+    @property
+    def place(self) -> compat.Place:
+        return compat.place_of(self._home)
+
+    def check(self, columns: Columns) -> None:
+        """Raises Refused if `run` would."""
+        if self.is_fused:
+            self._call_kernels(columns, 1.0, 0.0, only_check=True)
+        else:
+            _check(columns, self.place)
+
+    def run(self, columns: Columns, keep: float, take: float) -> None:
+        """Sets each average to keep·average + take·weight, or raises Refused and changes none."""
+        if self.is_fused:
+            return self._call_kernels(columns, keep, take, only_check=False)
+        _check(columns, self.place)
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            for average, tensor, master in zip(*columns):
+                if 0 not in average.shape:
+                    compat.overwrite(average, _blended(average, tensor, master, keep, take))
+
+    def _call_kernels(self, columns: Columns, keep: float, take: float, only_check: bool) -> None:
+        stream = native.stream_of(self.place) or 0
+        kernels = native.kernels
+        try:
+            kernels.average(compat.VIEWER, self._memo, *columns, keep, take, only_check, stream)
+        except kernels.Refused as refusal:
+            raise Refused(*refusal.args) from None
+
+
+def _blended(
+    average: Tensor, tensor: Tensor, master: Tensor | None, keep: float, take: float
+) -> Tensor:
+    """The twin of custom_ops/core/average.h."""
+    if compat.dtype_name(tensor) in COPIED_DTYPES:
+        return tensor.detach()
+    weight = formats.decode_weight(tensor.detach(), master)
+    return compat.scaled(average, keep) + compat.scaled(weight, take)
+
+
+def _check(columns: Columns, place: compat.Place) -> None:
+    """The checks of custom_ops/core/average_plan.cc."""
+    ranges = []
+    for index, row in enumerate(zip(*columns)):
+        for fault in _faults(*row, place=place):
+            raise Refused(index, fault)
+        for column, tensor in enumerate(row):
+            if tensor is not None and 0 not in tensor.shape:
+                begin = tensor.data_ptr()
+                end = begin + math.prod(tensor.shape) * tensor.element_size()
+                ranges.append((begin, end, index, column == 0))
+
+    shared = "the average shares memory with another tensor"
+    furthest_end = written_end = written_index = 0
+    for begin, end, index, is_written in sorted(ranges):
+        if is_written and begin < furthest_end:
+            raise Refused(index, shared)
+        if begin < written_end:
+            raise Refused(written_index, shared)
+        if is_written:
+            written_end, written_index = end, index
+        furthest_end = max(furthest_end, end)
+
+
+def _faults(
+    average: Tensor, tensor: Tensor, master: Tensor | None, place: compat.Place
+) -> Iterator[str]:
+    dtype = compat.dtype_name(tensor)
+    if master is not None and compat.dtype_name(master) not in _MASTER_DTYPES.get(dtype, ()):
+        yield "the master's dtype does not fit the tensor's"
+    if dtype not in (*FLOAT_DTYPES, *COPIED_DTYPES) or not tensor.is_dense():
+        yield "the tensor is not a dense tensor of real numbers"
+    if compat.dtype_name(average) != average_dtype(tensor):
+        yield f"the average is {compat.dtype_name(average)}, expected {average_dtype(tensor)}"
+    for name, each in (("average", average), ("tensor", tensor), ("master", master)):
+        if each is None:
+            continue
+        if list(each.shape) != list(tensor.shape):
+            yield f"the {name} has another shape than the tensor"
+        if 0 in each.shape:
+            continue
+        if not (each.is_dense() and compat.has_storage(each)):
+            yield f"the {name} has no dense storage"
+        if not each.is_contiguous():
+            yield f"the {name} is not contiguous"
+        if not each.place._equals(place):
+            yield f"the {name} is on another device than the first average"
