@@ -28,6 +28,8 @@ SOURCES = [*sorted(ROOT.glob("cpu/*.cc")), *sorted(ROOT.glob("core/*.cc"))]
 SOURCES += [ROOT / "bindings/entry.cc", ROOT / "bindings/extension.cc"]
 INTERFACE = hashlib.sha256((ROOT / "core/request.h").read_bytes()).hexdigest()
 OP_SOURCES = ["bindings/op.cc", "core/request.h"]
+STARTUP = Path("paddle_opt_ext/integrations/startup")
+STARTUP_FILES = ["paddle_opt_ext.pth", "paddle_opt_ext_startup.py"]
 
 # Without contraction into FMA, every instruction set and CUDA round alike.
 CXX_FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
@@ -79,8 +81,8 @@ class BuildKernels(build_ext):
         return str(target)
 
 
-class ShipOpSources(build_py):
-    """The registered op is compiled on the user's machine, so its sources go in the wheel."""
+class ShipMoreFiles(build_py):
+    """Adds the op's sources, which the user's machine compiles, and the launcher's .pth file."""
 
     def run(self) -> None:
         super().run()
@@ -88,6 +90,12 @@ class ShipOpSources(build_py):
             target = Path(self.build_lib, "paddle_opt_ext", ROOT, name)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(ROOT / name, target)
+        # An editable wheel has only what is put straight into its own folder.
+        top = self.build_lib
+        if self.editable_mode:
+            top = self.get_finalized_command("install").install_lib
+        for name in STARTUP_FILES:
+            shutil.copyfile(STARTUP / name, Path(top, name))
 
 
 setup(
@@ -105,6 +113,6 @@ setup(
         )
     ],
     setup_requires=build_requirements(),
-    cmdclass={"build_ext": BuildKernels, "build_py": ShipOpSources},
+    cmdclass={"build_ext": BuildKernels, "build_py": ShipMoreFiles},
     options={"bdist_wheel": {"py_limited_api": "cp39"}},
 )

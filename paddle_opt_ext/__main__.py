@@ -50,7 +50,8 @@ def main() -> None:
     try:
         if arguments.command != "run":
             return _with_paddle(arguments)
-        if not (words := arguments.words[arguments.words[:1] == ["--"] :]):
+        words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+        if not words or not words[0]:
             parser.error("run needs a command, as in: run -- python train.py")
         launch.run(words, launch.Options(*map(vars(arguments).get, launch.Options._fields)))
     except (OSError, RuntimeError) as error:

@@ -73,7 +73,8 @@ def test_cores_are_shared_among_local_ranks(monkeypatch):
     monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", "127.0.0.1:1,127.0.0.1:2,127.0.0.2:1")
     assert threads._local_ranks() == 2
     code = "import paddle_opt_ext; print(paddle_opt_ext.get_num_threads())"
-    shared = int(run_python(code, PADDLE_LOCAL_SIZE="2").stdout)
+    rank = {"PADDLE_LOCAL_SIZE": "2", "PADDLE_TRAINER_ID": "0", "OMP_NUM_THREADS": "1"}
+    shared = int(run_python(code, **rank).stdout)
     assert shared == max(1, threads._usable_cores() // 2) <= max(1, os.cpu_count() // 2)
 
 

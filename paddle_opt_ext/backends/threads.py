@@ -18,7 +18,11 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default, the cores that this process may use, shared out among the local ranks."""
+    """Returns the number of threads of the CPU kernels.
+
+    By default it is the user's OMP_NUM_THREADS, or else the cores that this process may use, shared
+    out among the local ranks.
+    """
     return 1 if kernels is None else kernels.threads()
 
 
@@ -46,4 +50,24 @@ def _local_ranks() -> int:
     return sum(endpoint.rpartition(":")[0] == host for endpoint in endpoints)
 
 
-set_num_threads(min(1024, max(1, _usable_cores() // max(1, _local_ranks()))))
+def _asked_for() -> int | None:
+    """Returns OMP_NUM_THREADS if the user set it. Importing Paddle sets it to 1 otherwise."""
+    try:
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    except OSError:
+        entries = []
+    at_start = dict(entry.partition("=")[::2] for entry in entries)
+    value = at_start.get("OMP_NUM_THREADS", "")
+    if value == "1" and "PADDLE_TRAINER_ID" in at_start:
+        # A rank inherits the 1 of paddle.distributed.launch. Our launcher passes on the user's.
+        value = at_start.get("PADDLE_OPT_EXT_OMP_NUM_THREADS", "")
+    outermost = value.partition(",")[0].strip()  # OpenMP takes a count for each level of nesting
+    return int(outermost) if outermost.isdecimal() else None
+
+
+def _default_count() -> int:
+    count = _asked_for() or _usable_cores() // max(1, _local_ranks())
+    return min(1024, max(1, count))
+
+
+set_num_threads(_default_count())

@@ -5,23 +5,25 @@ Nothing here imports Paddle.
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import functools
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+from . import signals
 
 MOMENT_FORMATS = ("float32", "bfloat16", "int8")
 MASTER_FORMATS = ("float32", "split32", "split24", "stochastic")
 VARIABLE = "PADDLE_OPT_EXT_RUN"
 NOTHING_REPLACED = "no optimizer was replaced"
-
-_PASSED_ON = {
-    getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
-}
 
 
 class Options(NamedTuple):
@@ -40,6 +42,9 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             VARIABLE: json.dumps({"options": options._asdict(), "marker": str(marker)}),
         }
+        if threads := os.environ.get("OMP_NUM_THREADS"):
+            # The user's own, which a rank could not tell from Paddle's: see backends/threads.py.
+            added["PADDLE_OPT_EXT_OMP_NUM_THREADS"] = threads
         status = _wait_for(command, {**os.environ, **added})
         if status is not None and not marker.exists():
             print(f"paddle_opt_ext warning: {NOTHING_REPLACED}", file=sys.stderr, flush=True)
@@ -52,23 +57,27 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
 
 
 def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int | None:
-    """Its exit code, or minus the signal that ended it, or None if it did not start."""
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    """Returns its exit code, or minus the signal that ended it, or None if it did not start."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored one would never come
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    ignored_by_python = [signal.SIGPIPE, signal.SIGXFSZ]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     try:
-        child = os.posix_spawnp(
-            command[0], list(command), environment, setsigmask=mask, setsigdef=ignored_by_python
-        )
+        child = _start(list(command), environment, mask)
     except OSError as error:
         print(f"error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return None
-    while True:
-        received = signal.sigwaitinfo(awaited)
-        # A terminal's Ctrl-C comes from no process, and has reached the command already.
-        if received.si_signo != signal.SIGCHLD and received.si_pid:
-            os.kill(child, received.si_signo)
-        ended, status = os.waitpid(child, os.WNOHANG)
-        if ended:
-            return os.waitstatus_to_exitcode(status)
+    # Only now, or it would vouch for a signal that came before there was a command to get it.
+    with contextlib.closing(signals.Witness()) as witness:
+        return signals.wait_for(child, witness)
+
+
+def _start(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
+    ignored_by_python = [signal.SIGPIPE, signal.SIGXFSZ]
+    spawn = functools.partial(os.posix_spawnp, setsigmask=mask, setsigdef=ignored_by_python)
+    try:
+        return spawn(command[0], command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A shell takes an executable file without #! for a script of its own.
+    script = shutil.which(command[0]) or command[0]
+    return spawn("/bin/sh", ["sh", "--", script, *command[1:]], environment)
