@@ -1,13 +1,48 @@
-"""The step and the whole iteration with and without the launcher's optimizers. Needs PaddleClas."""
+"""The work between two iterations, with and without the launcher. It needs the suites."""
 
+import contextlib
+import copy
+import functools
+import runpy
 import statistics
 import time
+from unittest import mock
 
 import timing  # isort: skip
 import paddle
+import paddleseg
+import ppdet.modeling
+import ppdet.optimizer
 from paddleclas import DeiT_tiny_patch16_224
+from paddleseg.optimizers import custom_optimizers
+from paddleseg.utils import ema as seg_ema
 
 import paddle_opt_ext
+
+
+def print_head(*columns):
+    print("\n| | " + " | ".join(columns) + " |\n" + "|---" * (1 + len(columns)) + "|")
+
+
+def print_row(title, *figures):
+    print(f"| {title} | " + " | ".join(f"{figure:.1f}" for figure in figures) + " |", flush=True)
+
+
+def compare(stock, launched, seconds):
+    """Returns the median ms of each, and how many times as fast the second is."""
+    times = timing.take_turns({"stock": stock, "launcher": launched}, seconds)
+    slow, fast = map(statistics.median, times.values())
+    return slow, fast, slow / fast
+
+
+def with_gradients(model):
+    for param in model.parameters():
+        if not param.stop_gradient:
+            param.grad = 0.01 * paddle.randn(param.shape)
+    return model
+
+
+# Whole iterations.
 
 RECIPES = {
     "ResNet-50, Momentum": (paddle.vision.models.resnet50, "Momentum", {"weight_decay": 1e-4}),
@@ -30,15 +65,108 @@ def iteration(network, name, options, step_times):
     return run
 
 
-print(
-    "| | Step, stock | Step, launcher | Iteration, stock | Iteration, launcher |\n"
-    + "|---" * 5
-    + "|"
-)
-for title, recipe in RECIPES.items():
-    steps = [], []
-    with paddle_opt_ext.install():
-        launched = iteration(*recipe, steps[1])
-    whole = timing.take_turns({"stock": iteration(*recipe, steps[0]), "launcher": launched}, 15)
-    medians = map(statistics.median, (*steps, *whole.values()))
-    print(f"| {title} | " + " | ".join(f"{ms:.1f}" for ms in medians) + " |", flush=True)
+def time_iterations():
+    print_head("Step, stock", "Step, launcher", "Iteration, stock", "Iteration, launcher")
+    for title, recipe in RECIPES.items():
+        steps = [], []
+        with paddle_opt_ext.install():
+            launched = iteration(*recipe, steps[1])
+        whole = compare(iteration(*recipe, steps[0]), launched, 8)
+        print_row(title, *map(statistics.median, steps), *whole[:2])
+
+
+# The scaler, the step and the average.
+
+
+def ppyoloe():
+    """PP-YOLOE+ small, as its shipped config builds it."""
+    size = {"width_mult": 0.5, "depth_mult": 0.33}
+    modeling = ppdet.modeling
+    backbone = modeling.CSPResNet(return_idx=[1, 2, 3], use_large_stem=True, use_alpha=True, **size)
+    channels = [shape.channels for shape in backbone.out_shape]
+    neck = modeling.CustomCSPPAN(channels, [768, 384, 192], act="swish", spp=True, **size)
+    head = modeling.PPYOLOEHead([shape.channels for shape in neck.out_shape])
+    return modeling.PPYOLOE(backbone, neck, head)
+
+
+def pp_liteseg():
+    return paddleseg.models.PPLiteSeg(19, paddleseg.models.backbones.STDC2())
+
+
+def detection_average(model):
+    ema = ppdet.optimizer.ModelEMA(model)
+    return ema.update
+
+
+def seg_average(model):
+    return functools.partial(seg_ema.update_ema_model, copy.deepcopy(model), model, step=100)
+
+
+AVERAGED = {
+    "PaddleDetection, PP-YOLOE+ s": (ppyoloe, detection_average),
+    "PaddleSeg, PP-LiteSeg B": (pp_liteseg, seg_average),
+}
+
+
+def after_backward(network, make_average):
+    """Returns the average's update, and all the work. Both keep the functions of this moment."""
+    model = with_gradients(network())
+    optimizer = paddle.optimizer.Momentum(1e-4, parameters=model.parameters(), weight_decay=5e-4)
+    # Without the mock a scaler turns itself off on the CPU. At 1, gradients serve again and again.
+    with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):
+        scaler = paddle.amp.GradScaler(init_loss_scaling=1.0)
+    step, update_average = scaler.step, make_average(model)
+
+    def everything():
+        step(optimizer)
+        scaler.update()
+        update_average()
+
+    for _ in range(3):  # the first updates are taken both ways
+        everything()
+    return update_average, everything
+
+
+def time_averages():
+    columns = ("stock", "launcher", "times as fast")
+    print_head(*(f"{work}, {each}" for work in ("EMA", "Unscale, step, EMA") for each in columns))
+    for title, recipe in AVERAGED.items():
+        stock = after_backward(*recipe)
+        with paddle_opt_ext.install():
+            launched = after_backward(*recipe)
+            print_row(title, *compare(stock[0], launched[0], 3), *compare(stock[1], launched[1], 4))
+
+
+# Layer-wise rates.
+
+TRANSFORMERS = {"ViT, 0.3M": (48, 12), "ViT-tiny, 5M": (192, 12), "ViT-base, 85M": (768, 12)}
+
+
+def layerwise_step(width, depth, launched):
+    """PaddleSeg's AdamWDL. Its module is run anew, so that it derives from the current AdamW."""
+    blocks = [paddle.nn.TransformerEncoderLayer(width, 3, 4 * width) for _ in range(depth)]
+    model = with_gradients(paddle.nn.LayerDict({"blocks": paddle.nn.LayerList(blocks)}))
+    names = {param.name: f"backbone.{name}" for name, param in model.named_parameters()}
+    with paddle_opt_ext.install() if launched else contextlib.nullcontext():
+        optimizer = runpy.run_path(custom_optimizers.__file__)["AdamWDL"](
+            1e-4,
+            parameters=model.parameters(),
+            weight_decay=0.05,
+            layerwise_decay=0.65,
+            n_layers=depth,
+            name_dict=names,
+        )
+    return optimizer.step
+
+
+def time_layerwise_rates():
+    print_head("AdamWDL, stock", "AdamWDL, launcher", "times as fast")
+    for title, size in TRANSFORMERS.items():
+        print_row(title, *compare(layerwise_step(*size, False), layerwise_step(*size, True), 2))
+
+
+if __name__ == "__main__":
+    print("Median ms.")
+    time_averages()
+    time_layerwise_rates()
+    time_iterations()

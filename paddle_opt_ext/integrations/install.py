@@ -17,6 +17,7 @@ import paddle
 
 from ..common import checks
 from . import launch
+from .loop_patches import LoopPatches
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb")
 _FORWARDED = (
@@ -59,6 +60,7 @@ class Installation:
             self._patch(paddle.optimizer, "__getattr__", _supply)
             strategy = paddle.distributed.fleet.DistributedStrategy
             self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_whole))
+        self._loop_patches = None if self._outer else LoopPatches()
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         self._before.append((owner, name, vars(owner).get(name)))
@@ -83,6 +85,8 @@ class Installation:
         Installation.current = self._outer
         for owner, name, before in self._before:
             setattr(owner, name, before) if before else delattr(owner, name)
+        if self._loop_patches:
+            self._loop_patches.undo()
         atexit.unregister(self.warn_if_idle)
         if error[0] is None:
             self.warn_if_idle()
@@ -139,6 +143,7 @@ def install(
 ) -> Installation:
     """Replaces AdamW, Adam, Momentum and Lamb in paddle.optimizer, and supplies Muon.
 
+    It also folds GradScaler's pass into the step, and fuses the suites' weight averages.
     Without options, the results and the checkpoints are stock Paddle's, and what cannot be served
     stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini.
     """

@@ -1,4 +1,4 @@
-"""Unedited PaddleClas and PaddleDetection, and PaddleOCR's use of Adam, under the launcher.
+"""Unedited PaddleClas, PaddleDetection and PaddleSeg, and PaddleOCR's Adam, under the launcher.
 
 Every config trains for two epochs of four steps, and resumes from the end of the first. Rates and
 decays are far larger than shipped ones, so that a wrong update shows in those few losses.
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
 from PIL import Image
 
@@ -47,6 +48,7 @@ SUITES = {
     ),
     "paddledetection": Suite("det", ("momentum", "adamw", "adamwdl"), "-r {output}/{config}/0"),
     "paddleocr": Suite("ocr", ("adam", "adam_scheduled_l2"), "-r {output}/epoch_1"),
+    "paddleseg": Suite("seg", ("momentum", "adamw"), "--resume_model {output}/iter_4"),
 }
 
 # A command's prefix, and the runs that it makes: each one's name, and the run that it resumes.
@@ -63,23 +65,28 @@ every_config = pytest.mark.parametrize(
 
 
 def write_data(folder):
-    """Noise with a square whose colour gives its class, labelled as ImageNet and COCO are."""
+    """Noise with a square whose colour gives its class, labelled as ImageNet, COCO and VOC are."""
     folder.mkdir()
     random = np.random.default_rng(0)
     colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)]
-    labels, images, boxes = [], [], []
+    labels, images, boxes, masks = [], [], [], []
     for index in range(4 * STEPS_PER_EPOCH):
         name, label = f"{index}.png", index % len(colours)
         x, y = random.integers(0, 36, 2).tolist()
         pixels = random.integers(0, 200, (64, 64, 3), np.uint8)
         pixels[y : y + 28, x : x + 28] = colours[label]
         Image.fromarray(pixels).save(folder / name)
+        mask = np.zeros((64, 64), np.uint8)
+        mask[y : y + 28, x : x + 28] = 1 + label
+        Image.fromarray(mask).save(folder / f"mask-{name}")
+        masks.append(f"{name} mask-{name}\n")
         labels.append(f"{name} {label}\n")
         images.append({"id": index, "file_name": name, "width": 64, "height": 64})
         box = {"bbox": [x, y, 28, 28], "area": 28 * 28, "iscrowd": 0}
         boxes.append({"id": index, "image_id": index, "category_id": label, **box})
     categories = [{"id": label, "name": str(colour)} for label, colour in enumerate(colours)]
     (folder / "labels.txt").write_text("".join(labels))
+    (folder / "masks.txt").write_text("".join(masks))
     (folder / "boxes.json").write_text(
         json.dumps({"images": images, "annotations": boxes, "categories": categories})
     )
@@ -150,3 +157,29 @@ def test_launcher_gives_stock_losses(losses):
 @pytest.mark.parametrize("run", ["stock_from_launched", "launched_from_stock"])
 def test_checkpoint_resumes_as_stock_does(losses, run):
     np.testing.assert_allclose(losses(run), losses("stock_from_stock"), rtol=TOLERANCE)
+
+
+AVERAGES = {  # each suite's update, and where its last checkpoint has the averages
+    "paddledetection": ("ModelEMA", "output/det_momentum/model_final.pdparams"),
+    "paddleseg": ("update_ema_model", "output/iter_8/ema_model.pdparams"),
+}
+
+
+@pytest.mark.parametrize("suite", AVERAGES)
+@pytest.mark.parametrize(
+    ("run", "stocks"),
+    [
+        ("launched", "stock"),
+        ("launched_from_stock", "stock_from_stock"),
+        ("stock_from_launched", "stock_from_stock"),
+    ],
+)
+def test_the_saved_averages_are_the_suites(folder_of, suite, run, stocks):
+    name, checkpoint = AVERAGES[suite]
+    folders = [folder_of(suite) / f"momentum-{each}" for each in (run, stocks)]
+    stderr = (folders[0] / "stderr.txt").read_text()
+    assert stderr.count(f"paddle_opt_ext: {name} runs fused") == run.startswith("launched"), stderr
+    found, expected = (paddle.load(str(each / checkpoint), return_numpy=True) for each in folders)
+    assert found.keys() == expected.keys()
+    for key in found:
+        np.testing.assert_allclose(found[key], expected[key], rtol=1e-6, atol=1e-6, err_msg=key)

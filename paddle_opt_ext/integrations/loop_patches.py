@@ -1,0 +1,118 @@
+"""What `install` replaces around the step: GradScaler's pass, and the suites' weight averages.
+
+The classes stay Paddle's and the suites', so names that were imported earlier, `isinstance` and
+pickles are not affected. Our own modules are imported only at the first call, since the launcher
+runs this in the midst of any `import paddle`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import paddle
+
+from .startup.paddle_opt_ext_startup import AfterImport
+
+Function = Callable[..., Any]
+
+_AVERAGES = {  # by module: its classes, or its function
+    "ppdet.optimizer.ema": ("ModelEMA", "SimpleModelEMA"),
+    "ppcls.utils.ema": ("ExponentialMovingAverage",),
+    "paddleclas.ppcls.utils.ema": ("ExponentialMovingAverage",),
+    "paddleseg.utils.ema": ("update_ema_model",),
+}
+
+
+class LoopPatches:
+    """They hold from construction until `undo`, also for a suite that is imported in between."""
+
+    def __init__(self) -> None:
+        self._is_on, self._has_announced_scaler = True, False
+        self._undos: list[Callable[[], None]] = []
+        for method in ("step", "minimize"):
+            self._replace_method(paddle.amp.GradScaler, method, self._step_with_scaler)
+        for name in _AVERAGES.keys() & sys.modules.keys():
+            self._patch_suite(sys.modules[name])
+        self._finder = AfterImport(_AVERAGES, self._patch_suite)
+        sys.meta_path.insert(0, self._finder)
+
+    def undo(self) -> None:
+        self._is_on = False
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self._finder]
+        for undo in reversed(self._undos):
+            undo()
+
+    def _wrapped(self, original: Function, action: Function) -> Function:
+        """Returns a function like `original`, whose calls go to `action(original, ...)`."""
+
+        @functools.wraps(original)
+        def replacement(*arguments: Any, **keywords: Any) -> Any:
+            if not self._is_on:  # someone has kept it
+                return original(*arguments, **keywords)
+            return action(original, *arguments, **keywords)
+
+        return replacement
+
+    def _replace_method(self, cls: type, name: str, action: Function) -> None:
+        original = getattr(cls, name)
+        setattr(cls, name, self._wrapped(original, action))
+        self._undos.append(lambda: setattr(cls, name, original))
+
+    def _replace_function(self, module: ModuleType, name: str, action: Function) -> None:
+        original, package = getattr(module, name), module.__name__.partition(".")[0]
+        replacement = self._wrapped(original, action)
+        _rebind(package, name, original, replacement)
+        self._undos.append(lambda: _rebind(package, name, replacement, original))
+
+    def _step_with_scaler(
+        self, original: Function, scaler: Any, /, optimizer: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
+        amp = importlib.import_module("..amp", __package__)
+        with amp.folded_into_step(scaler, optimizer) as is_folded:
+            if is_folded and not self._has_announced_scaler:
+                self._has_announced_scaler = True
+                line = "paddle_opt_ext: GradScaler leaves unscaling and its check to the step"
+                print(line, file=sys.stderr, flush=True)
+            return original(scaler, optimizer, *arguments, **keywords)
+
+    def _patch_suite(self, module: ModuleType) -> None:
+        for name in _AVERAGES[module.__name__]:
+            target, average = getattr(module, name, None), _SuiteAverage(name)
+            if inspect.isfunction(target):
+                self._replace_function(module, name, average.update)
+            elif isinstance(target, type) and hasattr(target, "update"):
+                self._replace_method(target, "update", average.update)
+                if name == "ModelEMA" and hasattr(target, "apply"):
+                    self._replace_method(target, "apply", average.apply)
+
+
+class _SuiteAverage:
+    """Makes the FusedUpdate at the first call."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._fused: Any = None
+
+    def update(self, original: Function, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._fused is None:
+            module = importlib.import_module(".suite_averages", __package__)
+            self._fused = module.FusedUpdate(self._name, original)
+        return self._fused(*arguments, **keywords)
+
+    def apply(self, original: Function, ema: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._fused is not None:
+            self._fused.hand_out(ema)
+        return original(ema, *arguments, **keywords)
+
+
+def _rebind(package: str, name: str, old: Function, new: Function) -> None:
+    """Replaces a function in each of the package's modules that has imported it by name."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] == package and getattr(module, name, None) is old:
+            setattr(module, name, new)

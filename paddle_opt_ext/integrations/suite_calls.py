@@ -1,0 +1,128 @@
+"""Where each suite's update finds its averages and weights, and how to show it only some."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from paddle import Tensor
+
+Entries = dict[str, Tensor]
+PROBE = "paddle_opt_ext.probe"  # the key of an entry that no model has
+
+
+class _SomeEntries:
+    """Stands in for a model, of which the suites' updates use only the state dict."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
+
+    def state_dict(self) -> Entries:
+        return dict(self._entries)
+
+    def set_state_dict(self, state: Entries) -> None:
+        for key, value in state.items():
+            if key == PROBE:
+                self._entries[key] = value
+            elif value is not self._entries[key]:
+                self._entries[key].set_value(value)
+
+
+class Call:
+    """One call of a suite's update. A subclass's constructor takes that update's arguments."""
+
+    owner: Any  # what holds the averages
+    averages: Entries
+    weights: Entries  # by the same keys
+    rebinds = False  # whether the suite makes new tensors, where the kernels write in place
+
+    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
+        """Runs the suite's update on these entries alone, and leaves its results in `averages`."""
+        raise NotImplementedError
+
+    def rehearsal(self) -> Call:
+        """Returns the same call on a copy of the owner, whose counters may advance."""
+        twin = copy.copy(self)
+        twin.owner = copy.copy(self.owner)
+        return twin
+
+
+class DetectionCall(Call):
+    """ppdet's ModelEMA.update, whose averages are in the attribute `state_dict`."""
+
+    rebinds = True
+
+    def __init__(self, ema: Any, model: Any = None) -> None:
+        self.owner, self.averages = ema, ema.state_dict
+        if model is None:
+            weights = {key: reference() for key, reference in ema._model_state.items()}
+        else:
+            weights = model.state_dict()
+        skipped = ema.ema_black_list
+        self.weights = {key: value for key, value in weights.items() if key not in skipped}
+
+    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
+        whole, self.owner.state_dict = self.owner.state_dict, averages
+        try:
+            return update(self.owner, _SomeEntries(weights))
+        finally:
+            self.owner.state_dict = whole
+
+
+class _CallWithCopy(Call):
+    """An update whose averages are in a copy of the model, in an attribute of the owner."""
+
+    attribute: str
+
+    def __init__(self, ema: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        self.owner, self._arguments, self._keywords = ema, arguments, keywords
+        self.averages = getattr(ema, self.attribute).state_dict()
+        self.weights = model.state_dict()
+
+    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
+        whole = getattr(self.owner, self.attribute)
+        setattr(self.owner, self.attribute, _SomeEntries(averages))
+        try:
+            return update(self.owner, _SomeEntries(weights), *self._arguments, **self._keywords)
+        finally:
+            setattr(self.owner, self.attribute, whole)
+
+
+class SimpleDetectionCall(_CallWithCopy):
+    """ppdet's SimpleModelEMA.update."""
+
+    attribute = "model"
+
+
+class ClasCall(_CallWithCopy):
+    """ppcls's ExponentialMovingAverage.update, which pairs the entries by position."""
+
+    attribute = "module"
+
+    def __init__(self, ema: Any, model: Any) -> None:
+        super().__init__(ema, model)
+        self.weights = dict(zip(self.averages, self.weights.values()))
+
+
+class SegCall(Call):
+    """paddleseg's function update_ema_model."""
+
+    def __init__(self, ema_model: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        self.owner, self._arguments, self._keywords = ema_model, arguments, keywords
+        self.averages, self.weights = ema_model.state_dict(), model.state_dict()
+
+    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
+        models = _SomeEntries(averages), _SomeEntries(weights)
+        return update(*models, *self._arguments, **self._keywords)
+
+    def rehearsal(self) -> Call:
+        return self  # the function keeps no state
+
+
+CALLS: dict[str, type[Call]] = {
+    "ModelEMA": DetectionCall,
+    "SimpleModelEMA": SimpleDetectionCall,
+    "ExponentialMovingAverage": ClasCall,
+    "update_ema_model": SegCall,
+}
