@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
 	simulator test-asan test-device test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
-	bench bench-launcher bench-versions gpu-check gpu-bench evidence
+	test-cli bench bench-launcher bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
@@ -129,7 +129,7 @@ NEEDS_suites := -r tests/suites/requirements.txt
 	touch $@
 
 # What is left out here takes long, and does not depend on Paddle's version.
-CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture partition properties scale toolkit) \
+CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture launcher_process partition properties scale toolkit) \
 	-k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready
@@ -140,19 +140,25 @@ test-gpu-wheel: .venv-gpu/ready
 # ALL_FORMATS=1 takes every pair of formats through every form of checkpoint.
 # PaddleNLP gets a folder of its own, since its aistudio-sdk is too old for PaddleFormers.
 test-trainer: .venv-trainer/ready
-	SECOND_DEVICE=1 .venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers -k "not paddlenlp"
+	SECOND_DEVICE=1 .venv-trainer/$(PYTEST) -m "paddleformers and not slow" -W ignore tests/trainers -k "not paddlenlp"
 	$(UV_INSTALL) --python .venv-trainer/bin/python --no-deps --target build/paddlenlp \
 		paddlenlp==3.0.0b4 aistudio-sdk==0.2.6
 	PYTHONPATH=$(CURDIR)/build/paddlenlp \
 		.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_trainers.py -k paddlenlp
 
+test-cli: .venv-trainer/ready
+	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_command_line.py
+
 .venv-suites/has-suites: .venv-suites/ready
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/suites/requirements-no-deps.txt
+	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps --target .venv-suites/paddleclas-2.6.0 \
+		paddleclas==2.6.0
 	touch $@
 
-# SUITES may name one: paddleclas, paddledetection or paddleocr.
+# SUITES may name some: paddleclas, paddledetection, paddleocr, paddleseg or test_averages.
 test-suites: .venv-suites/has-suites
 	.venv-suites/$(PYTEST) -m suites tests/suites -k "$(SUITES)"
+	SECOND_DEVICE=1 .venv-suites/$(PYTEST) -m suites tests/suites/test_averages.py -k waits
 
 example-trainer: .venv-trainer/ready
 	.venv-trainer/bin/python examples/finetune_smollm2.py

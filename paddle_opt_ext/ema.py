@@ -11,12 +11,12 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from . import checks
 from .backends.average import COPIED_DTYPES, Averager, Columns, average_dtype
-from .optimizer import engine_of
+from .common import checks
+from .common.request import FLOAT_DTYPES, Refused
+from .optimizer import core_of
 from .paddle_api import compat, layers
 from .paddle_api.optimizers import AnyOptimizer, is_sharded, stock_masters
-from .request import FLOAT_DTYPES, Refused
 
 
 class EMA:
@@ -153,18 +153,18 @@ def masters_of(optimizer: AnyOptimizer | None, tensors: list[Tensor]) -> list[Te
     """Returns each half-precision tensor's master, in whatever format it has, and else None."""
     if optimizer is None:
         return [None] * len(tensors)
-    engine = engine_of(optimizer)
-    if is_sharded(optimizer) or (engine and engine.adapter.group is not None):
+    core = core_of(optimizer)
+    if is_sharded(optimizer) or (core and core.inventory.adapter.group is not None):
         raise ValueError(
             "a sharded optimizer has only a part of the masters on each rank: leave out "
             "`optimizer`, and the EMA reads the weights"
         )
 
     def master_of(tensor: Tensor) -> Tensor | None:
-        if engine is None:
+        if core is None:
             return stock_masters(optimizer).get(tensor.name)
-        slot = engine.registry.by_id.get(id(tensor))
-        return None if slot is None else engine.store.get(slot).get("master")
+        slot = core.inventory.registry.by_id.get(id(tensor))
+        return None if slot is None else core.inventory.store.get(slot).get("master")
 
     return [master_of(tensor) if tensor.element_size() == 2 else None for tensor in tensors]
 

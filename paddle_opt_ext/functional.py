@@ -7,19 +7,22 @@ tensors must be dense, contiguous and on one device.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Optional
+from typing import Optional, get_args
 
 from paddle import Tensor
 
 from .backends import BackendName
-from .engine.bare_step import StepOptions, step_lists
+from .backends.average import Averager, Columns
+from .common import checks
+from .common.request import Refused
+from .engine.bare_step import StepOptions, checked_lists, step_lists
 from .facade.arguments import GradClip, Regularizer, documented
 from .rules.adam import ADAM, ADAMW
 from .rules.adam_mini import ADAM_MINI
 from .rules.lamb import LAMB
 from .rules.momentum import MOMENTUM
 
-__all__ = ["adam_", "adamw_", "adamw_mini_", "lamb_", "momentum_"]
+__all__ = ["adam_", "adamw_", "adamw_mini_", "average_", "lamb_", "momentum_"]
 
 Tensors = Sequence[Tensor]
 Masters = Optional[Sequence[Optional[Tensor]]]
@@ -207,3 +210,34 @@ def momentum_(
     state = {"velocities": velocities, "steps": steps, "masters": masters}
     shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
     step_lists(MOMENTUM, params, grads, state, options, shared)
+
+
+@documented
+def average_(
+    averages: Tensors,
+    tensors: Tensors,
+    decay: float,
+    *,
+    masters: Masters = None,
+    backend: BackendName = "auto",
+) -> None:
+    """Sets each average e to d·e + (1−d)·w, for its tensor w. Integers are copied.
+
+    Args:
+        averages: The tensors to update in place: float32 for half-precision tensors, and
+            otherwise of their tensors' dtypes.
+        tensors: Their weights. They are never written.
+        decay: d, from 0 to 1.
+        masters: For each tensor its master in any format, which is read in its place, or None.
+    """
+    decay = checks.fraction("decay", decay)
+    checks.choice("backend", backend, get_args(BackendName))
+    checked_lists({"averages": averages, "tensors": tensors, "masters": masters})
+    if not averages:
+        return
+    columns = Columns(list(averages), list(tensors), list(masters or [None] * len(averages)))
+    first = next((each for each in averages if 0 not in each.shape), averages[0])
+    try:
+        Averager(backend, first).run(columns, decay, 1 - decay)
+    except Refused as refusal:
+        raise ValueError(f"averages[{refusal.index}]: {refusal.reason}") from None

@@ -19,7 +19,7 @@ LAYERS = [  # from the top
     "_public commands",
     "integrations",
     "adam adamw adamw_mini lamb momentum muon",
-    "align amp callbacks functional groups",
+    "align amp callbacks ema functional groups",
     "optimizer",
     "facade",
     "quantization",

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from .. import formats
+from ..common.request import FLOAT_DTYPES, Refused
 from ..paddle_api import compat
-from ..request import FLOAT_DTYPES, Refused
-from . import BackendName, Composite, choose, formats, native
+from . import BackendName, Composite, choose, native
 
 COPIED_DTYPES = ("int8", "uint8", "int16", "int32", "int64", "bool")
 _MASTER_DTYPES = {"float16": ("float32",), "bfloat16": ("float32", "int16", "int8")}
@@ -75,7 +76,12 @@ def _blended(
     """The twin of custom_ops/core/average.h."""
     if compat.dtype_name(tensor) in COPIED_DTYPES:
         return tensor.detach()
-    weight = formats.decode_weight(tensor.detach(), master)
+    if master is None:
+        weight = compat.cast(tensor.detach(), average_dtype(tensor))
+    else:
+        stored = formats.weight_format_storing(compat.dtype_name(master))
+        weight = stored.decode(tensor.detach().reshape([-1]), master.reshape([-1]))
+        weight = weight.reshape(tensor.shape)
     return compat.scaled(average, keep) + compat.scaled(weight, take)
 
 

@@ -98,19 +98,26 @@ def _group_of(algorithm: Algorithm, own_options: Mapping[str, Any], shared: Step
 
 def _rows(lists: Mapping[str, Any]) -> list[dict[str, Tensor]]:
     """Checks the lists, and returns each parameter's entries by the names of their lists."""
+    lists = checked_lists(lists)
+    return [dict(zip(lists, row)) for row in zip(*lists.values())]
+
+
+def checked_lists(lists: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the lists that were given. Each must have a dense tensor for each of the first."""
     lists = {k: v for k, v in lists.items() if v is not None or k not in _OPTIONAL_LISTS}
+    first = "params" if "params" in lists else next(iter(lists))
     for name, tensors in lists.items():
         if not isinstance(tensors, (list, tuple)):
             raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
-        count = len(lists["params"])
+        count = len(lists[first])
         if len(tensors) != count:
-            raise ValueError(f"{name} has {len(tensors)} entries, but params has {count}")
+            raise ValueError(f"{name} has {len(tensors)} entries, but {first} has {count}")
         for index, tensor in enumerate(tensors):
             if tensor is None and name in _OPTIONAL_LISTS:
                 continue
             if not (isinstance(tensor, paddle.Tensor) and tensor.is_dense()):
                 raise TypeError(f"{name}[{index}] must be a dense tensor")
-    return [dict(zip(lists, row)) for row in zip(*lists.values())]
+    return lists
 
 
 def _route_for(

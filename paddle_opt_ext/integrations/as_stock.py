@@ -23,7 +23,7 @@ from ..facade.core import reading_groups_with
 from ..facade.from_model import showing
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat
-from ..paddle_api.optimizers import PaddleAttributes
+from ..paddle_api.optimizers import PaddleAttributes, get_auxiliary
 from .stock_groups import SERVED, StockGroups, always
 
 _OURS_ALONE = {"_accumulators", "_master_weights", "_grad_clip", "_multi_precision"}
@@ -161,6 +161,9 @@ def _give_up(optimizer: AsStock, cause: Unsupported) -> None:
     optimizer.stock_class.set_state_dict(optimizer, state)
     if adapter.wrapper is None:
         _create_stocks_accumulators(optimizer, [slot.param for slot in slots])
+    unscale = get_auxiliary(optimizer, "unscale")
+    if unscale:  # a GradScaler had left that to our step
+        unscale()
     warn_of_fallback(optimizer, cause)
 
 

@@ -20,8 +20,9 @@ import paddle
 from paddle import Tensor
 
 from ..backends.average import Averager, Columns
+from ..common.errors import Unsupported
+from ..common.request import Refused
 from ..paddle_api import compat
-from ..request import Refused
 from .suite_calls import CALLS, PROBE, Call, Entries
 
 _UPDATES_BOTH_WAYS = 2  # PaddleDetection's first starts from zeros, which hides a part of the sum
@@ -160,7 +161,7 @@ def _columns(call: Call, progress: _Progress) -> Columns:
             progress.averager.check(columns)
         except Refused as refusal:
             del progress.fused[refusal.index]
-        except RuntimeError as error:  # there are no kernels for the device
+        except Unsupported as error:  # there are no kernels for the device
             raise Differs(str(error)) from None
         else:
             fused = set(progress.fused)
