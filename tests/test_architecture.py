@@ -19,7 +19,7 @@ LAYERS = [  # from the top
     "_public commands",
     "integrations",
     "adam adamw adamw_mini lamb momentum muon rmsprop sgd",
-    "align amp callbacks functional groups",
+    "align amp callbacks ema functional groups",
     "optimizer",
     "facade",
     "quantization",
