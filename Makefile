@@ -87,9 +87,13 @@ build/nvcc/oldest/bin/nvcc:
 build/nvcc/newest/nvidia/cu13/bin/nvcc: | .venv/has-tools
 	$(UV_INSTALL) --python .venv/bin/python --target build/nvcc/newest "cuda-toolkit[nvcc,cudart,cccl]"
 
+build/nvcc/tools/nvidia/cu13/bin/nvdisasm: | .venv/has-tools
+	$(UV_INSTALL) --python .venv/bin/python --target build/nvcc/tools nvidia-cuda-nvdisasm
+
 # COMPILES may name some of the four, such as "oldest-sm_80 or newest-sm_90".
-test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/bin/nvcc
-	.venv/$(PYTEST) -n 2 tests/kernels/test_nvcc.py -k "$(COMPILES)"
+test-nvcc: .venv/ready build/nvcc/oldest/bin/nvcc build/nvcc/newest/nvidia/cu13/bin/nvcc \
+		build/nvcc/tools/nvidia/cu13/bin/nvdisasm
+	.venv/$(PYTEST) -n 2 -rP tests/kernels/test_nvcc.py -k "$(COMPILES)"
 
 test-asan: simulator
 	$(ASAN) .venv/$(PYTEST) -n 2 tests/kernels/test_address_sanitizer.py tests/kernels/test_declarations.py
@@ -166,8 +170,13 @@ test-install: build/wheel/ready
 	for python in $(PYTHONS); do tests/install.sh $$python build/wheel/*.tar.gz || exit 1; done
 	tests/install_without_nvcc.sh $(PYTHON) build/wheel/*.tar.gz
 
-bench: .venv/has-torch
-	.venv/bin/python benchmarks/step.py --chart build/step.png
+.venv/has-deepspeed: .venv/has-torch
+	.venv/$(PIP) deepspeed ninja
+	touch $@
+
+# DeepSpeed looks for ninja on the PATH.
+bench: .venv/has-deepspeed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python benchmarks/step.py --chart build/step.png
 	.venv/bin/python benchmarks/formats.py
 	.venv/bin/python benchmarks/beside_stock.py
 	.venv/bin/python benchmarks/training_loop.py

@@ -3,8 +3,10 @@
 import re
 import subprocess
 
+import main_loops
 import pytest
 from build import OPS, ROOT
+from main_loops import demangled
 
 COMPILERS = {"oldest": "oldest/bin/nvcc", "newest": "newest/nvidia/cu13/bin/nvcc"}
 FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxas=-v", "--keep"]
@@ -13,11 +15,22 @@ GRADIENT_BYTES = {-1: [], 1: [4], 3: [2], 4: [2]}
 WEIGHT_BYTES = {-1: [], 0: [4], 2: [2], 3: [2], 4: [2, 4], 5: [2, 4], 6: [2, 2], 7: [2, 1], 8: [2]}
 MOMENT_BYTES = {-1: [], 0: [4], 1: [2], 2: [1]}
 ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2, "Momentum": 1, "RmsProp": 2}
-
-
-def demangled(text):
-    done = subprocess.run(["c++filt"], input=text, capture_output=True, text=True, check=True)
-    return re.sub(r"optext::|\(anonymous namespace\)::", "", done.stdout)
+# A pass with its gradient, weights and moments, and the instructions of its main loop for sm_80 and
+# sm_90 by the oldest nvcc. The newest changes under us, so its counts are only reported.
+MAIN_LOOPS = {
+    "AdamW": ("Apply<Adam>", (1, 0, 0), (403, 402)),
+    "AdamW, bfloat16 and its master": ("Apply<Adam>", (1, 5, 0), (520, 527)),
+    "AdamW, bfloat16 moments, split32": ("Apply<Adam>", (4, 6, 1), (610, 616)),
+    "AdamW, int8, split24": ("Apply<Adam>", (4, 7, 2), (955, 964)),
+    "Adam-mini": ("Apply<AdamMini>", (1, 0, 0), (257, 256)),
+    "Adam-mini, int8, stochastic": ("Apply<AdamMini>", (4, 8, 2), (573, 566)),
+    "Lamb, first pass": ("MeasureLayers<Lamb>", (1, 0, 0), (429, 436)),
+    "Lamb, second pass": ("ApplyStored<Lamb>", (-1, 0, 0), (291, 298)),
+    "Momentum": ("Apply<Momentum>", (1, 0, 0), (121, 121)),
+    "RMSProp": ("Apply<RmsProp>", (1, 0, 0), (393, 386)),
+    "SGD": ("Apply<Sgd>", (1, 0, 0), (74, 74)),
+}
+ARCHITECTURES = ["sm_80", "sm_90"]
 
 
 def wide_accesses(element_bytes):
@@ -25,9 +38,28 @@ def wide_accesses(element_bytes):
     return [sum(size // 2 for size in element_bytes), element_bytes.count(1)]
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def kernel_for(name, formats, kernels):
+    ending = "(Dtype){}, (Weights){}, (Moments){}> >(Context)".format(*formats)
+    (kernel,) = (each for each in kernels if f"<{name}, " in each and each.endswith(ending))
+    return kernel
+
+
+def check_main_loops(cubin, kernels, compiler, architecture):
+    chosen = {row: kernel_for(*MAIN_LOOPS[row][:2], kernels) for row in MAIN_LOOPS}
+    lengths = main_loops.lengths(cubin, chosen.values())
+    print(f"Instructions for 8 elements, by the {compiler} nvcc for {architecture}:")
+    grown = {}
+    for row, kernel in chosen.items():
+        print(f"{lengths[kernel]:6}  {row}")
+        allowed = MAIN_LOOPS[row][2][ARCHITECTURES.index(architecture)]
+        if compiler == "oldest" and lengths[kernel] > allowed:
+            grown[row] = f"from {allowed} to {lengths[kernel]}"
+    assert grown == {}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("compiler", COMPILERS)
-def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
+def test_registers_spills_accesses_and_instructions(compiler, architecture, tmp_path):
     nvcc = ROOT / "build/nvcc" / COMPILERS[compiler]
     command = [nvcc, *FLAGS, f"-arch={architecture}", f"-I{OPS}", "-c", OPS / "cuda/kernels.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -60,3 +92,6 @@ def test_registers_spills_and_wide_accesses(compiler, architecture, tmp_path):
             # Only the hand-written accesses take their vector in this form.
             counts = [len(re.findall(rf"asm\s+{verb}\.global\.v{n}\.u32", kernel)) for n in (4, 2)]
             assert all(map(int.__ge__, counts, wide_accesses(sizes))), match[0]
+
+    (cubin,) = tmp_path.glob("*.cubin")
+    check_main_loops(cubin, [row[0] for row in tuned], compiler, architecture)
