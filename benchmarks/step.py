@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -19,6 +20,8 @@ from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
 
 TORCH_ADAM, TORCH_SGD = "torch fused Adam", "torch fused SGD"
 TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
+TORCH_PLAIN_SGD, TORCH_RMSPROP = "torch fused SGD, no momentum", "torch RMSprop"
+TORCH_RMSPROP_FOREACH = "torch RMSprop, foreach"
 
 
 def clip():
@@ -82,16 +85,34 @@ def coupled_steps(data):
     }
 
 
+def sgd_and_rmsprop_steps(data):
+    """torch has no fused RMSprop, so both of its other forms run."""
+    params = torch_parameters(data)
+    return {
+        TORCH_PLAIN_SGD: torch.optim.SGD(params, fused=True).step,
+        TORCH_RMSPROP: torch.optim.RMSprop(params, foreach=False).step,
+        TORCH_RMSPROP_FOREACH: torch.optim.RMSprop(params, foreach=True).step,
+    }
+
+
+def deepspeed_steps(data):
+    """DeepSpeed compiles its kernel for this CPU on first use, with ninja."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    optimizer = DeepSpeedCPUAdam(torch_parameters(data), weight_decay=0.01)
+    return {"DeepSpeed CPUAdam": optimizer.step}
+
+
 def yardstick_of(name):
     if name in (TORCH_ADAM, "Adam", "stock Adam, multi-tensor"):
         return TORCH_ADAM
-    return (
-        TORCH_SGD
-        if name == TORCH_SGD or "Momentum" in name
-        else TORCH_CLIP
-        if "clip" in name
-        else TORCH
-    )
+    if name == TORCH_SGD or "Momentum" in name:
+        return TORCH_SGD
+    if name in (TORCH_PLAIN_SGD, "SGD"):
+        return TORCH_PLAIN_SGD
+    if name in (TORCH_RMSPROP, TORCH_RMSPROP_FOREACH, "RMSProp"):
+        return TORCH_RMSPROP
+    return TORCH_CLIP if "clip" in name else TORCH
 
 
 def half_steps(data):
@@ -140,7 +161,7 @@ def chart(results, path):
 
     _, axes = plt.subplots(1, 2, figsize=(10, 6), sharey=True, layout="constrained")
     for axis, (workload, rows) in zip(axes, results.items()):
-        others = ("torch", "stock", FLOOR)
+        others = ("torch", "stock", "DeepSpeed", FLOOR)
         colors = ["#aaaaaa" if name.startswith(others) else "#2166ac" for name in rows]
         bars = axis.barh(list(rows), [row["ms"] for row in rows.values()], color=colors)
         axis.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
@@ -161,7 +182,13 @@ def main():
     def ours(data):
         return {FLOOR: floor(data), **float32_steps(data)}
 
-    heats = [ours, half_steps, coupled_steps] + ([] if arguments.quick else [stock_steps])
+    heats = [ours, half_steps, coupled_steps, sgd_and_rmsprop_steps]
+    if importlib.util.find_spec("deepspeed"):
+        heats.append(deepspeed_steps)
+    else:
+        print("DeepSpeed is not installed, so its row is left out.")
+    if not arguments.quick:
+        heats.append(stock_steps)
     workloads = list(WORKLOADS.items())[: 2 if arguments.quick else None]
     print(f"{THREADS} threads. Median ms ± half the interquartile range (ratio to torch).\n")
     results = {name: measure(shapes, heats, arguments.seconds) for name, shapes in workloads}
