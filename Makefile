@@ -61,7 +61,8 @@ test-ranks: .venv/ready
 
 # The simulated device of tests/second_device is the default place.
 test-device: .venv/ready
-	SECOND_DEVICE=1 .venv/$(PYTEST) -n 2 --dist loadgroup $(DEVICE_TESTS)
+	SECOND_DEVICE=1 SAMPLE= .venv/$(PYTEST) -n 2 -m device
+	SECOND_DEVICE=1 .venv/$(PYTEST) -n 2 --dist loadgroup $(CORE_TESTS)
 
 test-slow: .venv/ready
 	.venv/$(PYTEST) -m slow
@@ -139,7 +140,7 @@ CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture launcher_proces
 test-gpu-wheel: .venv-gpu/ready
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext info | grep "CUDA kernels  *built"
 	cd build && ../.venv-gpu/bin/python -m paddle_opt_ext build-op
-	.venv-gpu/$(PYTEST) -n 2 $(CORE_TESTS) -m "not (torch or slow or ranks)"
+	.venv-gpu/$(PYTEST) -n 2 $(CORE_TESTS) -m "not (torch or slow or ranks or device)"
 
 # ALL_FORMATS=1 takes every pair of formats through every form of checkpoint.
 # PaddleNLP gets a folder of its own, since its aistudio-sdk is too old for PaddleFormers.

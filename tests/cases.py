@@ -165,7 +165,8 @@ CASES = [
     Case("zero-weights", model(weight_scale=0.0)),
     Case("zero-gradients", model(grad_scale=0.0)),
     Case("huge-gradients", model(grad_scale=1e30), Options(clip=("global", 1.0))),
-    Case("huge-weights", model(weight_scale=1e20)),
+    # RMSProp would square their L2 term, which float32 cannot hold.
+    Case("huge-weights", model(weight_scale=1e20), rules=(*ADAM_FAMILY, "momentum", "sgd")),
     Case("tiny-weights", model(weight_scale=1e-25)),
     Case("trust-clip", model(weight_scale=3.0) + model(), Options(trust_clip=True), ("lamb",)),
     Case("norm-bounds", model(), Options(weight_norm_bounds=(2.0, 10.0)), ("lamb",)),

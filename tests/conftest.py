@@ -6,6 +6,7 @@ if second_device.IS_WANTED:
 import paddle
 import pytest
 from hypothesis import HealthCheck, settings
+from sampling import pytest_collection_modifyitems  # noqa: F401
 
 import paddle_opt_ext
 from paddle_opt_ext import _kernels

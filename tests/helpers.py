@@ -164,6 +164,7 @@ class Runner:
         self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
         cls = ALL_CLASSES[rule]
         keywords |= accepted(cls, **vars(o))
+        keywords |= accepted(cls, epsilon=reference.in_effect(rule, o).epsilon)
         for set_below in ("weight_decay", "max_learning_rate"):
             keywords.pop(set_below, None)
         if o.max_learning_rate:

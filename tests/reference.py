@@ -40,6 +40,10 @@ def in_effect(rule, o):
     """Returns the options as that rule takes them."""
     if rule == "sgd":  # which has no momentum to be cautious with
         o = replace(o, caution=False)
+    if (
+        rule == "rmsprop"
+    ):  # whose ε is under the root, so that it needs a larger one to the same end
+        o = replace(o, epsilon=math.sqrt(o.epsilon))
     if rule not in ("adam", "momentum", "sgd", "rmsprop"):
         return o
     # Their weight_decay is an L2 term, unless the parameter has its own.

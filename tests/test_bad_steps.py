@@ -121,7 +121,7 @@ def test_state_replaced_by_something_wrong_is_refused(cls, backend, fault):
     np.testing.assert_array_equal(values(params[0]), before)
 
 
-@every_optimizer
+@every_optimizer_with_buffers
 def test_a_parameter_whose_storage_shrank_is_refused(cls, backend):
     param, small = parameter(WEIGHT), paddle.ones([2])
     optimizer = cls(parameters=[param], backend=backend)

@@ -6,6 +6,7 @@ import pytest
 from helpers import (
     GRADS,
     WEIGHT,
+    accepted,
     after,
     every_backend,
     every_optimizer,
@@ -118,7 +119,7 @@ def test_a_custom_regularizer_is_called_after_the_clip(cls, backend, maximize):
     for kind in (paddle.regularizer.L2Decay, type("Called", (paddle.regularizer.L2Decay,), {})):
         param = parameter(WEIGHT, regularizer=kind(0.1))
         options = {"grad_clip": make_clip("global", 1), "maximize": maximize, "backend": backend}
-        optimizer = cls(0.01, parameters=[param], **options)
+        optimizer = cls(0.01, parameters=[param], **options, **accepted(cls, epsilon=0.01))
         step_with(optimizer, [param], GRADS)
         results.append(stored_state(optimizer, [param]))
     assert_close_states(*results)

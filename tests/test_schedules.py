@@ -25,10 +25,10 @@ pytestmark = every_backend
 
 @every_optimizer
 def test_each_parameter_counts_its_own_steps(cls, backend):
-    a, b = parameter(WEIGHT), parameter(WEIGHT)
+    a, b = parameter(WEIGHT[:2]), parameter(WEIGHT)
     optimizer = cls(0.01, parameters=[a, b], backend=backend)
     for step, grad in enumerate(GRADS):
-        step_with(optimizer, [a, b], [grad, grad if step in (0, 3) else None])
+        step_with(optimizer, [a, b], [grad[:2], grad if step in (0, 3) else None])
     np.testing.assert_array_equal(values(b), after(cls, GRADS[[0, 3]], backend=backend))
 
 

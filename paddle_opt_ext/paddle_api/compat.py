@@ -136,7 +136,7 @@ def flattened(tensor: Tensor) -> Tensor:
     """
     if tensor.ndim == 1:
         return tensor
-    flat = paddle.Tensor(tensor.get_tensor(), place=tensor.place)
+    flat = _sharing(tensor.get_tensor())
     flat.get_tensor()._set_dims([math.prod(tensor.shape)])
     return flat
 
@@ -149,7 +149,14 @@ def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
     """
     if end <= begin:
         return zeros([0], dtype_name(flat), place_of(flat))
-    return paddle.Tensor(flat.get_tensor()._slice(begin, end), place=flat.place)
+    return _sharing(flat.get_tensor()._slice(begin, end))
+
+
+def _sharing(storage: Any) -> Tensor:
+    """Returns a new tensor on that memory. Paddle 3.3's constructor leaks at each call."""
+    tensor = paddle._C_ops.empty([1], _dtype_named("uint8"), host_place())
+    tensor.get_tensor()._share_data_with(storage)  # which also takes its dtype, shape and place
+    return tensor
 
 
 def equal_views(tensor: Tensor, count: int) -> list[Tensor]:
@@ -168,6 +175,7 @@ def pinned_place() -> Place:
     return _general(paddle.CUDAPinnedPlace())
 
 
+@functools.cache
 def host_place() -> Place:
     return _general(paddle.CPUPlace())
 
