@@ -17,10 +17,6 @@ from paddle_opt_ext import EMA, AdamWCustom, _kernels
 from paddle_opt_ext.functional import average_
 from paddle_opt_ext.paddle_api import compat
 
-on_the_second_device = pytest.mark.skipif(
-    not second_device.IS_WANTED, reason="it needs SECOND_DEVICE=1"
-)
-
 
 @pytest.mark.parametrize("choice", ["composite", *_kernels.instruction_sets()])
 def test_the_bare_pass_has_numpys_bits_in_every_format(choice, device):
@@ -303,7 +299,7 @@ def test_the_docstring_runs():
     assert tried and not failed
 
 
-@on_the_second_device
+@pytest.mark.device
 def test_it_finds_the_weights_behind_the_copies_that_decorate_saves():
     model = paddle.amp.decorate(paddle.nn.Linear(2, 2), level="O2", save_dtype="float32")
     assert model.state_dict()["bias"] is not model.bias
@@ -314,7 +310,7 @@ def test_it_finds_the_weights_behind_the_copies_that_decorate_saves():
         assert values(model.bias).tolist() == [0.5, 0.5]
 
 
-@on_the_second_device
+@pytest.mark.device
 def test_an_update_waits_for_nothing_and_issues_no_op():
     model = paddle.nn.LayerList([Model(), half := Net("bfloat16")])
     optimizer = AdamWCustom(parameters=half.parameters(), master_format="split24")
