@@ -16,7 +16,7 @@ import paddle
 import torch
 from workloads import SWEEP, WORKLOADS
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, RMSProp
 
 TORCH_ADAM, TORCH_SGD = "torch fused Adam", "torch fused SGD"
 TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
@@ -87,11 +87,13 @@ def coupled_steps(data):
 
 def sgd_and_rmsprop_steps(data):
     """torch has no fused RMSprop, so both of its other forms run."""
-    params = torch_parameters(data)
+    named, params = paddle_parameters(data), torch_parameters(data)
     return {
         TORCH_PLAIN_SGD: torch.optim.SGD(params, fused=True).step,
+        "SGD": SGD(parameters=named).step,
         TORCH_RMSPROP: torch.optim.RMSprop(params, foreach=False).step,
         TORCH_RMSPROP_FOREACH: torch.optim.RMSprop(params, foreach=True).step,
+        "RMSProp": RMSProp(parameters=named).step,
     }
 
 
@@ -136,7 +138,7 @@ def measure(shapes, heats, seconds):
     data = random_data(shapes)
     yardsticks, rows = torch_steps(data), {}
     for heat in heats:
-        gc.collect()  # an optimizer refers to itself
+        gc.collect()  # stock's optimizers refer to themselves
         times = take_turns({**yardsticks, **heat(data)}, seconds)
         for name, each in times.items():
             low, median, high = statistics.quantiles(each, n=4)

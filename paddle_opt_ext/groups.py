@@ -11,7 +11,7 @@ from .common import checks
 
 
 def decay_groups(model: Layer, exempt: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Two groups: the matrices, with the optimizer's decay, and biases and norms, with none.
+    """Returns two groups: the matrices, with the optimizer's decay, and the rest, with none.
 
     A parameter is exempt if it has fewer than two axes, belongs to a norm layer, or has one of the
     strings in `exempt` in its structured name.
@@ -40,25 +40,33 @@ def decay_groups(model: Layer, exempt: Sequence[str] = ()) -> list[dict[str, Any
 def layerwise_groups(
     model: Layer, layers: Sequence[Layer], rate_decay: float, exempt: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
-    """`decay_groups`, with a rate that shrinks by `rate_decay` for each layer below the top.
+    """Returns `decay_groups`, with a rate that shrinks by `rate_decay` for each lower layer.
 
     `layers` runs from the input to the output. Parameters in none of them, such as a new head,
     get the full rate, the last layer gets `rate_decay` times that, and so on down. A parameter
     that two layers share counts as the lower one's.
     """
-    rate_decay, layers = checks.number("rate_decay", rate_decay), list(layers)
-    own = {id(param) for param in model.parameters()}
-    depth: dict[int, int] = {}
-    for index, layer in enumerate(layers):
-        for param in layer.parameters():
-            if id(param) not in own:
-                raise ValueError(f"layers[{index}] is not part of the model")
-            depth.setdefault(id(param), len(layers) - index)
+    rate_decay = checks.number("rate_decay", rate_decay)
+    depths = _depths_below_top(model, list(layers))
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     for group in decay_groups(model, exempt):
         for name, param in group["params"]:
-            below = depth.get(id(param), 0)
-            new = {"name": f"{group['name']}_{below}", "learning_rate": rate_decay**below}
-            entry = groups.setdefault((below, group["name"]), {**group, **new, "params": []})
-            entry["params"].append((name, param))
+            depth = depths.get(id(param), 0)
+            key = depth, group["name"]
+            if key not in groups:
+                own = {"name": f"{group['name']}_{depth}", "learning_rate": rate_decay**depth}
+                groups[key] = {**group, **own, "params": []}
+            groups[key]["params"].append((name, param))
     return list(groups.values())
+
+
+def _depths_below_top(model: Layer, layers: list[Layer]) -> dict[int, int]:
+    """Returns, by the id of each of the layers' parameters, 1 for the last layer and so on."""
+    in_model = {id(param) for param in model.parameters()}
+    depths: dict[int, int] = {}
+    for index, layer in enumerate(layers):
+        for param in layer.parameters():
+            if id(param) not in in_model:
+                raise ValueError(f"layers[{index}] is not part of the model")
+            depths.setdefault(id(param), len(layers) - index)
+    return depths

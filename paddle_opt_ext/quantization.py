@@ -63,7 +63,7 @@ class QuantizedWeight:
         return [(target, value.astype(target.dtype)) for target, value in pairs]
 
     def refresh(self, master: Tensor) -> None:
-        """The stored weight is the truth: if it was changed from outside, the master follows."""
+        """Makes the master follow the stored weight, if that was changed from outside."""
         for target, value in self._encoded(master):
             if (value.reshape(target.shape).astype("float32") != target.astype("float32")).any():
                 compat.overwrite(master, self.dequantized())
@@ -105,7 +105,7 @@ class _PaddleFormersCodec:
 
 
 def from_paddleformers(config: Any, by_name: Mapping[str, Tensor]) -> list[QuantizedWeight]:
-    """PaddleFormers names a quantized weight `…quantization_linear…w_0`, and its scale `…w_1`."""
+    """Finds PaddleFormers' quantized weights, `…quantization_linear…w_0`, with scales `…w_1`."""
     found = []
     for name, weight in by_name.items():
         if "quantization_linear" not in name or not name.endswith("w_0") or weight.stop_gradient:
@@ -125,14 +125,13 @@ def from_paddleformers(config: Any, by_name: Mapping[str, Tensor]) -> list[Quant
 
 
 def read_config(config: Any, by_name: Mapping[str, Tensor]) -> dict[str, QuantizedWeight]:
-    """The quantized weights, by the names given: a parameter loses its own in a pickle."""
+    """Returns the quantized weights by the names given, for a pickled parameter loses its own."""
     if hasattr(config, "weight_quantize_algo"):
         config = from_paddleformers(config, by_name)
     if config is None:
         return {}
-    if not isinstance(config, (list, tuple)) or not all(
-        isinstance(c, QuantizedWeight) for c in config
-    ):
+    is_list = isinstance(config, (list, tuple))
+    if not (is_list and all(isinstance(entry, QuantizedWeight) for entry in config)):
         raise TypeError(
             "quantization_config must be a list of QuantizedWeight or a QuantizationConfig"
         )

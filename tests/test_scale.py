@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 
 import numpy as np
 import paddle
@@ -71,11 +72,23 @@ def test_no_gradient_outlives_its_step(cls):
         assert sys.getrefcount(grad) == references
 
 
+@every_optimizer
+def test_a_deleted_optimizer_frees_its_state_without_the_collector(cls):
+    param = parameter(np.ones((2, 2)), "float16")
+    step_with(optimizer := cls(parameters=[param]), [param], [np.ones((2, 2))])
+    master = weakref.ref(optimizer._master_weights[param.name])
+    gc.disable()
+    try:
+        del optimizer
+        assert master() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("rule", CLASSES)
 def test_more_than_2_to_the_31_elements(rule):
-    gc.collect()  # an optimizer refers to itself, so the last one may still hold its state
     shape = [2**16 + 1, 2**15]
     param = wrap(paddle.full(shape, 1.0, "bfloat16"))
     param.main_grad = paddle.full(shape, 1.0, "bfloat16")

@@ -24,7 +24,7 @@ _SOURCES = ("bindings/op.cc", "core/request.h")
 
 
 def library_path() -> Path:
-    """Where the op for this Paddle and these sources is, once built."""
+    """Returns where the op for this Paddle and these sources is, once built."""
     digest = hashlib.sha256(f"{paddle.version.commit} {Path(paddle.__file__).resolve()}".encode())
     for name in _SOURCES:
         digest.update((native.SOURCES / name).read_bytes())

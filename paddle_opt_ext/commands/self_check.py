@@ -21,8 +21,8 @@ from ..paddle_api import compat
 from .equations import DECAY, EQUATIONS, RATE, State
 
 _CLIP = 10.0
-# Several chunks of whole packs, a width that is no multiple of a pack, and less than one pack.
-_SHAPES = ([264, 136], [37, 21], [5, 1])
+# Two chunks of whole packs, a width that is no multiple of a pack, and less than one pack.
+_SHAPES = ([144, 120], [37, 21], [5, 1])
 _ARITHMETIC_ERROR = 1e-5  # of the largest value
 _GRADIENT_ERROR = 2**-21  # of the terms in a gradient: a few roundings of float32
 _ITERATION_GROWTH = 20  # by which Muon's iteration may stretch the error of one matmul

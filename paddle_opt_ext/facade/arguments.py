@@ -126,15 +126,12 @@ def documented(target: _Documented) -> _Documented:
     """Completes the "Args:" of a docstring with the shared arguments, in the signature's order."""
     summary, _, rest = inspect.cleandoc(target.__doc__ or "").partition("\n\nArgs:\n")
     own_lines, _, example = rest.partition("\n\n")
-    entries = textwrap.dedent(own_lines).replace("\n    ", " ").splitlines()
-    texts = _SHARED | dict(entry.split(": ", 1) for entry in entries)
+    one_line_each = textwrap.dedent(own_lines).replace("\n    ", " ").splitlines()
+    texts = _SHARED | dict(line.split(": ", 1) for line in one_line_each)
+
+    wrapper = textwrap.TextWrapper(96, initial_indent=" " * 4, subsequent_indent=" " * 8)
     names = inspect.signature(target).parameters  # type: ignore[arg-type]
-    lines = [
-        textwrap.fill(
-            f"{name}: {texts[name]}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8
-        )
-        for name in names
-        if name in texts  # python -OO drops the rest
-    ]
+    # Under python -OO there is no docstring, and so no text for the target's own arguments.
+    lines = [wrapper.fill(f"{name}: {texts[name]}") for name in names if name in texts]
     target.__doc__ = "\n".join([summary, "", "Args:", *lines, "", example])
     return target
