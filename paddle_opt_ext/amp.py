@@ -39,9 +39,14 @@ class GradScaler(paddle.amp.GradScaler):
         if not self._enable:
             return
         paddle.amp.GradScaler._unscale(self, optimizer)
-        core, by_dtype = core_of(optimizer), defaultdict(list)
-        # Group-sharded stage 3 keeps a slice's gradient in `bw_storage`.
-        for param in core.inventory.adapter.params if core else parameters_of(optimizer):
+        core = core_of(optimizer)
+        if core is None:
+            params = parameters_of(optimizer)
+        else:  # a sharding wrapper's list has only slices
+            params = [slot.param for slot in core.inventory.registry.slots]
+        by_dtype = defaultdict(list)
+        for param in params:
+            # Group-sharded stage 3 keeps a slice's gradient in `bw_storage`.
             for grad in (getattr(param, name, None) for name in ("main_grad", "bw_storage")):
                 if grad is not None and grad._is_initialized():
                     by_dtype[compat.dtype_name(grad)].append(dist_tensors.local(grad))

@@ -17,6 +17,7 @@ from paddle import Tensor
 from .. import backends
 from ..adamw import AdamWCustom
 from ..muon import Muon
+from ..optimizer import own_core
 from ..paddle_api import compat
 from .equations import DECAY, EQUATIONS, RATE, State
 
@@ -79,7 +80,7 @@ def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0)
     """Holds each of three steps to the error of one, and then resumes from a saved file."""
     paddle.seed(seed)  # not NumPy's generator, whose import can crash beside Paddle 2.6
     run = _Run(cls, [paddle.randn(shape) for shape in _SHAPES], weights, moment_format)
-    before = run.read()
+    before = run.initial_state()
     for t in (1, 2, 3):
         grads = run.step(_random_gradients())
         after = run.read()
@@ -93,9 +94,8 @@ def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0)
     last_gradients = _random_gradients()
     run.step(last_gradients)
     resumed.step(last_gradients)
-    for one, other in zip(run.read(), resumed.read()):
-        if not all(np.array_equal(one[name], other[name]) for name in one):
-            raise ValueError("a resumed run differs from the unbroken one")
+    if run.stored_bits() != resumed.stored_bits():
+        raise ValueError("a resumed run differs from the unbroken one")
 
 
 class _Run:
@@ -126,6 +126,20 @@ class _Run:
         self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
         return grads
+
+    def initial_state(self) -> list[State]:
+        weights = map(_values, self.params)
+        buffers = self.equations.buffers
+        return [{"weight": w, **dict.fromkeys(buffers, np.zeros_like(w))} for w in weights]
+
+    def stored_bits(self) -> list[bytes]:
+        """Returns the parameters and their state as they are stored, whatever the format."""
+        inventory = own_core(self.optimizer).inventory
+        tensors = list(self.params)
+        for slot in inventory.registry.slots:
+            state = inventory.store.get(slot)
+            tensors += [state[role] for role in sorted(state)]
+        return [tensor.numpy().tobytes() for tensor in tensors]
 
     def read(self) -> list[State]:
         """Returns each parameter's weight and buffers at full precision."""

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from ..backends.average import Averager, Columns
@@ -52,6 +51,8 @@ class FusedUpdate:
         self._call_class = CALLS[name]
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
         self._is_on, self._is_announced = True, False
+        # An average and a weight on the host, so that reading them does not wait for the device.
+        self._probe = [compat.from_numpy(x, "float32", "cpu") for x in ([1, 0], [0, 1])]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         def by_the_suite() -> Any:
@@ -117,10 +118,7 @@ class FusedUpdate:
         self, call: Call, averages: Entries, weights: Entries
     ) -> tuple[Any, float, float]:
         """Returns the suite's result, and its factors on an average and on a weight."""
-        # On the host, so that reading it does not wait for the device.
-        host = compat.host_place()
-        averages[PROBE] = paddle.Tensor(np.array([1, 0], "float32"), place=host)
-        weights[PROBE] = paddle.Tensor(np.array([0, 1], "float32"), place=host)
+        averages[PROBE], weights[PROBE] = (compat.copied(t, t.place) for t in self._probe)
         result = call.run_on(self._update, averages, weights)
         keep, take = averages.pop(PROBE).numpy().tolist()
         return result, keep, take
