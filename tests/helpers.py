@@ -30,7 +30,7 @@ ALL_CLASSES = {
     "sgd": SGD,
     "rmsprop": RMSProp,
 }
-CLASSES = {name: ALL_CLASSES[name] for name in ("adamw", "mini", "lamb")}  # those of version 0.1.0
+CLASSES = {name: ALL_CLASSES[name] for name in ("adamw", "mini", "lamb")}  # for the slowest tests
 PADDLE_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
 BACKENDS = ["native", "composite"]
 
@@ -87,6 +87,12 @@ def wrap(data, **attributes):
     param = paddle.base.framework.EagerParamBase(data.shape, data.dtype, **attributes)
     param.get_tensor()._share_data_with(data.get_tensor())
     return param
+
+
+def to_default_place(params):
+    """Moves parameters as `Layer.to` does. A pickle brings them back on the host."""
+    for param in params:
+        param.get_tensor()._share_data_with(paddle.to_tensor(param.numpy()).get_tensor())
 
 
 def values(data):
@@ -234,10 +240,10 @@ def assert_same_weights(one, other, rtol=0.0, atol=0.0):
         np.testing.assert_allclose(values(a), values(b), rtol=rtol, atol=atol)
 
 
-def run_python(code, *arguments, check=True, **environment):
+def run_python(code, *arguments, check=True, on_device=second_device.IS_WANTED, **environment):
     """Runs code in a new process, where the test modules can be imported."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    prelude = "import second_device; second_device.enter()\n" if second_device.IS_WANTED else ""
+    prelude = "import second_device; second_device.enter()\n" if on_device else ""
     done = subprocess.run(
         [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],
         cwd=Path(__file__).parent,  # in the checkout's root, its package would hide a wheel's

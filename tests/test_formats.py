@@ -245,9 +245,12 @@ def test_a_format_that_does_not_suit_the_dtype_is_refused(dtype, option):
 
 def test_offloading_keeps_the_state_in_host_memory_and_changes_no_bit(device):
     results = []
+    backend = "auto" if device in ("cpu", "gpu") else "composite"  # which alone offloads there
     for offload in (False, True):
         model = Net("float16")
-        optimizer = AdamWCustom(parameters=model.parameters(), tensorwise_offload_optimizer=offload)
+        optimizer = AdamWCustom(
+            parameters=model.parameters(), tensorwise_offload_optimizer=offload, backend=backend
+        )
         train(model, optimizer, range(3))
         results.append(stored_state(optimizer, model.parameters()))
     cases.assert_same_bits(*results)

@@ -91,7 +91,9 @@ def test_info_names_the_backend_and_instruction_set():
 
 def test_a_missing_paddle_is_explained():
     done = run_python(
-        "import sys; sys.modules['paddle'] = None; import paddle_opt_ext", check=False
+        "import sys; sys.modules['paddle'] = None; import paddle_opt_ext",
+        check=False,
+        on_device=False,
     )
     assert "pip install paddlepaddle" in done.stderr
 

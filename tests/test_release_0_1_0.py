@@ -12,7 +12,7 @@ import paddle
 import pytest
 import reference
 from fixtures import write
-from helpers import CLASSES, needs_paddle, stored_state, tensor
+from helpers import CLASSES, needs_paddle, stored_state, tensor, to_default_place
 
 import paddle_opt_ext
 
@@ -125,6 +125,7 @@ def test_a_pickled_optimizer_opens_whole(name, again):
     records = [key for key in optimizer.state_dict() if key.endswith("_record_0")]
     for param, key in zip(params, records):
         param.name = key.removesuffix("_record_0")  # which Paddle's pickles leave out
+    to_default_place(params)
     assert_goes_on(stored, optimizer, params)
     if name == "from_model":
         assert re.search(r"q_proj.weight .* query +2", optimizer.partition_summary())

@@ -11,7 +11,7 @@ import paddle
 import pytest
 from fixtures import write
 from fixtures import write_0_2_0 as release
-from helpers import needs_paddle, stored_state, train
+from helpers import needs_paddle, stored_state, to_default_place, train
 
 import paddle_opt_ext
 
@@ -86,7 +86,10 @@ def test_a_flex_folder_opens_whole(run):
 
 def unpickled(run, again=False):
     optimizer, params = pickle.loads((FOLDER / run / "optimizer.pickle").read_bytes())
-    return pickle.loads(pickle.dumps((optimizer, params))) if again else (optimizer, params)
+    if again:
+        optimizer, params = pickle.loads(pickle.dumps((optimizer, params)))
+    to_default_place(params)
+    return optimizer, params
 
 
 @needs_paddle(3, 3)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ALL_CLASSES, values
+from helpers import ALL_CLASSES, accepted, values
 from paddle import nn
 from paddle.distributed import fleet
 
@@ -225,13 +225,17 @@ def optimizer_for(rule, variant, model, **options):
         listed = [{"params": groups[0]}, {"params": groups[1], "learning_rate": 0.5}]
     biases = {param.name for key, param in params.items() if key.endswith("bias")}
     options = {"grad_clip": variant.clip(0.05), **variant.options, **options}
-    options |= {"momentum": {}, "muon": {"adam_epsilon": 1e-4}}.get(rule, {"epsilon": 1e-4})
+    options |= accepted(OPTIMIZERS[rule], epsilon=1e-4, adam_epsilon=1e-4)
+    if rule == "rmsprop":
+        options |= {"momentum": 0.5, "centered": variant.groups}
     if rule in ("adamw", "mini", "stock"):
         options["weight_decay"] = 0.5
         options["apply_decay_param_fun"] = lambda name: name.removesuffix(".dist") not in biases
     if rule == "mini" and "q_proj.weight" in params:
         options["n_heads"] = 3
-    return OPTIMIZERS[rule](0.5 if rule == "momentum" else 0.01, parameters=listed, **options)
+    return OPTIMIZERS[rule](
+        0.5 if rule in ("momentum", "sgd") else 0.01, parameters=listed, **options
+    )
 
 
 def sharded(model):

@@ -7,7 +7,7 @@ setup a class in setups.py, and a fault a function in faults.py; each then needs
 from typing import NamedTuple
 
 ADAM_FAMILY = ("adamw", "mini", "lamb")
-OURS = (*ADAM_FAMILY, "adam", "momentum")
+OURS = (*ADAM_FAMILY, "adam", "momentum", "sgd", "rmsprop")
 
 
 def plan(
@@ -50,7 +50,10 @@ TOPOLOGIES = {
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
             "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
             "Stage2Offload": plan(
-                "float16", stock=False, forms=("files",), rules=("adam", "momentum")
+                "float16",
+                stock=False,
+                forms=("files",),
+                rules=("adam", "momentum", "sgd", "rmsprop"),
             ),
             "Stage3Offload": plan("clip", "adamw:bfloat16", stock=False, forms=("files",)),
         },
@@ -90,7 +93,10 @@ TOPOLOGIES = {
         {
             "Fleet": plan("groups-main_grad", *PLAIN, "muon:compact", muon=True),
             "V1Fusion": plan(
-                "main_grad", stock=False, forms=("files",), rules=("adamw", "adam", "momentum")
+                "main_grad",
+                stock=False,
+                forms=("files",),
+                rules=("adamw", "adam", "momentum", "sgd", "rmsprop"),
             ),
             "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
             "V2": plan(

@@ -9,7 +9,7 @@ from pathlib import Path
 import paddle
 import pytest
 import ranks
-from helpers import CLASSES, every_optimizer, needs_paddle, parameter, step_with
+from helpers import CLASSES, needs_paddle, parameter, step_with
 from mesh_suites import SCENARIOS
 
 from paddle_opt_ext import AdamWCustom, Lamb
@@ -45,7 +45,7 @@ def load_shards(optimizer, names, params, path, **options):
     paddle.distributed.load_state_dict(optimizer.sharded_state_dict(model, **options), str(path))
 
 
-@every_optimizer
+@pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
 def test_a_checkpoint_of_two_ranks_resumes_on_one(cls, folder):
     s = importlib.import_module("run_meshes")
     tensors = s.TENSORS

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 import train_llama
-from helpers import Net, assert_same_weights, every_optimizer, step_with, train, wrap
+from helpers import CLASSES, Net, assert_same_weights, step_with, train, wrap
 
 from paddle_opt_ext import AdamWCustom, AdamWMini
 from paddle_opt_ext.paddle_api.optimizers import innermost
@@ -22,7 +22,7 @@ def make_trainer(cls, folder, seed=0):
     return train_llama.make_trainer("paddleformers", folder, cls and cls.__name__, seed=seed)
 
 
-@every_optimizer
+@pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
 def test_the_trainer_trains_saves_and_resumes(cls, tmp_path):
     unbroken, resumed = make_trainer(cls, tmp_path / "a"), make_trainer(cls, tmp_path / "b", seed=1)
     unbroken.train()
