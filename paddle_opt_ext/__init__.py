@@ -48,7 +48,10 @@ _MODULES = ("align", "amp", "callbacks", "functional", "groups", "quantization")
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Importing Paddle edits the environment, which the launcher must pass on as it is."""
+    """Imports a public name when it is first used.
+
+    Importing Paddle edits the environment, which the launcher must pass on as it is.
+    """
     if name in _MODULES:
         return _importlib.import_module(f".{name}", __name__)
     if name not in __all__:

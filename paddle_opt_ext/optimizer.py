@@ -94,7 +94,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         return rate() if isinstance(rate, LRScheduler) else rate
 
     def set_lr(self, value: float) -> None:
-        self._paddle_opt_ext.checkpoints.finish_pending_load()  # or its rate would come later
+        self._paddle_opt_ext.checkpoints.finish_load_before_new_rate()
         super().set_lr(checks.number("the learning rate", value))
         self.refresh_lr()
 
@@ -108,6 +108,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         """Returns the state of every trainable parameter, in the format of docs/checkpoints.md.
 
         As in Paddle, the tensors are views that later steps change; save or copy them first.
+        A Trainer that asks gets stock Paddle's format, the only one that it can take apart.
         """
         return self._paddle_opt_ext.checkpoints.state_dict()
 
@@ -116,6 +117,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
 
         With strict=False it loads the parameters that match, and reports the rest. A saved
         constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
+        Before a wrapper has dealt out its pieces, the load waits for that, and the report is empty.
         """
         return self._paddle_opt_ext.checkpoints.set_state_dict(state_dict, strict)
 

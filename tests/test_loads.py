@@ -13,7 +13,7 @@ import pytest
 from fixtures import write
 from helpers import WEIGHT, Net, assert_same_weights, needs_paddle, parameter, stored_state, train
 
-from paddle_opt_ext import AdamWCustom, AdamWMini
+from paddle_opt_ext import AdamWCustom, AdamWMini, RMSProp
 from paddle_opt_ext.checkpoint import save
 
 COMPACT = {"moment_format": "int8", "master_format": "split24"}
@@ -257,3 +257,42 @@ def test_a_checkpoint_with_steps_and_only_zero_moments_gets_a_warning(is_damaged
         started(0)[1].set_state_dict(started(0)[1].state_dict())
     said = [str(each.message) for each in caught if "zero everywhere" in str(each.message)]
     assert len(said) == is_damaged and all("has taken 3 steps" in text for text in said)
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("call", ["set_lr_first", "partial_load_after", "with_a_scheduler"])
+def test_a_sharded_load_survives_other_calls(call, tmp_path):
+    saved_model, saver = started(3)
+    entries = saver.sharded_state_dict(write.sharded(saved_model))
+    paddle.distributed.save_state_dict(entries, str(tmp_path))
+
+    model, optimizer = started(0, moment_format="bfloat16")
+    if call == "with_a_scheduler":
+        optimizer.set_lr_scheduler(paddle.optimizer.lr.StepDecay(0.5, 10))
+    entries = optimizer.sharded_state_dict(write.sharded(model), saved_at=tmp_path)
+    if call == "set_lr_first":
+        optimizer.set_lr(saver.get_lr())
+    paddle.distributed.load_state_dict(entries, str(tmp_path))
+    if call == "partial_load_after":
+        optimizer.set_state_dict({}, strict=False)
+
+    def first_moment(optimizer, model):
+        state = optimizer.export_float32_state()
+        return next(v for k, v in state.items() if k.startswith(model.first.weight.name)).numpy()
+
+    expected = first_moment(saver, saved_model)
+    assert expected.any()
+    np.testing.assert_allclose(first_moment(optimizer, model), expected, rtol=2**-7)
+
+
+@pytest.mark.parametrize(("cls", "option"), [(RMSProp, "centered"), (AdamWCustom, "amsgrad")])
+def test_a_checkpoint_opens_after_an_option_with_a_buffer_was_turned_off(cls, option):
+    model, optimizer = started(2, cls=cls, **{option: True})
+    setattr(optimizer, f"_{option}", False)
+    train(model, optimizer, [2])
+    resumed_model, resumed = started(0, cls=cls)
+    resumed_model.set_state_dict(model.state_dict())
+    resumed.set_state_dict(optimizer.state_dict())
+    train(model, optimizer, [3])
+    train(resumed_model, resumed, [3])
+    assert_same_weights(model, resumed_model)

@@ -72,22 +72,23 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         _refuse_empty(run, state)
     report = LoadReport(unexpected=unused_keys)
     found = _find_owners(run, saved, strict, report)
-    first_record = saved[0].record if saved else {}  # empty in a stock checkpoint
+    first_record = saved[0].record if saved else {}
+    is_stock = not first_record
 
     # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
     records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
     with following_saved_routes(inventory, records):
         checked = _check_each(run, found, strict, report)
-        absent = [slot for slot in run.slots if slot not in found]
-        lacking = [slot.label for slot in absent if not slot.param.stop_gradient]
-        if first_record:
-            report.missing += lacking
+        unsaved = [slot for slot in run.slots if slot not in found]
+        unsaved_trainable = [slot.label for slot in unsaved if not slot.param.stop_gradient]
+        if not is_stock:
+            report.missing += unsaved_trainable
         rate = _checked_rate(run, state, first_record, strict, report)
         peak_rate = _checked_peak_rate(state)
         if strict:
             _refuse_leftovers(report)
-        if not first_record and inventory.algorithm.declared:
-            _note_unsaved_by_stock(lacking, strict, report)
+        if is_stock and inventory.algorithm.declared:
+            _note_unsaved_by_stock(unsaved_trainable, strict, report)
 
         _free_initial_state(inventory, checked)
         is_foreign = _is_foreign(inventory, state, first_record)
@@ -95,7 +96,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
 
     states |= {slot: {} for slot, each in found.items() if not each.entries}
     if strict:
-        states |= {slot: {} for slot in absent}
+        states |= {slot: {} for slot in unsaved}
     noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
     return Loaded(report, states, noise_keys, rate, peak_rate)
 

@@ -183,7 +183,15 @@ def _parameters(
     settings = dict(zip(started, run.inventory.settings_of(started, run.groups)))
     steps = dict(zip(started, read_counts([states[slot]["step"] for slot in started])))
     for slot, state in states.items():
-        yield slot, state, settings.get(slot), steps.get(slot, 0)
+        if state:
+            yield slot, _in_use(state, settings[slot]), settings[slot], steps[slot]
+        else:
+            yield slot, state, None, 0
+
+
+def _in_use(state: State, settings: Settings) -> State:
+    """Leaves out a buffer whose option, such as `centered`, was turned off during the run."""
+    return {role: tensor for role, tensor in state.items() if role in settings.roles}
 
 
 def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str) -> None:
@@ -196,7 +204,7 @@ def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str
 def _facts(run: Run, slot: Slot, settings: Settings | None, keys: dict[str, str]) -> dict[str, Any]:
     """Returns the record of a parameter whose state has those keys."""
     facts: dict[str, Any] = {
-        "rule": run.inventory.algorithm.name,
+        "rule": run.inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
         "name": slot.structured_name,
         "position": slot.position,
         "shape": slot.piece.state_shape,

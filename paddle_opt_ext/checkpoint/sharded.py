@@ -82,6 +82,10 @@ class HandedOut(NamedTuple):
     before: Marks
     loans: list[Loan]
 
+    @property
+    def was_filled(self) -> bool:
+        return Marks.of(self.slot, self.record, self.power) != self.before
+
 
 def sharded_state_dict(
     run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folder | None

@@ -108,13 +108,17 @@ class Clip(NamedTuple):
     """A gradient clip. A clip by norm has its limit in `high`."""
 
     kind: ClipKind = ClipKind.NONE
-    group: int = 0  # tensors with one number share one global norm; 0 is the rest
+    group: int = 0  # the number of its global norm, which is not that of a parameter group
     low: float = 0.0
     high: float = 0.0
 
 
 class Stage(IntEnum):
-    """The parts of a step. Run one by one, only the last writes, except for Muon."""
+    """The parts of a step.
+
+    Run one by one, only the last writes, except for Muon. Run all at once, Lamb also stores its
+    moments while it takes the norms.
+    """
 
     MEASURE = 0  # the gradients' norms
     COUNT = 1  # whether to skip the step, caution's counts, and Adam-mini's block sums

@@ -119,7 +119,8 @@ class Inventory:
         adapter, registry = self.adapter, self.registry
         if adapter.wrapper is not None and not adapter.fuses_tensors:
             return registry.slots
-        in_list = set(map(self.find, listed))  # which also registers a wrapper's fused buffers
+        handed_over = [*listed, *adapter.unlisted_buffers()]
+        in_list = set(map(self.find, handed_over))  # which also registers fused buffers
         stand_ins = list(registry.stand_ins.values())
         if adapter.fuses_tensors:
             return stand_ins

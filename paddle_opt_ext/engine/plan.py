@@ -93,12 +93,13 @@ class Planner:
         `settings` take the place of those that follow from the key.
         """
         plan = self.plan
-        holds = plan is not None and plan.key == key and plan.place is place
-        if not holds or (settings is not None and settings != plan.settings):  # type: ignore[union-attr]
-            self.plan = plan = None  # which frees its scratch memory first
-            self.plan = plan = self._make_plan(key, place, settings)
-        assert plan is not None
-        return plan
+        if plan is not None and plan.key == key and plan.place is place:
+            settings_changed = settings is not None and settings != plan.settings
+            if not settings_changed:
+                return plan
+        self.plan = plan = None  # which frees its scratch memory first
+        self.plan = self._make_plan(key, place, settings)
+        return self.plan
 
     def _look_up(self, params: list[Tensor]) -> _Lookup:
         row_of = {self._inventory.find(param): row for row, param in enumerate(params)}

@@ -8,7 +8,7 @@ wrappers assume that whatever they find there has the parameter's shape.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -112,16 +112,10 @@ class StateStore:
     def sources(self, slots: Sequence[Slot], settings: Sequence[Settings]) -> list[ColumnSource]:
         """Returns where each column of state is found. That holds until `revision` changes."""
         dicts = self._paddles_dicts()
-        sources = []
-        for index in range(STATE_COLUMNS):
-            roles = [each.roles[index] for each in settings]
-            keys = [s.key_of(role) if role in dicts else None for s, role in zip(slots, roles)]
-            own = [slot.state.get(role) for slot, role in zip(slots, roles)]
-            in_dicts = (role for role, key in zip(roles, keys) if key in dicts.get(role, ()))
-            dict_role = next(in_dicts, None)
-            is_used = dict_role is not None or any(tensor is not None for tensor in own)
-            sources.append(ColumnSource(dict_role, keys, own if is_used else None))
-        return sources
+        return [
+            _source_of_column(slots, [each.roles[index] for each in settings], dicts)
+            for index in range(STATE_COLUMNS)
+        ]
 
     def columns(self, sources: list[ColumnSource]) -> list[Column]:
         """Returns the tensors as they are now, unchecked."""
@@ -204,6 +198,20 @@ def _on_mesh(tensor: Tensor, piece: Piece, is_sharded: bool, place: compat.Place
         tensor = compat.moved(tensor, place)
     placements = piece.placements if is_sharded else dist_tensors.replicated(piece.mesh)
     return dist_tensors.placed(tensor, piece.mesh, placements)
+
+
+def _source_of_column(
+    slots: Sequence[Slot], roles: Sequence[Any], dicts: Mapping[str, Any]
+) -> ColumnSource:
+    """`roles` has each slot's role in this column, and `dicts` Paddle's dict for some roles."""
+    rows = list(zip(slots, roles))
+    keys = [slot.key_of(role) if role in dicts else None for slot, role in rows]
+    own = [slot.state.get(role) for slot, role in rows]
+
+    roles_in_dicts = (role for role, key in zip(roles, keys) if key in dicts.get(role, ()))
+    dict_role = next(roles_in_dicts, None)
+    is_used = dict_role is not None or any(tensor is not None for tensor in own)
+    return ColumnSource(dict_role, keys, own if is_used else None)
 
 
 def _buffer(slot: Slot, name: str, old: State, specs: dict[str, Spec]) -> State:

@@ -41,9 +41,14 @@ class _InitialEntries(NamedTuple):
     entries: dict[str, Any]
     made_from: object  # while that stays the same, they can be handed out again
 
+    @property
+    def need_converting(self) -> bool:
+        """Whether a stock or an older file was loaded. Today's format fills the state itself."""
+        return self.entries["format_version"].item() != record.VERSION
+
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
-        if self.entries["format_version"].item() == record.VERSION:
-            return None  # the entries are the state itself, so nothing is left to do
+        if not self.need_converting:
+            return None
         run = checkpoints.run()
         return load.prepare(run, save.with_extras(dict(self.entries), {}, run.rate), strict=True)
 
@@ -111,7 +116,10 @@ class Checkpoints:
         with paddle.no_grad(), self._engine.lock:
             if isinstance(self.pending, _InitialEntries):
                 state = read.without_own_filling(state, self.pending.entries)
-                self.pending = None  # so that their memory can go before the new state is made
+                if not self.pending.need_converting:
+                    self.pending = None  # so that their memory can go before the new state is made
+            if not strict:  # what this load leaves out keeps the values of the earlier one
+                self.finish_pending_load()
             loaded = load.prepare(self.run(), state, strict)
             self._commit(loaded)
         return loaded.report
@@ -127,12 +135,24 @@ class Checkpoints:
             else:
                 self._commit(loaded)
 
+    def finish_load_before_new_rate(self) -> None:
+        """Finishes a load whose rate would otherwise replace the new one later."""
+        pending = self.pending
+        if isinstance(pending, _ShardedEntries):
+            was_filled = any(each.was_filled for each in pending.handed_out)
+            if not was_filled:
+                return  # the load may be still to come
+        self.finish_pending_load()
+
     def refresh_rate(self) -> None:
         if self.inventory.config.capturable:
             self._engine.refresh_rate(self.groups.current_rate())
 
     def _initial_state_dict(self) -> dict[str, Any]:
-        """Builds the entries only once, for PaddleDetection's resume asks once for each of them."""
+        """Returns the entries and remembers them, since `dist.load_state_dict` may fill them.
+
+        They are built only once, for PaddleDetection's resume asks once for each of them.
+        """
         pending = self.pending
         if not (isinstance(pending, _InitialEntries) and pending.made_from == self._sources()):
             with self.saving() as run:
@@ -153,7 +173,8 @@ class Checkpoints:
 
     def _commit(self, loaded: load.Loaded) -> None:
         own_rate = self._attributes.rate
-        if isinstance(loaded.rate, float) and loaded.rate != own_rate:
+        is_constant = not isinstance(own_rate, LRScheduler)
+        if is_constant and isinstance(loaded.rate, float) and loaded.rate != own_rate:
             warnings.warn(
                 f"the checkpoint's learning rate, {loaded.rate:g}, replaces this optimizer's "
                 f"{own_rate:g}. Call set_lr afterwards to keep your own.",

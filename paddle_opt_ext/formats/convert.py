@@ -46,10 +46,14 @@ def joined_parts(sources: Sequence[Source], place: compat.Place) -> Iterator[Ten
         elif 0 not in shape:
             small.setdefault((isinstance(source, np.ndarray), shape), []).append(source)
     for (is_array, shape), alike in small.items():
-        concatenate = np.concatenate if is_array else paddle.concat
         most = PART // math.prod(shape)
         for first in range(0, len(alike), most):
-            yield from _parts_of(concatenate(alike[first : first + most]), place)
+            some = alike[first : first + most]
+            if is_array:
+                yield from _parts_of(np.concatenate(some), place)
+            else:  # moved here, because concat would move a pinned original to the GPU
+                moved = [compat.moved(tensor, place) for tensor in some]
+                yield from _parts_of(paddle.concat(moved), place)
 
 
 def encoded(
