@@ -1,6 +1,7 @@
 """What do half-precision weights and each compact format cost in held-out loss?
 
 The rate is tuned once, on float32, and shared: a format should need no tuning of its own.
+`--rate` skips the tuning, and `--only WORD` keeps float32 and the rows with that word.
 """
 
 import numpy as np
@@ -19,11 +20,13 @@ CONTENDERS = {
     "stochastic": ("bfloat16", {"master_format": "stochastic"}),
     "bfloat16 moments": ("bfloat16", {"moment_format": "bfloat16"}),
     "int8 moments": ("bfloat16", {"moment_format": "int8"}),
+    "bfloat16 accumulation": ("bfloat16", {}),
     "Adam-mini, int8, stochastic": (
         "bfloat16",
         {"moment_format": "int8", "master_format": "stochastic"},
     ),
 }
+MICRO_BATCHES = {"bfloat16 accumulation": 8}
 
 
 def train(name, rate, seed, steps):
@@ -34,19 +37,24 @@ def train(name, rate, seed, steps):
             return AdamWMini.from_model(model, **options, **formats)
         return AdamWCustom(**options, **formats)
 
-    return study.train_language_model(build, rate, seed, steps, dtype)
+    return study.train_language_model(build, rate, seed, steps, dtype, MICRO_BATCHES.get(name, 1))
+
+
+def tuned_rate(arguments):
+    jobs = [("float32", rate, study.TUNING_SEED, arguments.steps) for rate in RATES]
+    tuning = study.run_all(train, jobs, arguments.jobs)
+    return study.best_rate({job[1]: run[0][-1] for job, run in tuning.items()})
 
 
 def main():
-    arguments = study.arguments(__doc__, steps=600)
-    jobs = [("float32", rate, study.TUNING_SEED, arguments.steps) for rate in RATES]
-    tuning = study.run_all(train, jobs, arguments.jobs)
-    rate, label = study.best_rate({job[1]: run[0][-1] for job, run in tuning.items()})
-    jobs = [(name, rate, seed, arguments.steps) for name in CONTENDERS for seed in study.SEEDS]
+    arguments = study.arguments(__doc__, steps=600, rate=0.0, only="")
+    rate, label = (arguments.rate, arguments.rate) if arguments.rate else tuned_rate(arguments)
+    names = [name for name in CONTENDERS if name == "float32" or arguments.only in name]
+    jobs = [(name, rate, seed, arguments.steps) for name in names for seed in study.SEEDS]
     results = study.run_all(train, jobs, arguments.jobs)
 
     rows, lines = [], {}
-    for name in CONTENDERS:
+    for name in names:
         curves, sizes = zip(*(run for job, run in results.items() if job[0] == name))
         lines[name] = ([arguments.steps * fifth // 5 for fifth in range(1, 6)], np.array(curves))
         final, baseline = lines[name][1][:, -1], lines["float32"][1][:, -1]

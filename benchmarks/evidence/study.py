@@ -55,10 +55,11 @@ def print_table(header, rows):
     print(flush=True)
 
 
-def train_language_model(build, peak, seed, steps, dtype="float32"):
+def train_language_model(build, peak, seed, steps, dtype="float32", micro_batches=1):
     """Returns the held-out loss after each fifth of the steps, and the state's bytes a parameter.
 
     A tuning run is scored on one half of the held-out text, and the others on the other half.
+    Paddle adds up the gradients of the micro-batches in the dtype of the weights.
     """
     text, held_out = read_text()
     held_out = np.array_split(held_out, 2)[seed != TUNING_SEED]
@@ -75,7 +76,8 @@ def train_language_model(build, peak, seed, steps, dtype="float32"):
     )
     curve = []
     for step in range(1, steps + 1):
-        model(model.random_batch(text, 8, random)).backward()
+        for tokens in model.random_batch(text, 8, random).split(micro_batches):
+            (model(tokens) / micro_batches).backward()
         optimizer.step()
         optimizer.clear_grad()
         rate.step()
