@@ -41,6 +41,7 @@ __all__ = [
     "layerwise_groups",
     "patch_grads_for_step",
     "set_num_threads",
+    "step_in_backward",
     "use_in_trainer",
 ]
 

@@ -11,6 +11,7 @@ from .checkpoint.load import LoadReport
 from .ema import EMA
 from .engine.report import StepReport
 from .groups import decay_groups, layerwise_groups
+from .in_backward import step_in_backward
 from .integrations.install import install
 from .integrations.trainer import use_in_trainer
 from .lamb import Lamb

@@ -74,6 +74,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     @compat.untraced
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `grad` and also `main_grad`."""
+        self._paddle_opt_ext.refuse_inside_backward("clear_grad()")
         for param in optimizers.parameters_of(self):
             if not param.stop_gradient:
                 compat.clear_gradients(param, set_to_zero)
@@ -84,7 +85,11 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         return self._paddle_opt_ext.engine.report()
 
     def memory_summary(self) -> dict[str, int]:
-        """Returns the bytes that this rank holds, by kind of state, and their total."""
+        """Returns the bytes that this rank holds at present.
+
+        There is an entry for each kind of state, and `total` is their sum. `grand_total` adds
+        `weights` and `gradients` to that.
+        """
         return self._paddle_opt_ext.memory_summary()
 
     # The rate.

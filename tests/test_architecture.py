@@ -19,7 +19,7 @@ LAYERS = [  # from the top
     "_public commands",
     "integrations",
     "adam adamw adamw_mini lamb momentum muon rmsprop sgd",
-    "align amp callbacks ema functional groups",
+    "align amp callbacks ema functional groups in_backward",
     "optimizer",
     "facade",
     "quantization",

@@ -75,6 +75,8 @@ def test_memory_summary_by_kind():
     assert optimizer.memory_summary()["total"] == 0
     step_with(optimizer, [param], [np.ones((5, 8))])
     summary = optimizer.memory_summary()
+    assert (summary.pop("weights"), summary.pop("gradients")) == (80, 160)
+    assert summary.pop("grand_total") == summary["total"] + 240
     assert summary.pop("total") == sum(summary.values())
     assert summary.pop("workspace") > 0
     assert summary == {

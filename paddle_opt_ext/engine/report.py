@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,3 +65,21 @@ class PendingReport(NamedTuple):
         names = [] if skipped else [slot.structured_name or slot.name for slot in self.slots]
         ratios = dict(zip(names, sums[self.trust_ratios_at :].tolist()))
         return StepReport(grad_norm, skipped, ratios)
+
+
+class JoinedReport(NamedTuple):
+    """The report of a step that was taken in buckets, which is never skipped."""
+
+    parts: Sequence[PendingReport]
+
+    def read(self, with_trust_ratios: bool) -> StepReport:
+        reports = [part.read(with_trust_ratios) for part in self.parts]
+        norms = [report.grad_norm for report in reports if report.grad_norm is not None]
+        has_norm = bool(reports) and len(norms) == len(reports)
+        grad_norm = math.hypot(*norms) if has_norm else None
+        if not with_trust_ratios:
+            return StepReport(grad_norm)
+        ratios: dict[str, float] = {}
+        for report in reports:
+            ratios.update(report.trust_ratios or {})
+        return StepReport(grad_norm, trust_ratios=ratios)

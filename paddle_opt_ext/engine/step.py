@@ -27,7 +27,7 @@ from .gradients import ParamsGrads
 from .inventory import Inventory
 from .key import PlanKey, attributes_of, read_key
 from .plan import Gathered, Planner, StepPlan
-from .report import PendingReport, StepReport
+from .report import JoinedReport, PendingReport, StepReport
 from .staging import Stager
 
 
@@ -53,7 +53,7 @@ class Engine:
         self._devices: set[tuple[int, int]] = set()
         self._place: compat.Place = None
         self._device_rate: Tensor | None = None
-        self._report: PendingReport | None = None
+        self._report: PendingReport | JoinedReport | None = None
 
     @paddle.no_grad()
     def step(
@@ -113,6 +113,10 @@ class Engine:
         self._report = PendingReport.without_sums(skipped)
         self.steps += 1
 
+    def end_step_in_buckets(self, report: JoinedReport) -> None:
+        self._report = report
+        self.steps += 1
+
     def report(self) -> StepReport | None:
         if self._report is None:
             return None
@@ -120,8 +124,11 @@ class Engine:
 
     def skipped(self) -> Tensor:
         """Returns whether the last step was skipped, as a flag on the device."""
-        assert self._report is not None
-        return self._report.skipped()
+        return self.pending_report().skipped()
+
+    def pending_report(self) -> PendingReport:
+        assert isinstance(self._report, PendingReport)
+        return self._report
 
     def refresh_rate(self, rate: float) -> None:
         """Gives the next replay of a captured step that rate."""
@@ -194,14 +201,20 @@ class Engine:
             key = self._read_key(gathered, groups, clips)
             conditions = conditions._replace(loss_scale=None, has_raw_gradients=False)
 
-        if self.inventory.is_validated:
+        if self._is_validated():
             try:
                 plan = planner.plan_for(key, self._place)
                 self._run(plan, plan.table(gathered, self.inventory.store), conditions)
                 return
             except Refused:
-                self.inventory.is_validated = False
+                self._set_validated(False)
         self._update_with_validation(planner, gathered, key, conditions)
+
+    def _is_validated(self) -> bool:
+        return self.inventory.is_validated
+
+    def _set_validated(self, is_validated: bool) -> None:
+        self.inventory.is_validated = is_validated
 
     def _read_key(
         self, gathered: Gathered, groups: list[Group], clips: list[Clip | None]
@@ -238,7 +251,7 @@ class Engine:
             where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
             raise Unsupported(where + refusal.reason) from None
         stager.finish(was_skipped=lambda: bool(self.skipped()))
-        inventory.is_validated = backend.checks_cheaply and not stager.was_needed
+        self._set_validated(backend.checks_cheaply and not stager.was_needed)
 
     def _choose_backend(self, params: list[Tensor]) -> backends.Backend:
         config = self._config
@@ -293,6 +306,28 @@ class Engine:
         if not is_capturing:  # or every replay would write this rate again
             self.refresh_rate(rate)
         return self._device_rate
+
+
+class BucketEngine(Engine):
+    """Steps one bucket of `step_in_backward`, with a plan, a backend and sums of its own."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        super().__init__(inventory)
+        # The inventory's flag speaks of all parameters, and a bucket validates only its own.
+        self._validated_revision: int | None = None
+
+    @paddle.no_grad()
+    def step_bucket(
+        self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group], rate: float
+    ) -> None:
+        conditions = _Conditions(rate, None, None, skip_nonfinite=False, has_raw_gradients=True)
+        self._update(self._planner, self._planner.gather(params, grads), groups, conditions)
+
+    def _is_validated(self) -> bool:
+        return self._validated_revision == self.inventory.revision
+
+    def _set_validated(self, is_validated: bool) -> None:
+        self._validated_revision = self.inventory.revision if is_validated else None
 
 
 def _call_unfused(

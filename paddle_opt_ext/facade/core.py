@@ -11,7 +11,8 @@ from paddle import Tensor
 
 from .. import backends
 from ..common.errors import Unsupported
-from ..engine import options
+from ..engine import footprint, options
+from ..engine.buckets import Buckets
 from ..engine.gradients import ParamsGrads
 from ..engine.groups import ParameterGroups
 from ..engine.inventory import Inventory
@@ -40,6 +41,7 @@ class Core:
         store = StateStore(config, self.attributes)
         self.inventory = Inventory(config, router, groups.registry, store)
         self.engine = Engine(self.inventory)
+        self.buckets = Buckets(self.inventory)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
 
@@ -57,11 +59,16 @@ class Core:
     def stepping(self) -> Iterator[None]:
         """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
         with self.engine.lock:
+            self.refuse_inside_backward("a step")
             self.checkpoints.finish_pending_load()
             is_scaled = self.engine.loss_scale is not None
             yield
             if is_scaled:
                 self.attributes.found_inf = self.engine.skipped()
+
+    def refuse_inside_backward(self, what: str) -> None:
+        if self.buckets.progress is not None:
+            raise Unsupported(f"{what} inside step_in_backward, which steps and clears by itself")
 
     def step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
         with self.stepping():
@@ -70,8 +77,18 @@ class Core:
 
     def memory_summary(self) -> dict[str, int]:
         kinds = self.inventory.store.bytes_by_kind(self.inventory.registry.all_slots)
-        kinds["workspace"] = self.engine.workspace_bytes()
-        return {**kinds, "total": sum(kinds.values())}
+        kinds["workspace"] = self.engine.workspace_bytes() + self.buckets.workspace_bytes()
+        total = sum(kinds.values())
+        slots = self.inventory.registry.slots
+        weights = sum(map(footprint.weight_bytes, slots))
+        gradients = sum(map(footprint.gradient_bytes, slots))
+        return {
+            **kinds,
+            "total": total,
+            "weights": weights,
+            "gradients": gradients,
+            "grand_total": total + weights + gradients,
+        }
 
 
 def build_core(attributes: PaddleAttributes, arguments: Arguments) -> Core:
