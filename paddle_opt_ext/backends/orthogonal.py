@@ -78,7 +78,7 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     for step, (a, b, c) in enumerate(layout.coefficients, 1):
         scale = last_scale if step == len(layout.coefficients) else 1.0
         gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
-        norm = _norm_on_host(gram, layout.epsilon) if step == 1 else 1.0
+        norm = _norm_on_host(gram, rows * columns, layout.epsilon) if step == 1 else 1.0
         if norm is None:
             factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
             x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
@@ -89,13 +89,16 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     return x
 
 
-def _norm_on_host(gram: Tensor, epsilon: float) -> float | None:
+_MAY_SHARE_A_WAVE = 1 << 18  # elements: half a wave on the CPU
+
+
+def _norm_on_host(gram: Tensor, elements: int, epsilon: float) -> float | None:
     """Returns ‖U‖ as a number, which the matmuls then divide by at no cost.
 
-    It returns None for several matrices, on a device that the host would wait for, and where ‖U‖⁴
-    is extreme.
+    It returns None for small or several matrices, on a device that the host would wait for, and where ‖U‖⁴
+    is extreme. A small one may or may not share its wave, and must round alike either way.
     """
-    if gram.shape[0] > 1 or not gram.place.is_cpu_place():
+    if gram.shape[0] > 1 or elements <= _MAY_SHARE_A_WAVE or not gram.place.is_cpu_place():
         return None
     squares = paddle.trace(gram, 0, 1, 2).item()
     return max(math.sqrt(squares), epsilon) if 1e-12 < squares < 1e12 else None
