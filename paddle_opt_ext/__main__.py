@@ -24,6 +24,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--moment-format", choices=launch.MOMENT_FORMATS, default="float32")
     run.add_argument("--master-format", choices=launch.MASTER_FORMATS, default="float32")
+    run.add_argument(
+        "--grad-format",
+        choices=launch.GRAD_FORMATS,
+        default="float32",
+        help="bfloat16 keeps the gradients of bfloat16 weights out of a float32 main_grad",
+    )
     run.add_argument("--skip-nonfinite", action="store_true", help="skip a step with an inf or NaN")
     run.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")

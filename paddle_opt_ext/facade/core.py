@@ -44,6 +44,7 @@ class Core:
         self.buckets = Buckets(self.inventory)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
+        self.before_step: Callable[[], None] | None = None  # which may refuse the step
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         """Returns all options of each group, as they are now."""
@@ -60,6 +61,8 @@ class Core:
         """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
         with self.engine.lock:
             self.refuse_inside_backward("a step")
+            if self.before_step is not None:
+                self.before_step()
             self.checkpoints.finish_pending_load()
             is_scaled = self.engine.loss_scale is not None
             yield

@@ -61,6 +61,9 @@ class Installation:
             strategy = paddle.distributed.fleet.DistributedStrategy
             self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_whole))
         self._loop_patches = None if self._outer else LoopPatches()
+        if options.grad_format == "bfloat16":
+            for patch in importlib.import_module(".main_grad", __package__).PATCHES:
+                self._patch(*patch)
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         self._before.append((owner, name, vars(owner).get(name)))
@@ -140,18 +143,21 @@ def install(
     master_format: str = "float32",
     skip_nonfinite: bool = False,
     mini: bool = False,
+    grad_format: str = "float32",
 ) -> Installation:
     """Replaces AdamW, Adam, Momentum and Lamb in paddle.optimizer, and supplies Muon.
 
     It also folds GradScaler's pass into the step, and fuses the suites' weight averages.
     Without options, the results and the checkpoints are stock Paddle's, and what cannot be served
     stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini.
+    `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
     """
     options = launch.Options(
         checks.choice("moment_format", moment_format, launch.MOMENT_FORMATS),
         checks.choice("master_format", master_format, launch.MASTER_FORMATS),
         checks.flag("skip_nonfinite", skip_nonfinite),
         checks.flag("mini", mini),
+        grad_format=checks.choice("grad_format", grad_format, launch.GRAD_FORMATS),
     )
     installation = Installation(options)
     atexit.register(installation.warn_if_idle)

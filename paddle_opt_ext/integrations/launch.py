@@ -22,6 +22,7 @@ from . import signals
 
 MOMENT_FORMATS = ("float32", "bfloat16", "int8")
 MASTER_FORMATS = ("float32", "split32", "split24", "stochastic")
+GRAD_FORMATS = ("float32", "bfloat16")
 VARIABLE = "PADDLE_OPT_EXT_RUN"
 NOTHING_REPLACED = "no optimizer was replaced"
 
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     master_format: Any = "float32"
     skip_nonfinite: Any = False
     mini: Any = False
+    grad_format: Any = "float32"
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:

@@ -20,7 +20,7 @@ from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import parameters_of
-from . import trainer
+from . import main_grad, trainer
 from .as_stock import rebuild_as, warn_of_fallback
 from .launch import Options
 from .stock_groups import ADAM_OPTIONS, SERVED
@@ -54,7 +54,9 @@ def _become_ours(optimizer: Any, options: Options) -> None:
 
 
 def _keywords(options: Options) -> dict[str, Any]:
-    return {key: value for key, value in options._asdict().items() if key != "mini"}
+    return {
+        key: value for key, value in options._asdict().items() if key not in ("mini", "grad_format")
+    }
 
 
 def _announce(optimizer: FusedOptimizer, options: Options) -> None:
@@ -64,6 +66,8 @@ def _announce(optimizer: FusedOptimizer, options: Options) -> None:
     params = [slot.param for slot in inventory.registry.slots]
     size = inventory.planned_bytes(groups)
     backend = backends.choose("auto", {compat.device_of(compat.place_of(p)) for p in params})
+    if options.grad_format == "bfloat16":
+        main_grad.watch(optimizer)
     if caller := _calling_trainer():
         trainer.check_arguments(caller.args, {**groups[0], **_keywords(options)})
         trainer.adopt(caller)

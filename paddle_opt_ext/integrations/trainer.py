@@ -13,12 +13,15 @@ import paddle
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..checkpoint import sharded
+from ..common import checks
 from ..common.errors import Unsupported
 from ..distributed.topology import single_rank_topology
 from ..lamb import Lamb
 from ..muon import Muon
 from ..optimizer import FusedOptimizer, core_of
 from ..paddle_api.optimizers import innermost
+from . import main_grad
+from .launch import GRAD_FORMATS
 
 _CLASSES = (AdamWCustom, AdamWMini, Lamb, Muon)
 # Arguments of the Trainers.
@@ -26,17 +29,25 @@ _NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
 _NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
 
 
-def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywords: Any) -> None:
+def use_in_trainer(
+    trainer: Any,
+    optimizer_class: type[FusedOptimizer],
+    *,
+    grad_format: str = "float32",
+    **keywords: Any,
+) -> None:
     """Makes a Trainer build `optimizer_class` in place of its own. Call it before `train()`.
 
     Rate, betas, epsilon, decay and clipping come from the Trainer's arguments, and `keywords`
     override or add to them. The Trainer still does the building, so its sharding works.
+    `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
     """
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, _CLASSES)):
         raise TypeError("optimizer_class must be AdamWCustom, AdamWMini, Lamb or Muon")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
     check_arguments(trainer.args, keywords)
+    has_bfloat16_grads = checks.choice("grad_format", grad_format, GRAD_FORMATS) == "bfloat16"
 
     def create_optimizer(lr_scheduler: Any = None) -> Any:
         if trainer.optimizer is None:
@@ -46,9 +57,13 @@ def use_in_trainer(trainer: Any, optimizer_class: type[FusedOptimizer], **keywor
                 trainer.optimizer = optimizer_class.from_model(trainer.model, **arguments)
             else:
                 trainer.optimizer = optimizer_class(**arguments)
+            if has_bfloat16_grads:
+                main_grad.watch(trainer.optimizer)
         return trainer.optimizer
 
     trainer.create_optimizer = create_optimizer
+    if has_bfloat16_grads:
+        trainer._wrap_model = main_grad.without_main_grad()(trainer._wrap_model)
     adopt(trainer)
 
 

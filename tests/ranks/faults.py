@@ -1,6 +1,7 @@
 """Things that have gone wrong under a wrapper. Each function runs on every rank, and asserts."""
 
 import contextlib
+import gc
 import types
 from unittest import mock
 
@@ -9,10 +10,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+import second_device
 import test_release_0_2_0
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
 
-from paddle_opt_ext import AdamWCustom, GradScaler, Lamb
+from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
 from paddle_opt_ext.optimizer import own_core
 
 RANK = dist.get_rank()
@@ -351,3 +353,89 @@ def unknown_stand_ins(setup, folder):
     stand_in.name, stand_in.stop_gradient = param.name, False
     with pytest.raises(ValueError, match="an unknown wrapper"):
         optimizer.apply_gradients([(stand_in, paddle.ones([8]))])
+
+
+def with_grad_format(setup, grad_format, **options):
+    """Builds the run as a script for stock Paddle would, with a `main_grad`, under `install`."""
+    with (
+        install(grad_format=grad_format, **options),
+        mock.patch.dict(m.OPTIMIZERS, stock=paddle.optimizer.AdamW),
+    ):
+        return setup("stock", BFLOAT16)
+
+
+def bfloat16_gradients(setup, folder):
+    """Two micro-batches a step, with a clip, and a norm whose weight stays float32."""
+
+    class Mixed(setup):
+        sharding = {**getattr(setup, "sharding", {}), "accumulate_steps": 2}  # noqa: RUF012
+
+        def use_main_grad(self):
+            for layer in self.model.sublayers():
+                if isinstance(layer, paddle.nn.LayerNorm):
+                    layer.to(dtype="float32")
+            super().use_main_grad()
+
+        def backward(self, step):
+            super().backward(step + 100)
+            super().backward(step)
+
+    runs, norms = [], []
+    for grad_format in ("float32", "bfloat16"):
+        runs.append(run := with_grad_format(Mixed, grad_format, skip_nonfinite=True))
+        for step in range(3):
+            run.step(step)
+            norms.append(run.inner.last_step.grad_norm)
+    assert norms[3:] == pytest.approx(norms[:3], rel=0.01)
+    assert_same(runs[1].weights(), runs[0].weights(), atol=2**-7)
+    for param in runs[1].model.parameters():
+        assert not hasattr(param, "main_grad")
+        assert param.grad is None or param.grad.dtype == param.dtype
+
+
+def bfloat16_gradients_save_bytes(setup, folder):
+    class Wide(setup):
+        def build(self):
+            return paddle.nn.LayerList([m.linear(f"wide{n}", 256, 256) for n in range(8)])
+
+        def backward(self, step):
+            x = paddle.ones([2, 256])
+            for layer in self.model:
+                x = layer(x)
+            x.square().mean().backward()
+
+    runs, held, sent = [], {}, {}  # no run is freed while the next is measured
+    for grad_format in ("float32", "bfloat16"):
+        gc.collect()
+        before = paddle.device.memory_allocated() if RANK == 0 else 0
+        run = with_grad_format(Wide, grad_format, moment_format="int8", master_format="stochastic")
+        for step in range(3):
+            sent[grad_format] = run.step(step, second_device.counting).bytes_sent
+        summary = run.inner.memory_summary()
+        count = summary["weights"] / 2
+        held[grad_format] = summary["grand_total"] / count
+        if RANK == 0:  # only it can tell
+            by_paddle = (paddle.device.memory_allocated() - before) / count
+            assert held[grad_format] == pytest.approx(by_paddle, abs=0.1)
+            held[grad_format] = by_paddle
+        runs.append(run)
+    print("bytes a parameter:", held, "bytes sent:", sent)
+    assert held["bfloat16"] <= 5.2 and held["float32"] >= 7.0
+    assert sent["bfloat16"] <= 0.7 * sent["float32"]
+
+
+def bfloat16_gradients_are_refused(setup, folder):
+    run = with_grad_format(setup, "bfloat16")
+    with pytest.raises(ValueError, match="grad_format='bfloat16' has not been tested with"):
+        run.inner.step()
+    assert run.inner.last_step is None
+
+
+def step_in_backward_is_refused(setup, folder):
+    run = setup("adamw", PLAIN, grad_clip=None)
+    name = {"DataParallel": "DataParallel", "V2": "DygraphShardingOptimizerV2"}[setup.__name__]
+    with (
+        pytest.raises(ValueError, match=f"does not work with {name}"),
+        step_in_backward(run.optimizer),
+    ):
+        pytest.fail("the block was entered")

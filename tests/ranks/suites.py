@@ -69,6 +69,9 @@ TOPOLOGIES = {
             subclass_hooks="Stage3",
             released_checkpoint_with_int16="DataParallel",
             unknown_stand_ins="DataParallel",
+            bfloat16_gradients="DataParallel DataParallelExperts",
+            bfloat16_gradients_are_refused="Stage2",
+            step_in_backward_is_refused="DataParallel",
         ),
     ),
     "meshes": Topology(
@@ -122,6 +125,10 @@ TOPOLOGIES = {
             flex_with_other_moments="V2",
             cleared_behind_the_wrapper="V2",
             offloaded_state_stays_on_the_host="V2 Fleet",
+            bfloat16_gradients="Fleet V1Overlap V2 V2Overlap V2Releasing",
+            bfloat16_gradients_save_bytes="V2",
+            bfloat16_gradients_are_refused="V1Fusion",
+            step_in_backward_is_refused="V2",
         ),
     ),
     "tensor": Topology(
@@ -132,13 +139,16 @@ TOPOLOGIES = {
             clip_is_fused="TensorParallel",
             other_ranks_file="TensorParallel",
             adamw_into_mini="TensorParallel",
+            bfloat16_gradients="TensorParallel",
             muon_is_refused="TensorParallel",
         ),
     ),
     "pipeline": Topology(
         {"pp_degree": 2},
         {"Pipeline": plan("groups-main_grad", "adamw:compact", muon=True)},
-        faults(overflow_on_one_rank="Pipeline", clip_is_fused="Pipeline"),
+        faults(
+            overflow_on_one_rank="Pipeline", clip_is_fused="Pipeline", bfloat16_gradients="Pipeline"
+        ),
     ),
     "sharding-pipeline": Topology(
         {"sharding_degree": 2, "pp_degree": 2},
@@ -146,17 +156,25 @@ TOPOLOGIES = {
             "V2Pipeline": plan(),
             "V2PipelineOverlap": plan("main_grad", stock=False, forms=("files",), rules=("mini",)),
         },
+        faults(bfloat16_gradients="V2Pipeline", bfloat16_gradients_are_refused="V2PipelineOverlap"),
         ranks=4,
     ),
     "sharding-tensor": Topology(
         {"sharding_degree": 2, "mp_degree": 2},
         {"V2TensorParallel": plan()},
-        faults(clip_is_fused="V2TensorParallel"),
+        faults(clip_is_fused="V2TensorParallel", bfloat16_gradients="V2TensorParallel"),
         ranks=4,
     ),
-    "experts": Topology({"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY)}, ranks=4),
+    "experts": Topology(
+        {"sharding_degree": 4},
+        {"V2Experts": plan(rules=ADAM_FAMILY)},
+        faults(bfloat16_gradients="V2Experts"),
+        ranks=4,
+    ),
     "data": Topology(
-        {"dp_degree": 2}, {"Fleet": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",))}
+        {"dp_degree": 2},
+        {"Fleet": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",))},
+        faults(bfloat16_gradients="Fleet"),
     ),
 }
 
