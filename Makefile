@@ -188,6 +188,7 @@ bench: .venv/has-deepspeed
 	.venv/bin/python benchmarks/formats.py
 	.venv/bin/python benchmarks/beside_stock.py
 	.venv/bin/python benchmarks/training_loop.py
+	.venv/bin/python benchmarks/step_in_backward.py
 	.venv/bin/python benchmarks/many_tensors.py
 	.venv/bin/python benchmarks/dist_tensors.py
 	.venv/bin/python benchmarks/muon.py

@@ -10,7 +10,7 @@ import paddle
 from language_model import LanguageModel, read_text, schedule
 from tqdm import trange
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, Muon
 
 
 def stock_adamw(model, **options):
@@ -21,6 +21,14 @@ def adamw(model, **options):
     return AdamWCustom(parameters=model.named_parameters(), **options)
 
 
+def adamw_int8(model, **options):
+    return adamw(model, moment_format="int8", **options)
+
+
+def muon(model, **options):
+    return Muon.from_model(model, muon_version=3, **options)
+
+
 def lamb(model, **options):
     return Lamb(parameters=model.named_parameters(), **options)
 
@@ -29,8 +37,10 @@ def lamb(model, **options):
 CONTENDERS = {
     "stock AdamW": (stock_adamw, 0.004),
     "AdamWCustom": (adamw, 0.004),
+    "AdamW, int8": (adamw_int8, 0.004),
     "AdamWMini": (AdamWMini.from_model, 0.004),
     "Lamb": (lamb, 0.03),
+    "Muon": (muon, 0.008),
 }
 
 
@@ -52,13 +62,14 @@ def train(name, text, held_out, steps):
         bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
     state = [t for t in optimizer.state_dict().values() if isinstance(t, paddle.Tensor)]
     size = sum(math.prod(t.shape) * t.element_size() for t in state)
-    return model.loss_on(held_out), 1e3 * statistics.median(times), size / 1e6
+    count = sum(math.prod(param.shape) for param in model.parameters())
+    return model.loss_on(held_out), 1e3 * statistics.median(times), size / 1e6, size / count
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", metavar="FILE", help="your own text, in any encoding")
-    parser.add_argument("--steps", type=int, default=150, help="for each optimizer")
+    parser.add_argument("--steps", type=int, default=100, help="for each optimizer")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
@@ -67,9 +78,11 @@ def main():
     except (OSError, ValueError) as error:
         parser.error(f"--text: {error}")
     results = {name: train(name, text, held_out, arguments.steps) for name in CONTENDERS}
-    print(f"\n{'':12}  held-out loss  optimizer step     state")
-    for name, (loss, milliseconds, megabytes) in results.items():
-        print(f"{name:12}  {loss:13.3f}  {milliseconds:11.2f} ms  {megabytes:5.2f} MB")
+    print(f"\n{'':12}  held-out loss  optimizer step     state  bytes a parameter")
+    for name, (loss, milliseconds, megabytes, each) in results.items():
+        print(
+            f"{name:12}  {loss:13.3f}  {milliseconds:11.2f} ms  {megabytes:5.2f} MB  {each:17.1f}"
+        )
     print("\nSo short a run is noisy: the two AdamWs differ by rounding alone.")
 
 

@@ -131,7 +131,15 @@ def test_momentum_has_one_buffer_and_takes_no_other_rules_state():
     )
     train(model, optimizer, [0])
     kinds = optimizer.memory_summary()
-    assert kinds.keys() == {"master", "velocity", "scales", "step", "workspace", "total"}
+    whole_run = {"weights", "gradients", "grand_total"}
+    assert kinds.keys() - whole_run == {
+        "master",
+        "velocity",
+        "scales",
+        "step",
+        "workspace",
+        "total",
+    }
     assert kinds["velocity"] == kinds["master"] == sum(int(p.size) for p in model.parameters())
     with pytest.raises(ValueError, match="expected state of Adam, found state of Momentum"):
         Adam(parameters=model.parameters()).set_state_dict(optimizer.state_dict())

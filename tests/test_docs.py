@@ -42,7 +42,7 @@ def test_each_sample_does_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code, shown in SAMPLE.findall(page.read_text("utf-8")):
-        goes_on = page.name == "tutorial.md"  # whose blocks make one script
+        goes_on = page.name in ("tutorial.md", "fine-tuning.md")  # whose blocks make one script
         names = names if goes_on else {}
         paddle.seed(0)
         exec(code, names)
@@ -99,7 +99,9 @@ def test_the_model_fit_example_learns(monkeypatch, capsys):
 def test_the_demo_trains_on_a_users_text(tmp_path, monkeypatch, capsys):
     (text := tmp_path / "text").write_text("飞桨 says hello.\r\n" * 400, "utf-16")
     run_example("demo.py", monkeypatch, "--text", text, "--steps", 4)
-    losses = [float(line.split()[-5]) for line in capsys.readouterr().out.splitlines()[-6:-2]]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-8:-2]]
+    losses = [float(row[-6]) for row in rows]
+    assert [float(row[-1]) for row in rows] == pytest.approx([8, 8, 2.1, 4, 8, 4.6], abs=0.06)
     assert losses[0] == pytest.approx(losses[1], abs=0.002) and max(losses) < 5.5
     text.write_text("short")
     with pytest.raises(SystemExit):

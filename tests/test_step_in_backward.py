@@ -10,10 +10,11 @@ import paddle
 import pytest
 import second_device
 from helpers import (
-    ALL_CLASSES,
     BACKENDS,
     Net,
+    accepted,
     assert_same_weights,
+    every_optimizer,
     loss_of,
     scaler_on_cpu,
     stored_state,
@@ -24,11 +25,9 @@ from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_opt_ext
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, Muon, in_backward, step_in_backward
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, in_backward, step_in_backward
 from paddle_opt_ext.engine import buckets, plan
 
-RULES = {**ALL_CLASSES, "muon": Muon}
-every_rule = pytest.mark.parametrize("cls", RULES.values(), ids=RULES)
 on_device = pytest.mark.skipif(not second_device.IS_WANTED, reason="it counts on the device")
 
 
@@ -71,7 +70,7 @@ def assert_same_as_ordinary(build_model, build_optimizer=adamw, loss=loss_of, ke
     return ordinary, early
 
 
-@every_rule
+@every_optimizer
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype):
@@ -79,7 +78,7 @@ def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype):
         rate = paddle.optimizer.lr.ExponentialDecay(0.02, 0.7)
         options = {"backend": backend, "grad_clip": nn.ClipGradByNorm(0.01)}
         if dtype == "bfloat16":
-            options |= {"moment_format": "int8", "master_format": "stochastic"}
+            options |= accepted(cls, moment_format="int8", master_format="stochastic")
         return cls(rate, parameters=model.named_parameters(), **options)
 
     ordinary, early = assert_same_as_ordinary(lambda: Net(dtype), build)

@@ -95,8 +95,8 @@ _MAY_SHARE_A_WAVE = 1 << 18  # elements: half a wave on the CPU
 def _norm_on_host(gram: Tensor, elements: int, epsilon: float) -> float | None:
     """Returns ‖U‖ as a number, which the matmuls then divide by at no cost.
 
-    It returns None for small or several matrices, on a device that the host would wait for, and where ‖U‖⁴
-    is extreme. A small one may or may not share its wave, and must round alike either way.
+    It returns None for several matrices, on a device that the host would wait for, and where ‖U‖⁴
+    is extreme. So it does for a small matrix, which must round alike whether or not it is alone.
     """
     if gram.shape[0] > 1 or elements <= _MAY_SHARE_A_WAVE or not gram.place.is_cpu_place():
         return None

@@ -102,7 +102,7 @@ class _Watch:
             self._has_warned = True
             warnings.warn(
                 f"{_OPTION} has added up {passes} micro-batches in bfloat16. Above "
-                f"{MOST_MICRO_BATCHES}, rounding puts the sum off by more than 1%: take larger "
+                f"{MOST_MICRO_BATCHES}, the sum's rounding may cost loss: take larger "
                 "micro-batches, or float32 gradients.",
                 stacklevel=2,
             )

@@ -294,7 +294,7 @@ def release_gradients(param: Tensor) -> None:
     """
     grad = param._grad_ivar()
     if grad is not None and grad.is_dense():
-        param._copy_gradient_from(paddle.Tensor(grad.get_tensor(), place=grad.place))
+        param._copy_gradient_from(_sharing(grad.get_tensor()))
     clear_gradients(param, set_to_zero=False)
 
 

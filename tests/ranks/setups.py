@@ -114,7 +114,7 @@ def backward_on_replicas(run, backward, *arguments):
         return backward(*arguments)
     with run.wrapped.no_sync():
         backward(*arguments)
-    fused_allreduce_gradients(params, None)
+    fused_allreduce_gradients([p for p in params if not getattr(p, "no_sync", False)], None)
 
 
 def mark_experts(model, share, **attributes):
@@ -200,6 +200,13 @@ class Pipeline(Fleet):
     tied = True
 
     def build(self):
+        configs = fleet.fleet._user_defined_strategy.pipeline_configs
+        configs["micro_batch_size"] = 8 // self.share()[1]
+        fleet.fleet._user_defined_strategy.pipeline_configs = configs
+        return self.layers()
+
+    @staticmethod
+    def layers():
         embedding = described(m.embedding, False).layer_func
         layers = [
             SharedLayerDesc("embed", embedding),
@@ -210,9 +217,6 @@ class Pipeline(Fleet):
             described(m.linear, "down", 54, m.WIDTH),
             SharedLayerDesc("embed", embedding, forward_func=m.head),
         ]
-        configs = fleet.fleet._user_defined_strategy.pipeline_configs
-        configs["micro_batch_size"] = 8 // self.share()[1]
-        fleet.fleet._user_defined_strategy.pipeline_configs = configs
         return PipelineLayer(layers, topology=topology().topology(), loss_fn=m.loss_of)
 
     def wrap(self):

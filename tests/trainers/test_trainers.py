@@ -88,6 +88,28 @@ UNSPLIT = {
 }
 
 
+ACCUMULATING = {"dtype": "bfloat16", "gradient_accumulation_steps": 4, "dataloader_shuffle": False}
+
+
+def with_gradients(grad_format, **arguments):
+    options = {"grad_format": grad_format}
+    return {"optimizer": "AdamWCustom", "options": options, **ACCUMULATING, **arguments}
+
+
+def in_both_grad_formats(name, **arguments):
+    return {f"{name}-{each}": with_gradients(each, **arguments) for each in ("float32", "bfloat16")}
+
+
+SWITCHED = {
+    f"V2-{saved}-then-{loaded}": with_gradients(loaded, resume=f"V2-{saved}")
+    for saved, loaded in [
+        ("bfloat16", "bfloat16"),
+        ("bfloat16", "float32"),
+        ("float32", "bfloat16"),
+    ]
+}
+
+
 def resumed(runs):
     return {f"resumed-{name}": {**run, "resume": name} for name, run in runs.items()}
 
@@ -95,21 +117,29 @@ def resumed(runs):
 # By name: the launcher's options, or None without it, and the runs of one pair of processes.
 # The first run in a process decides on the kind of sharding.
 COMMANDS = {
-    "first": (None, {**SPLIT, "merged": {"optimizer": "Lamb", **UNIFIED}}),
+    "first": (
+        None,
+        {**SPLIT, **in_both_grad_formats("V2"), "merged": {"optimizer": "Lamb", **UNIFIED}},
+    ),
     "second": (
         None,
         {
             **resumed(SPLIT),
+            **SWITCHED,
             "from-stock": {"optimizer": "AdamWCustom", "resume": "stock"},
             "launched-then-stock": {"resume": "launched"},
         },
     ),
     "launched": ([], {"launched": {}, "stock-then-launched": {"resume": "stock"}}),
     "mini": (
-        ["--mini", "--moment-format", "int8"],
-        {"mini": {}, "resumed-mini": {"resume": "mini"}},
+        ["--mini", "--moment-format", "int8", "--grad-format", "bfloat16"],
+        {"mini": {}, "resumed-mini": {"resume": "mini"}, "mini-bfloat16": ACCUMULATING},
     ),
-    "unsplit": ([], {**UNSPLIT, **resumed(UNSPLIT)}),
+    "unsplit": (
+        [],
+        {**UNSPLIT, **resumed(UNSPLIT), **in_both_grad_formats("V1", split_param=False)},
+    ),
+    "replicas": (None, in_both_grad_formats("replicas", sharding="", sharding_parallel_size=-1)),
 }
 NEEDS = {"second": ["first", "launched"], "launched": ["first"]}
 
@@ -225,6 +255,51 @@ def test_it_ends_where_stock_does(name, result_of):
     assert_ends_alike(result_of(name), result_of("stock"), atol=1e-5)
 
 
+def assert_bfloat16_gradients_train_alike(narrow, wide):
+    assert (narrow["gradients"], wide["gradients"]) == (["bfloat16"], ["float32"])
+    assert narrow["losses"] == pytest.approx(wide["losses"], rel=0.01)
+    assert narrow["losses"][-1] < narrow["losses"][0] - 1
+
+
+@pytest.mark.parametrize("name", ["V2", "V1", *["replicas"] * ALL_FORMATS])
+def test_bfloat16_gradients_on_two_ranks(name, result_of):
+    narrow = result_of(f"{name}-bfloat16")
+    assert ("DygraphShardingOptimizerV2" in narrow["wrappers"]) == (name == "V2")
+    assert_bfloat16_gradients_train_alike(narrow, result_of(f"{name}-float32"))
+
+
+@pytest.mark.skipif(not ALL_FORMATS, reason="each starts two more ranks")
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_bfloat16_gradients_with_the_model_in_parts(kind, tmp_path):
+    assert second_device.launch(HERE / "train_in_parts.py", kind, cwd=tmp_path, timeout=800) == [
+        0,
+        0,
+    ]
+
+
+@on_device
+def test_bfloat16_gradients_on_one_rank(tmp_path):
+    narrow, wide = (
+        train_llama.train("paddleformers", tmp_path / each, **with_gradients(each))
+        for each in ("bfloat16", "float32")
+    )
+    assert_bfloat16_gradients_train_alike(narrow, wide)
+
+
+@pytest.mark.parametrize("name", SWITCHED)
+def test_a_run_resumes_with_bfloat16_gradients_on_or_off(name, result_of):
+    found, unbroken = result_of(name), result_of(SWITCHED[name]["resume"])
+    assert found["gradients"] == [SWITCHED[name]["options"]["grad_format"]]
+    assert found["losses"][-3:] == pytest.approx(unbroken["losses"][-3:], rel=0.01)
+    if found["gradients"] == unbroken["gradients"]:
+        assert_ends_alike(found, unbroken)
+
+
+def test_the_launcher_keeps_gradients_in_bfloat16(result_of):
+    found = result_of("mini-bfloat16")
+    assert found["gradients"] == ["bfloat16"] and found["losses"][-1] < found["losses"][0] - 1
+
+
 def test_a_unified_checkpoint_that_would_mix_up_slices_is_refused(result_of, folder):
     with pytest.raises(AssertionError, match="ValueError: with split_param"):
         result_of("merged")
@@ -233,7 +308,7 @@ def test_a_unified_checkpoint_that_would_mix_up_slices_is_refused(result_of, fol
 
 def test_the_launcher_replaces_the_optimizer_on_each_rank(result_of):
     assert result_of("launched")["log"].count("paddle_opt_ext: AdamW runs as AdamWCustom") == 4
-    assert result_of("mini")["log"].count("paddle_opt_ext: AdamW runs as AdamWMini") == 4
+    assert result_of("mini")["log"].count("paddle_opt_ext: AdamW runs as AdamWMini") == 6
     assert "to stock Paddle" not in result_of("launched")["log"]
     assert result_of("mini")["losses"][-1] < result_of("mini")["losses"][0] - 1
     assert_ends_alike(result_of("resumed-mini"), result_of("mini"))

@@ -78,13 +78,14 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
         arguments = {"bf16": True, "fp16_opt_level": "O2", **arguments}
     if RANKS > 1:
         arguments = {"sharding": "stage1", "sharding_parallel_size": RANKS, **arguments}
+    sharers = RANKS * arguments.get("gradient_accumulation_steps", 1)
+    arguments = {"per_device_train_batch_size": 8 // sharers, **arguments}
     arguments = trainers.TrainingArguments(
         str(folder),
         device=device,
         max_steps=6,
         save_steps=3,
         logging_steps=1,
-        per_device_train_batch_size=8 // RANKS,
         learning_rate=0.02,
         adam_epsilon=1e-5,
         weight_decay=0.1,
@@ -99,11 +100,16 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
     trainer = trainers.Trainer(
         model=llama(package, dtype), args=arguments, train_dataset=data, data_collator=in_order
     )
-    trainer.losses = []
+    trainer.losses, trainer.gradients = [], set()
 
     class Recorder(trainers.TrainerCallback):
         def on_log(self, *arguments, logs, **keywords):
             trainer.losses += [logs["loss"]] if "loss" in logs else []
+
+        def on_optimizer_begin(self, *arguments, **keywords):
+            for param in trainer.model.parameters():
+                grads = (param.grad, getattr(param, "main_grad", None))
+                trainer.gradients |= {grad.dtype.name.lower() for grad in grads if grad is not None}
 
         def on_step_end(self, arguments, state, control, **keywords):
             if len(trainer.losses) > 3:  # no test reads an unbroken run's second checkpoint
@@ -125,7 +131,13 @@ def train(package, folder, resume=None, **arguments):
     while optimizer := vars(optimizer).get("_inner_opt"):
         wrappers.append(type(optimizer).__name__)
     dtypes = sorted({param.dtype.name.lower() for param in trainer.model.parameters()})
-    return {"losses": trainer.losses, "weights": weights, "wrappers": wrappers, "dtypes": dtypes}
+    return {
+        "losses": trainer.losses,
+        "weights": weights,
+        "wrappers": wrappers,
+        "dtypes": dtypes,
+        "gradients": sorted(trainer.gradients),
+    }
 
 
 if __name__ == "__main__":
