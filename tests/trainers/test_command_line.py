@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import second_device
 import tokenizers
 
 pytestmark = [pytest.mark.paddleformers, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -99,6 +100,7 @@ def losses_of(name, prefix, folder, *overrides):
         stderr=subprocess.STDOUT,
         text=True,
     )
+    (folder / f"{name}.log").write_text(done.stdout)
     assert done.returncode == 0, done.stdout[-5000:]
     assert ("paddle_opt_ext: AdamW runs as" in done.stdout) == bool(prefix), done.stdout[-5000:]
     return [float(loss) for loss in re.findall(r"- loss: ([\d.]+)", done.stdout)]
@@ -112,3 +114,47 @@ def test_the_command_line_gives_stocks_losses_and_resumes_its_checkpoint(tmp_pat
     # Without the launcher, a single process cannot load its default checkpoint at all.
     resumed = losses_of("resumed", LAUNCHER, tmp_path, "resume_from_checkpoint=stock/checkpoint-3")
     np.testing.assert_allclose(resumed, stock[-3:], rtol=1e-4)
+
+
+# A sitecustomize that puts the worker on the simulated device, and logs its gradients' dtype.
+ON_DEVICE = """
+import functools, os, sys
+
+if "PADDLE_TRAINER_ID" in os.environ:
+    sys.path += {path!r}
+    import second_device
+
+    second_device.enter()
+    import train_llama
+    from paddleformers.transformers import LlamaForCausalLM
+
+    own_forward = LlamaForCausalLM.forward
+
+    @functools.wraps(own_forward)
+    def forward(model, *arguments, **keywords):
+        weight = model.lm_head.weight
+        print("gradient:", getattr(getattr(weight, "main_grad", weight.grad), "dtype", None))
+        with train_llama.computing_in_float32(model):
+            return own_forward(model, *arguments, **keywords)
+
+    LlamaForCausalLM.forward = forward
+"""
+
+
+def test_the_command_line_keeps_gradients_in_bfloat16(tmp_path, monkeypatch):
+    write_inputs(tmp_path)
+    second_device.build()
+    here = Path(__file__).parent
+    (tmp_path / "sitecustomize.py").write_text(ON_DEVICE.format(path=[str(here), str(here.parent)]))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    defaults = ["device=npu", "compute_type=bf16", "fp16_opt_level=O2", "amp_master_grad=true"]
+    losses = {}
+    for name in ("float32", "bfloat16"):
+        launcher = [*LAUNCHER[:-1], "--grad-format", name, "--"]
+        losses[name] = losses_of(
+            name, launcher, tmp_path, *defaults, "gradient_accumulation_steps=4"
+        )
+        log = (tmp_path / f"{name}.log").read_text()
+        assert set(re.findall(r"gradient: paddle\.(\w+)", log)) == {name}
+    assert losses["bfloat16"][-1] < 0.8 * losses["bfloat16"][0]
+    np.testing.assert_allclose(losses["bfloat16"], losses["float32"], rtol=0.01)

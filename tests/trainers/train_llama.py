@@ -5,6 +5,7 @@ imported only for a run that names an optimizer, so the others show what the lau
 On the simulated device the Trainer has its defaults for bfloat16 O2.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -27,22 +28,28 @@ def in_float32(param):
     return weight
 
 
+@contextlib.contextmanager
+def computing_in_float32(model):
+    """Neither the CPU nor the device computes in anything smaller."""
+    held = [(layer._parameters, dict(layer._parameters)) for layer in model.sublayers()]
+    for params, own in held:
+        for name in (name for name in own if own[name] is not None):
+            params[name] = in_float32(own[name])
+    try:
+        with paddle.amp.auto_cast(enable=False):
+            yield
+    finally:
+        for params, own in held:
+            params.update(own)
+
+
 def llama(package, dtype):
     transformers = importlib.import_module(f"{package}.transformers")
 
     class LlamaForCausalLM(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels):
-            """In float32, since neither the CPU nor the device computes in anything smaller."""
-            held = [(layer._parameters, dict(layer._parameters)) for layer in self.sublayers()]
-            for params, own in held:
-                for name in (name for name in own if own[name] is not None):
-                    params[name] = in_float32(own[name])
-            try:
-                with paddle.amp.auto_cast(enable=False):
-                    return super().forward(input_ids=input_ids, labels=labels)
-            finally:
-                for params, own in held:
-                    params.update(own)
+            with computing_in_float32(self):
+                return super().forward(input_ids=input_ids, labels=labels)
 
     config = transformers.LlamaConfig(
         vocab_size=40,
