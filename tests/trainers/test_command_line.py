@@ -132,7 +132,7 @@ if "PADDLE_TRAINER_ID" in os.environ:
 
     @functools.wraps(own_forward)
     def forward(model, *arguments, **keywords):
-        weight = model.lm_head.weight
+        weight = next(param for param in model.parameters() if not param.stop_gradient)
         print("gradient:", getattr(getattr(weight, "main_grad", weight.grad), "dtype", None))
         with train_llama.computing_in_float32(model):
             return own_forward(model, *arguments, **keywords)
@@ -152,7 +152,7 @@ def test_the_command_line_keeps_gradients_in_bfloat16(tmp_path, monkeypatch):
     for name in ("float32", "bfloat16"):
         launcher = [*LAUNCHER[:-1], "--grad-format", name, "--"]
         losses[name] = losses_of(
-            name, launcher, tmp_path, *defaults, "gradient_accumulation_steps=4"
+            name, launcher, tmp_path, *defaults, "gradient_accumulation_steps=4", "max_steps=3"
         )
         log = (tmp_path / f"{name}.log").read_text()
         assert set(re.findall(r"gradient: paddle\.(\w+)", log)) == {name}

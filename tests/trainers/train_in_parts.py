@@ -60,7 +60,7 @@ def train(kind, grad_format):
         **{f"{kind}_model_parallel_size": 2},
     )
     model = build(kind)
-    model.config, model.get_hardware_flops = PretrainedConfig(), lambda: 1
+    model.config, model.get_hardware_flops = PretrainedConfig(), lambda: None
     rows = zip(*(tensor.numpy() for tensor in m.batch(0)))
     data = [{"input_ids": ids, "labels": targets} for ids, targets in rows]
     trainer = FullPrecisionTrainer(model=model, args=arguments, train_dataset=data)
