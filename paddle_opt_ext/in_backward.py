@@ -156,8 +156,8 @@ def _refuse_own_step(optimizer: AnyOptimizer) -> None:
 
 def _refuse_loss_scale(core: Core) -> None:
     is_scaled = core.engine.loss_scale is not None or core.attributes.found_inf is not None
-    # The search is slow, so it ends with the first step.
-    if not is_scaled and not core.engine.steps and discovery.is_a_scaler_enabled():
+    # The search is slow, so only the first block makes it.
+    if not is_scaled and not core.buckets.has_begun and discovery.is_a_scaler_enabled():
         gc.collect()  # it may be garbage
         is_scaled = discovery.is_a_scaler_enabled()
     if is_scaled:

@@ -51,6 +51,11 @@ class Buckets:
         self._watched: dict[int, Tensor] = {}
         self._sizes: dict[int, int] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether any step has been begun in this way."""
+        return bool(self._watched)
+
     def begin(
         self, params: list[Tensor], kept: set[int], groups: list[Group], rate: float
     ) -> Progress:

@@ -13,7 +13,6 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle import Tensor
@@ -64,8 +63,9 @@ PATCHES = (
 def without_main_grad() -> Iterator[None]:
     """Keeps whatever is wrapped in this block from getting a `main_grad`."""
     with contextlib.ExitStack() as stack:
-        for patch in PATCHES:
-            stack.enter_context(mock.patch.object(*patch))
+        for owner, name, value in PATCHES:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
 
 
