@@ -28,8 +28,6 @@ import paddle_opt_ext
 from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, in_backward, step_in_backward
 from paddle_opt_ext.engine import buckets, plan
 
-on_device = pytest.mark.skipif(not second_device.IS_WANTED, reason="it counts on the device")
-
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
@@ -434,7 +432,7 @@ def peak_bytes_a_parameter(cls, early):
     return peak / (64 * 256 * 256), [layer.weight.numpy() for layer in layers]
 
 
-@on_device
+@pytest.mark.device
 @pytest.mark.parametrize(("cls", "limit"), [(AdamWCustom, 4.5), (AdamWMini, 3.5)])
 def test_the_peak_by_paddles_own_count(cls, limit, monkeypatch):
     monkeypatch.undo()  # to the true size of a bucket
