@@ -1,6 +1,7 @@
 """Trains one small language model with each optimizer, and compares them."""
 
 import argparse
+import contextlib
 import math
 import statistics
 import time
@@ -26,7 +27,8 @@ def adamw_int8(model, **options):
 
 
 def muon(model, **options):
-    return Muon.from_model(model, muon_version=3, **options)
+    with contextlib.redirect_stdout(None):  # it prints which rule each parameter gets
+        return Muon.from_model(model, muon_version=3, **options)
 
 
 def lamb(model, **options):
