@@ -25,7 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--moment-format", choices=launch.MOMENT_FORMATS, default="float32")
     run.add_argument("--master-format", choices=launch.MASTER_FORMATS, default="float32")
     run.add_argument("--skip-nonfinite", action="store_true", help="skip a step with an inf or NaN")
-    run.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
+    rule = run.add_mutually_exclusive_group()
+    rule.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
+    rule.add_argument("--muon", action="store_true", help="turn AdamW into Muon")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     return parser
 

@@ -119,7 +119,8 @@ def _folding_changes_nothing(scaler: paddle.amp.GradScaler, optimizer: AnyOptimi
     # Wrappers and subclasses may look at the gradients, or have their own way to unscale them.
     if innermost(optimizer) is not optimizer:
         return False
-    if _has_own(scaler, ["_unscale"]) or _has_own(optimizer, _SEE_GRADIENTS):
+    unfused = set(_SEE_GRADIENTS) - hooks.fused_methods(optimizer)
+    if _has_own(scaler, ["_unscale"]) or _has_own(optimizer, unfused):
         return False
     # Paddle rounds an unscaled half-precision gradient to its dtype, and never unscales main_grad.
     params = parameters_of(optimizer)

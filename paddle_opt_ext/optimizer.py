@@ -5,7 +5,6 @@ A step goes on in engine/step.py, and a save or a load in facade/checkpoints.py.
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from .checkpoint import record, save
 from .checkpoint.load import LoadReport
+from .checkpoint.sharded import Folders
 from .common import checks
 from .common.errors import Unsupported
 from .distributed.wrappers import wrapper_being_built
@@ -126,12 +126,13 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         model_sharded_state_dict: Mapping[str, Any],
         *,
         stock_keys: bool = False,
-        saved_at: str | os.PathLike[str] | None = None,
+        saved_at: Folders | None = None,
     ) -> dict[str, Any]:
         """Returns the state for `dist.save_state_dict` and `dist.load_state_dict`.
 
         `stock_keys` gives stock Paddle's entries, in float32, to exchange checkpoints with it.
-        `saved_at` is the folder that is about to be loaded; the entries are then made to fit it.
+        `saved_at` is the folder that is about to be loaded; the entries are then made to fit it,
+        and other formats are converted. If the masters lie in a second folder, give a list of both.
         """
         checkpoints = self._paddle_opt_ext.checkpoints
         return checkpoints.sharded_state_dict(model_sharded_state_dict, stock_keys, saved_at)

@@ -77,11 +77,14 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     return with_extras(entries, masters, run.rate)
 
 
-def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any]:
+def stock_state_dict(
+    run: Run, copy: bool, create: bool = True, keep_blocks: bool = False
+) -> dict[str, Any]:
     """Returns the checkpoint as stock Paddle would have saved it.
 
     Without `copy`, plain tensors are the state's own, and what must be converted goes to the host,
     since a device may be full. Without `create`, a parameter that has no state yet is left out.
+    With `keep_blocks`, Adam-mini has a number for each block, as PaddleFormers' class has.
     """
     entries: dict[str, Any] = {}
     masters: State = {}
@@ -91,7 +94,7 @@ def stock_state_dict(run: Run, copy: bool, create: bool = True) -> dict[str, Any
         if settings is None:
             continue
         place = compat.place_of(slot.weight) if copy else host
-        plain = as_stock(slot, settings, state, place)
+        plain = as_stock(slot, settings, state, place, keep_blocks)
         if copy:
             plain = _detached_from(state, plain, slot, settings, place)
         owner = slot.alias
@@ -148,7 +151,9 @@ def carried_facts(inventory: Inventory, slot: Slot, settings: Settings) -> dict[
     return facts
 
 
-def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
+def as_stock(
+    slot: Slot, settings: Settings, state: State, place: compat.Place, keep_blocks: bool = False
+) -> State:
     """Returns the master and the buffers as plain numbers, one for each element.
 
     Those that are stored so already are not copied. The others are made on `place`.
@@ -164,7 +169,7 @@ def as_stock(slot: Slot, settings: Settings, state: State, place: compat.Place) 
         stored = state.get(buffer.name)
         if stored is None:
             continue
-        if buffer.for_blocks:
+        if buffer.for_blocks and not keep_blocks:
             plain[buffer.name] = _for_each_element(stored, slot, settings, place)
         elif formats.moment_format_storing(compat.dtype_name(stored)).is_plain:
             plain[buffer.name] = stored

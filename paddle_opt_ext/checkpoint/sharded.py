@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -25,7 +25,7 @@ from ..engine.parameters import Slot
 from ..engine.state import entry_name
 from ..paddle_api import compat
 from ..rules.base import Group
-from . import format1, load, record, save
+from . import format1, load, record, save, saved_formats
 from .check import Checked, checked_count
 from .conversion import converted
 from .layouts import Layout, Part
@@ -34,6 +34,7 @@ from .routes import following_saved_routes
 from .values import check_values
 
 Folder = Union[str, os.PathLike]
+Folders = Union[Folder, Sequence[Folder]]  # of several, the first has all but the masters
 Metadata = dict[str, list[Any]]  # by key, Paddle's description of each saved part
 
 _RECORD = "record_0"
@@ -81,21 +82,24 @@ class HandedOut(NamedTuple):
     power: Tensor | None  # and the power of beta2 that then gives the step count
     before: Marks
     loans: list[Loan]
+    as_saved: State  # for a checkpoint in other formats, what was handed out in place of the state
 
 
 def sharded_state_dict(
-    run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folder | None
+    run: save.Run, model: Mapping[str, Any], stock_keys: bool, saved_at: Folders | None
 ) -> tuple[dict[str, Any], list[HandedOut]]:
     """Returns the checkpoint's entries, and what `finish_loads` must be given before a step."""
     keys = _keys_of(run.inventory, model)
     saved: Metadata = {}
     if saved_at is not None:
-        saved = saved_entries(saved_at)
+        folders = [saved_at] if isinstance(saved_at, (str, os.PathLike)) else saved_at
+        for folder in folders:
+            saved |= saved_entries(folder)
         if any(parts[0].dtype == "int16" for parts in saved.values()):
             patches.let_broadcast_take_int16()
         records = {key: parts for key, parts in saved.items() if key.endswith(f".{_RECORD}")}
         stock_keys = not records
-        _follow_saved_routes(run, keys, saved_at, records)
+        _follow_saved_routes(run, keys, folders[0], records)
     run.inventory.is_fresh = False
 
     pending = []
@@ -187,6 +191,11 @@ def _hand_out(
     state = inventory.store.get(slot)
     if formats.weight_format(settings.weights).adds_precision and compat.has_storage(slot.weight):
         state = inventory.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
+    as_saved: State = {}
+    saved_settings = saved_formats.other_settings(run, slot, key, saved)
+    if saved_settings is not None:
+        check_supported(slot, saved_settings)
+        state = as_saved = saved_formats.blank_state(run, slot, saved_settings)
 
     facts = {
         "rule": inventory.algorithm.name,
@@ -195,7 +204,7 @@ def _hand_out(
     }
     carried = {**save.carried_facts(inventory, slot, settings), "rate": run.constant_rate}
     own_record = record.encode(facts | carried, slot.name + record.SUFFIX)
-    powers = save.powers(settings, state["step"], "")
+    powers = save.powers(settings, slot.state["step"], "")
 
     stock: State = {}
     power = None
@@ -212,7 +221,7 @@ def _hand_out(
 
     loans = [_lend(inventory, f"{key}.{name}", part, saved) for name, part in parts.items()]
     before = Marks.of(slot, own_record, power)
-    return HandedOut(slot, facts, own_record, stock, power, before, loans)
+    return HandedOut(slot, facts, own_record, stock, power, before, loans, as_saved)
 
 
 def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:
@@ -281,12 +290,16 @@ def finish_loads(
             loan.take_back()
         now = Marks.of(slot, each.record, each.power)
         found = _checked_record(each)
+        if each.as_saved:
+            now = now._replace(steps=each.as_saved["step"].item())
+            if now.steps < 0:  # nothing was loaded
+                continue
 
         own_state = inventory.store.get(slot)
-        state = each.stock or own_state
+        state = each.stock or each.as_saved or own_state
         entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in state.items()}
         saved = Saved(slot.name, {} if each.stock else found, entries)
-        if now != each.before:
+        if now != each.before or each.as_saved:
             if "step" in entries:
                 checked_count(entries["step"])
             filled[slot] = saved
@@ -298,7 +311,9 @@ def finish_loads(
         if each.power is not None and now.power != each.before.power:
             counted = record.steps_from_power(each.power.numpy(), found["beta2"])
             steps = record.LONG_AGO if counted is None else counted
-        if saved.has_old_code:
+        if each.as_saved:
+            to_convert[slot] = Checked(saved, steps)
+        elif saved.has_old_code:
             states[slot] = format1.recoded(state)
         elif any(tensor is not own_state.get(role) for role, tensor in each.stock.items()):
             to_convert[slot] = Checked(saved, steps)
@@ -318,7 +333,7 @@ def _checked_record(pending: HandedOut) -> dict[str, Any]:
         if found[name] != expected:
             raise Unsupported(
                 f"the state loaded for {pending.slot.label} does not fit: expected {name} "
-                f"{expected}, found {found[name]}. Resume with the optimizer and formats "
-                "that saved it, and give sharded_state_dict the folder as saved_at."
+                f"{expected}, found {found[name]}. Resume with the optimizer that saved "
+                "it, and give sharded_state_dict the folder as saved_at."
             )
     return found

@@ -41,6 +41,8 @@ class StateStore:
         self.revision = 0  # changes whenever a slot gets other tensors
         self._attributes = attributes
         self._accumulator_roles = [b.name for b in config.algorithm.declared if b.in_accumulators]
+        # Of the tensors in Paddle's dicts that hold codes, each one's spec as it was stored.
+        self._coded: dict[Slot, dict[str, Spec]] = {}
 
     # Keeping tensors.
 
@@ -51,6 +53,8 @@ class StateStore:
             key = slot.key_of(role)
             if key in tensors:
                 state[role] = tensors[key]
+        for role, spec in self._coded.get(slot, {}).items():
+            _refuse_rewritten_codes(slot, role, state.get(role), spec)
         return state
 
     def set(self, slot: Slot, state: State) -> None:
@@ -60,6 +64,7 @@ class StateStore:
         for role, tensors in self._paddles_dicts().items():
             tensors.pop(slot.key_of(role), None)
         slot.state = {}
+        self._coded.pop(slot, None)
         self.revision += 1
 
     def key(self, slot: Slot, role: str, tensor: Tensor) -> str:
@@ -106,6 +111,17 @@ class StateStore:
             else:
                 own[role] = tensor
         slot.state = own
+        self.note_codes(slot, state)
+
+    def note_codes(self, slot: Slot, state: State) -> None:
+        """Remembers which of the slot's accumulators are in a compact format."""
+        coded = {}
+        for role in state.keys() & self._accumulator_roles:
+            dtype = compat.dtype_name(state[role])
+            if dtype not in ("float32", "float64"):
+                coded[role] = (dtype, list(state[role].shape))
+        if coded:
+            self._coded[slot] = coded
 
     # The columns of a step.
 
@@ -223,6 +239,24 @@ def _buffer(slot: Slot, name: str, old: State, specs: dict[str, Spec]) -> State:
         raise _wrong_dtype(slot, name, found, dtype)
     converted = convert.encoded(decoded_parts(old, name, place), shape, dtype, place)
     return dict(zip(roles, converted))
+
+
+def _refuse_rewritten_codes(slot: Slot, role: str, tensor: Tensor | None, stored: Spec) -> None:
+    """Raises if other code, such as a pruner, has taken a compact buffer for plain numbers."""
+    if not isinstance(tensor, paddle.Tensor) or not compat.has_storage(tensor):
+        return  # which `ensure` reports
+    dtype, shape = stored
+    found = compat.dtype_name(tensor)
+    has_scales = formats.moment_format_storing(dtype).scales_spec(shape) is not None
+    if found == dtype and (list(tensor.shape) == shape or not has_scales):
+        return
+    if found in ("float32", "float64") and not (tensor != 0).any():
+        return  # zeros mean the same in every format
+    raise Unsupported(
+        f"the {role} of parameter {slot.label} was stored as {dtype} {shape}, and other code has "
+        f"rewritten it as {found} {list(tensor.shape)}. A compact format holds codes, not numbers: "
+        "use moment_format='float32' with a pruner, or whatever else edits the accumulators."
+    )
 
 
 def _step_count(slot: Slot, old: Tensor | None) -> Tensor:

@@ -42,6 +42,7 @@ class Core:
         self.engine = Engine(self.inventory)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
+        self.has_warned_of_masters = False  # that the launcher's master format has no effect
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         """Returns all options of each group, as they are now."""

@@ -34,15 +34,27 @@ _NEVER_CALLED = (
     "_update_param_group",
     "append_regularization_ops",
 )
+# The attribute in which the launcher lists those overrides of a class whose work our step does.
+FUSED_METHODS = "_paddle_opt_ext_fused"
 
 
 def overridden(optimizer: AnyOptimizer) -> set[str]:
     """Returns the names that a user's subclasses define, and the hooks patched onto the object."""
-    names = vars(optimizer).keys() & _HOOKS
+    names: set[str] = set()
     for base in type(optimizer).__mro__:
         if base.__module__.partition(".")[0] not in ("paddle", "paddle_opt_ext", "builtins"):
             names.update(vars(base))
-    return names
+    return (names - fused_methods(optimizer)) | (vars(optimizer).keys() & _HOOKS)
+
+
+def fused_methods(optimizer: AnyOptimizer) -> frozenset[str]:
+    return getattr(optimizer, FUSED_METHODS, frozenset())
+
+
+def patched_onto(optimizer: AnyOptimizer) -> list[str]:
+    """Returns the parts of Paddle's pass that a program has replaced on this very object."""
+    attributes = vars(optimizer)
+    return [name for name in _HOOKS + _NEVER_CALLED if name in attributes]
 
 
 def has_own_hooks(optimizer: AnyOptimizer) -> bool:

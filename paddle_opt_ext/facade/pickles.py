@@ -47,9 +47,11 @@ def restored(
     vars(groups).update(data["groups"])
     core = Core(Config(algorithm, **data["config"]), algorithm.new_router(**data["router"]), groups)
     core.inventory.is_fresh = False
+    store = core.inventory.store
+    for slot in registry.all_slots:
+        store.note_codes(slot, store.get(slot))
 
     if version == 1:
-        store = core.inventory.store
         for slot in registry.all_slots:
             if any(map(is_scale_role, slot.state)):
                 store.set(slot, format1.recoded(store.get(slot)))

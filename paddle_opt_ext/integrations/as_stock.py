@@ -1,7 +1,8 @@
-"""Our optimizers with stock Paddle's results, for `install`.
+"""Our optimizers in the place of stock Paddle's, for `install`.
 
 Stock's constructor runs first, so its checks and its side effects on parameters stay. The object
-then changes its class to one that also derives from ours, and changes back if that cannot serve.
+then changes its class to one that also derives from ours. Without options it is "plain": results
+and checkpoints are stock's, and at the first thing that we cannot serve it changes back.
 """
 
 from __future__ import annotations
@@ -9,30 +10,43 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 import paddle
 
-from ..checkpoint import save
+from ..checkpoint import stock_powers
 from ..common.errors import Unsupported
 from ..engine.groups import attribute_of
-from ..facade import old_pickles, pickles
-from ..facade.core import reading_groups_with
-from ..facade.from_model import showing
+from ..engine.report import StepReport
+from ..facade import hooks, old_pickles, pickles
+from ..facade.core import Core, reading_groups_with
+from ..formats.weights import HALF_DTYPES
+from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat
-from ..paddle_api.optimizers import PaddleAttributes, get_auxiliary
-from .stock_groups import SERVED, StockGroups, always
+from ..paddle_api.optimizers import PaddleAttributes
+from .hand_over import hand_over, warn_of_stock
+from .layerwise import LayerwiseRates, is_layerwise
+from .replacements import replacement_of
+from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
 
-_OURS_ALONE = {"_accumulators", "_master_weights", "_grad_clip", "_multi_precision"}
-_OURS_ALONE |= {"_parameter_list", "_param_groups"}
+# The attributes that our constructor sets, and that stock's values must not replace.
+_OURS_ALONE = {
+    "_accumulators",
+    "_master_weights",
+    "_grad_clip",
+    "_multi_precision",
+    "_parameter_list",
+    "_param_groups",
+}
 _always = always  # as the pickles of version 0.2.0 name it
 
 
 class AsStock(FusedOptimizer):
     stock_class: Any
+
+    # Steps.
 
     @compat.untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,12 +54,33 @@ class AsStock(FusedOptimizer):
         if closure is not None:
             with paddle.set_grad_enabled(True):
                 loss = closure()
-        _ours_or_stocks(self, "step")
+        _step(self, "step")
         return loss
 
     @compat.untraced
     def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
-        return _ours_or_stocks(self, "_apply_optimize", *arguments, **keywords)
+        return _step(self, "_apply_optimize", *arguments, **keywords)
+
+    def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
+        if own_core(self).queue:  # Paddle's own pass, which calls neither of the above
+            _before_step(self)
+        super()._finish_update(block, parameters_and_grads)
+
+    def set_lr(self, value: float) -> None:
+        _ours_or_stocks(self, "set_lr", without_rounding_error(value))
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """Stock has no such name, so a program may keep something of its own under it."""
+        if "last_step" in vars(self):
+            return vars(self)["last_step"]
+        return super().last_step
+
+    @last_step.setter
+    def last_step(self, value: Any) -> None:
+        vars(self)["last_step"] = value
+
+    # What only stock can do.
 
     def use_fusion_storage(self) -> None:
         _ours_or_stocks(self, "use_fusion_storage")
@@ -54,25 +89,41 @@ class AsStock(FusedOptimizer):
         _give_up(self, Unsupported("a group was added after construction"))
         self._add_param_group(param_group)
 
+    def _add_accumulator(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        _give_up(self, Unsupported(f"it adds the accumulator {name!r}, which we would not save"))
+        return self._add_accumulator(name, *arguments, **keywords)
+
+    # Checkpoints.
+
     def state_dict(self) -> dict[str, Any]:
-        if not _groups_of(self).is_plain:
+        groups = _groups_of(self)
+        if not groups.is_plain:
             return super().state_dict()
-        with own_core(self).checkpoints.saving() as run:
-            return save.stock_state_dict(run, copy=False, create=False)
+        try:
+            state = own_core(self).checkpoints.stock_state_dict(groups.keeps_blocks)
+        except Unsupported as refusal:
+            return _give_up(self, refusal).state_dict(self)
+        return groups.key_numbers.renumbered(state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Stock keeps its own constant rate, and takes some checkpoints that we would not."""
-        rate = self._learning_rate
+        groups, rate = _groups_of(self), self._learning_rate
+        is_stocks = "format_version" not in state_dict
         has_state = bool(state_dict.keys() - {"LR_Scheduler"})
         try:
+            if groups.is_plain and is_stocks:
+                _refuse_half_state(own_core(self))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "the checkpoint's learning rate")
+                if groups.is_plain:
+                    warnings.filterwarnings("ignore", "the checkpoint was saved with other betas")
                 report = super().set_state_dict(state_dict, strict and has_state)
+            if groups.is_plain and is_stocks:
+                _after_stock_load(self, state_dict)
         except Unsupported as refusal:
-            if "format_version" in state_dict:
+            if not is_stocks:
                 raise
-            _give_up(self, refusal)
-            return self.stock_class.set_state_dict(self, state_dict)
+            return _give_up(self, refusal).set_state_dict(self, state_dict)
         if isinstance(rate, float):
             self.set_lr(rate)
         return report
@@ -80,13 +131,23 @@ class AsStock(FusedOptimizer):
     load_state_dict = set_state_dict
 
     def sharded_state_dict(self, model: Mapping[str, Any], **keywords: Any) -> dict[str, Any]:  # type: ignore[override]
-        keywords.setdefault("stock_keys", _groups_of(self).is_plain)
-        return super().sharded_state_dict(model, **keywords)
+        groups = _groups_of(self)
+        keywords.setdefault("stock_keys", groups.is_plain and not groups.keeps_blocks)
+        try:
+            return super().sharded_state_dict(model, **keywords)
+        except Unsupported as refusal:
+            if "saved_at" in keywords or not hasattr(self.stock_class, "sharded_state_dict"):
+                raise
+            stock = _give_up(self, refusal)
+        return stock.sharded_state_dict(self, model)
+
+    # Pickles.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         users_class, serving_class = type(self).__bases__
-        ours = serving_class.__bases__[1]
-        return _blank, (users_class, self.stock_class.__name__, ours), self.__getstate__()
+        _, ours, *_ = serving_class.__bases__
+        fused = hooks.fused_methods(self)
+        return _blank, (users_class, self.stock_class.__name__, ours, fused), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = old_pickles.upgraded(state, type(self))
@@ -108,6 +169,141 @@ def _groups_of(optimizer: AsStock) -> StockGroups:
     return cast(StockGroups, own_core(optimizer).groups)
 
 
+# Ours first, and else stock's.
+
+
+def _step(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    try:
+        _before_step(optimizer)
+    except Unsupported as refusal:
+        stock = _give_up(optimizer, refusal)
+        return getattr(stock, method)(optimizer, *arguments, **keywords)
+    result = _ours_or_stocks(optimizer, method, *arguments, **keywords)
+    is_still_ours = isinstance(optimizer, AsStock)
+    if groups.is_plain and is_still_ours and core.inventory.adapter.wrapper is None:
+        groups.key_numbers.draw(core.inventory)
+    return result
+
+
+def _before_step(optimizer: AsStock) -> None:
+    """Checks what may have changed since construction, such as by `amp.decorate`."""
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if compat.in_to_static_mode():
+        raise Unsupported("the step is part of a static graph")
+    if groups.is_plain:
+        patched = hooks.patched_onto(optimizer)
+        if patched:
+            raise Unsupported(f"its {patched[0]} was replaced")
+        if not core.inventory.is_validated:
+            _refuse_half_state(core)
+    elif not core.engine.steps:
+        warn_of_idle_master_format(core)
+    if groups.has_layerwise_rates:
+        if groups.layerwise is None:  # after unpickling
+            users_class = type(optimizer).__bases__[0]
+            groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
+        groups.layerwise.before_step(optimizer)
+
+
+def _ours_or_stocks(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
+    """Calls our method, and stock's if ours refuses. A refusal has changed nothing."""
+    engine = own_core(optimizer).engine
+    steps = engine.steps
+    try:
+        return getattr(super(AsStock, optimizer), method)(*arguments, **keywords)
+    except Unsupported as refusal:
+        if not isinstance(optimizer, AsStock) or engine.steps != steps:
+            raise
+        stock = _give_up(optimizer, refusal)
+    return getattr(stock, method)(optimizer, *arguments, **keywords)
+
+
+def _give_up(optimizer: AsStock, cause: Unsupported) -> Any:
+    """Hands the optimizer back to stock, and returns stock's class. With options, it raises."""
+    groups, stock = _groups_of(optimizer), optimizer.stock_class
+    if not groups.is_plain:
+        raise cause
+    hand_over(optimizer, own_core(optimizer), groups)
+    warn_of_stock(optimizer, cause)
+    return stock
+
+
+def _refuse_half_state(core: Core) -> None:
+    """Raises where stock would keep its state in half precision. Its Adam and Lamb never do."""
+    algorithm = core.inventory.algorithm
+    if core.attributes.multi_precision or algorithm.powers or not algorithm.declared:
+        return
+    for param in core.attributes.parameters:
+        if compat.dtype_name(param) in HALF_DTYPES and not param.stop_gradient:
+            raise Unsupported("without multi_precision, stock keeps its state in half precision")
+
+
+def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
+    """Takes over the keys' numbers, and raises unless we hold the very powers that were saved."""
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if core.inventory.adapter.wrapper is None and not groups.key_numbers.drawn_for:
+        groups.key_numbers.take_from(state)
+    if core.inventory.algorithm.powers and core.checkpoints.pending is None:
+        held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.run()))
+        stock_powers.check_same(held, state)
+
+
+def warn_of_idle_master_format(core: Core) -> None:
+    """Warns once if a master format was asked for, and no weight has a master."""
+    master_format = core.groups.defaults()["master_format"]
+    slots = core.inventory.registry.slots
+    has_half_weights = any(compat.dtype_name(slot.param) in HALF_DTYPES for slot in slots)
+    if master_format != "float32" and not has_half_weights and not core.has_warned_of_masters:
+        core.has_warned_of_masters = True
+        warnings.warn(
+            f"paddle_opt_ext: the master format {master_format!r} saves nothing, since no weight "
+            "is bfloat16. Level O1 keeps float32 weights: use O2, as in fp16_opt_level: O2.",
+            stacklevel=2,
+        )
+
+
+# Changing the class.
+
+
+def rebuild_as(
+    ours: Any,
+    stock: type,
+    optimizer: Any,
+    keywords: dict[str, Any],
+    is_plain: bool,
+    fused: Collection[str],
+) -> None:
+    """Runs our constructor on a stock optimizer, with its arguments and those keywords.
+
+    `fused` names the methods of its class whose work our step does.
+    """
+    before = dict(vars(optimizer))
+    if before.get("_use_lowprecision_moment"):
+        raise Unsupported("stock's use_lowprecision_moment rounds in another way")
+    served = SERVED[stock.__name__]
+    options = [*served.group_options, *served.other_options, "name", "grad_clip"]
+    given = {key: before[attribute_of(key)] for key in options if attribute_of(key) in before}
+    has_masters = before["_multi_precision"] or keywords["master_format"] != "float32"
+    if ours is Muon:
+        given = with_muons_names(given)
+    given |= {**keywords, "multi_precision": has_masters}
+    accepted = inspect.signature(ours).parameters
+    given = {key: value for key, value in given.items() if key in accepted}
+    has_layerwise_rates = bool(fused) and is_layerwise(optimizer)
+
+    optimizer.__class__ = joined(type(optimizer), ours, stock, frozenset(fused))
+    with reading_groups_with(_groups_factory(stock, before)):
+        rate, parameters = before["_learning_rate"], before["_param_groups"]
+        ours.__init__(optimizer, rate, parameters=parameters, **given)
+    vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
+    vars(optimizer)["_multi_precision"] = has_masters
+
+    groups = _groups_of(optimizer)
+    groups.is_plain, groups.has_layerwise_rates = is_plain, has_layerwise_rates
+    _watch_betas(optimizer)
+
+
 def _groups_factory(stock: type, attributes: Mapping[str, Any]) -> Callable[..., StockGroups]:
     return functools.partial(StockGroups, stock_name=stock.__name__, stock_attributes=attributes)
 
@@ -118,110 +314,33 @@ def _watch_betas(optimizer: AsStock) -> None:
         groups.betas_are_fixed = lambda: not inventory.is_fresh
 
 
-def _ours_or_stocks(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
-    """Calls our method, or else stock's. A step that we refuse has changed nothing."""
-    engine = own_core(optimizer).engine
-    steps = engine.steps
-    try:
-        if compat.in_to_static_mode():
-            raise Unsupported("the step is part of a static graph")
-        return getattr(super(AsStock, optimizer), method)(*arguments, **keywords)
-    except Unsupported as refusal:
-        if not isinstance(optimizer, AsStock) or engine.steps != steps:
-            raise
-        _give_up(optimizer, refusal)
-    return getattr(optimizer.stock_class, method)(optimizer, *arguments, **keywords)
-
-
-def _give_up(optimizer: AsStock, cause: Unsupported) -> None:
-    """Turns the optimizer back into stock's, with its state. With options, raises the cause."""
-    core, groups = own_core(optimizer), _groups_of(optimizer)
-    if not groups.is_plain:
-        raise cause
-    adapter = core.inventory.adapter
-    with paddle.no_grad():
-        core.checkpoints.finish_pending_load()
-        slots = [slot for slot in core.inventory.registry.all_slots if slot.state]
-        run = save.Run(core.inventory, slots, groups.last_resolved, core.attributes.rate)
-        state = save.stock_state_dict(run, copy=False)
-
-    attributes = optimizer.__dict__
-    if adapter.wrapper is not None:
-        for name in adapter.takes_over:
-            vars(adapter.outer).pop(name, None)
-    elif groups.were_given:
-        attributes["_parameter_list"] = core.attributes.param_groups
-    for group in filter(groups.follows_wrappers_clip, groups.dicts):
-        group["grad_clip"] = core.attributes.clip
-    attributes.update(_accumulators=defaultdict(dict), _master_weights={})
-    attributes.setdefault("_shard_fn", None)
-    del attributes["_paddle_opt_ext"]
-    optimizer.__class__ = type(optimizer).__bases__[0]
-
-    optimizer.stock_class.set_state_dict(optimizer, state)
-    if adapter.wrapper is None:
-        _create_stocks_accumulators(optimizer, [slot.param for slot in slots])
-    unscale = get_auxiliary(optimizer, "unscale")
-    if unscale:  # a GradScaler had left that to our step
-        unscale()
-    warn_of_fallback(optimizer, cause)
-
-
-def _create_stocks_accumulators(optimizer: Any, params: list[paddle.Tensor]) -> None:
-    """Makes stock take up its loaded state now, or it would look there for new parameters too."""
-    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
-    block = paddle.static.default_main_program().global_block()
-    with paddle.no_grad():
-        optimizer.stock_class._create_accumulators(optimizer, block, params)
-    optimizer._accumulators_holder = {}
-
-
-def rebuild_as(
-    ours: Any, optimizer: Any, keywords: dict[str, Any], is_plain: bool, model: Any
-) -> None:
-    """Runs our constructor on a stock optimizer, with its arguments and those keywords."""
-    stock, before = optimizer.stock_class, dict(vars(optimizer))
-    if before.get("_use_lowprecision_moment"):
-        raise Unsupported("stock's use_lowprecision_moment rounds in another way")
-    served = SERVED[stock.__name__]
-    options = [*served.group_options, *served.other_options, "name", "grad_clip"]
-    given = {key: before[attribute_of(key)] for key in options if attribute_of(key) in before}
-    accepted = inspect.signature(ours).parameters
-    given |= {key: value for key, value in keywords.items() if key in accepted}
-    given["multi_precision"] = before["_multi_precision"] or keywords["master_format"] != "float32"
-
-    optimizer.__class__ = joined(optimizer.__class__, ours, stock)
-    with showing(model), reading_groups_with(_groups_factory(stock, before)):
-        rate, parameters = before["_learning_rate"], before["_param_groups"]
-        ours.__init__(optimizer, rate, parameters=parameters, **given)
-    vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
-    _groups_of(optimizer).is_plain = is_plain
-    _watch_betas(optimizer)
-
-
 @functools.cache
 def _serving(ours: type, stock: type) -> type:
+    """Returns the class with our step under stock's name."""
     bases = (AsStock, ours) if issubclass(ours, stock) else (AsStock, ours, stock)
     return type(stock.__name__, bases, {"__module__": __name__, "stock_class": stock})
 
 
 @functools.cache
-def joined(first: type, ours: type, stock: type) -> type:
-    """The user's class comes first, so that its overrides do."""
-    return type(first)(
-        first.__name__,
-        (first, _serving(ours, stock)),
-        {"__module__": "paddle.optimizer", "is_joined": True},
-    )
+def joined(users_class: type, ours: type, stock: type, fused: frozenset[str]) -> type:
+    """Returns the class of an optimizer that was taken over. The user's overrides come first."""
+    serving = _serving(ours, stock)
+
+    def build_anew(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        """Makes `type(optimizer)(...)` start from the user's class."""
+        return users_class(*arguments, **keywords)
+
+    class Rebuilding(type(users_class)):  # type: ignore[misc]
+        __call__ = build_anew
+
+    body = {name: getattr(serving, name) for name in fused}
+    body |= {"__module__": "paddle.optimizer", hooks.FUSED_METHODS: fused}
+    return Rebuilding(users_class.__name__, (users_class, serving), body)
 
 
-def _blank(first: type, name: str, ours: type) -> Any:
-    stock = next(base for base in reversed(first.__mro__) if base.__name__ == name)
-    return object.__new__(joined(first, ours, stock))
-
-
-def warn_of_fallback(optimizer: object, cause: Exception) -> None:
-    warnings.warn(
-        f"paddle_opt_ext leaves this {type(optimizer).__name__} to stock Paddle: {cause}",
-        stacklevel=4,
-    )
+def _blank(users_class: type, name: str, ours: type, fused: frozenset[str] = frozenset()) -> Any:
+    """Returns an optimizer without attributes, for a pickle to fill."""
+    stock = next(base for base in reversed(users_class.__mro__) if base.__name__ == name)
+    if users_class is stock:  # a pickle of version 0.2.0, opened outside an installation
+        users_class = replacement_of(stock)
+    return object.__new__(joined(users_class, ours, stock, fused))

@@ -16,29 +16,16 @@ from typing import Any
 import paddle
 
 from ..common import checks
-from . import launch
+from ..common.errors import Unsupported
+from . import launch, replacements
 from .loop_patches import LoopPatches
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
-_FORWARDED = (
-    *("step", "set_lr", "state_dict", "set_state_dict", "load_state_dict", "sharded_state_dict"),
-    *("_apply_optimize", "_append_optimize_op", "_create_accumulators", "_finish_update"),
-)
 
 
-def _late() -> Any:
-    """Not before it is needed: the launcher calls us in the midst of any `import paddle`."""
-    return importlib.import_module(".take_over", __package__)
-
-
-class _Replacement(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        """Also for optimizers of code that got Paddle's class before it was replaced."""
-        stock = vars(cls).get("stock_class")
-        is_stock = (
-            stock and isinstance(instance, stock) and not hasattr(type(instance), "stock_class")
-        )
-        return bool(is_stock) or super().__instancecheck__(instance)
+def _late(module: str) -> Any:
+    """Imports a module only when it is needed: the launcher calls us amid any `import paddle`."""
+    return importlib.import_module(f".{module}", __package__)
 
 
 class Installation:
@@ -46,21 +33,38 @@ class Installation:
 
     current: Installation | None = None
 
-    def __init__(
-        self,
-        options: launch.Options,
-    ) -> None:
-        self.options, self.replaced = options, 0
-        self._outer, Installation.current = Installation.current, self
+    def __init__(self, options: launch.Options) -> None:
+        self.options = options
+        self.replaced = 0  # the optimizers that were taken over
+        self._has_seen_any = False
+        self._outer = Installation.current
         self._before: list[tuple[object, str, object]] = []
-        for name in _NAMES:
-            stock = getattr(importlib.import_module(f"paddle.optimizer.{name.lower()}"), name)
-            self._patch(paddle.optimizer, name, _replacement(stock))
+        Installation.current = self
+        replacements.listeners.append(self._take_over)
+        self._replace_classes()
+        if self._outer is None:
+            # Every optimizer passes one of these two: AdamW's constructor skips its base's.
+            for cls in (paddle.optimizer.Optimizer, paddle.optimizer.adamw.AdamW):
+                self._patch(cls, "__init__", _noticing(vars(cls)["__init__"]))
         if "Muon" not in vars(paddle.optimizer):
             self._patch(paddle.optimizer, "__getattr__", _supply)
             strategy = paddle.distributed.fleet.DistributedStrategy
             self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_whole))
         self._loop_patches = None if self._outer else LoopPatches()
+
+    def _replace_classes(self) -> None:
+        aliases = getattr(paddle, "optim", None)  # after Paddle 3.3, under torch's name
+        for name in _NAMES:
+            stock = getattr(importlib.import_module(f"paddle.optimizer.{name.lower()}"), name)
+            replacement = replacements.replacement_of(stock)
+            self._patch(paddle.optimizer, name, replacement)
+            if getattr(aliases, name, None) is stock:
+                self._patch(aliases, name, replacement)
+
+    def _take_over(self, optimizer: Any) -> None:
+        self._has_seen_any = True  # one that stays stock has said why
+        if _late("take_over").take_over(optimizer, optimizer.stock_class, self.options):
+            self.count()
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         self._before.append((owner, name, vars(owner).get(name)))
@@ -71,7 +75,7 @@ class Installation:
         _tell_launcher()
 
     def warn_if_idle(self) -> None:
-        if not self.replaced:
+        if not (self.replaced or self._has_seen_any):
             warnings.warn(
                 f"paddle_opt_ext: {launch.NOTHING_REPLACED}. Call install() before importing "
                 "code that names Paddle's classes.",
@@ -83,8 +87,12 @@ class Installation:
 
     def __exit__(self, *error: object) -> None:
         Installation.current = self._outer
+        replacements.listeners.remove(self._take_over)
         for owner, name, before in self._before:
-            setattr(owner, name, before) if before else delattr(owner, name)
+            if before is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
         if self._loop_patches:
             self._loop_patches.undo()
         atexit.unregister(self.warn_if_idle)
@@ -92,40 +100,27 @@ class Installation:
             self.warn_if_idle()
 
 
-@functools.cache
-def _replacement(stock: Any) -> type:
-    """Stock's class, whose instances turn into ours once stock's constructor has run."""
+def _noticing(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Returns Paddle's constructor, made to tell us of optimizers whose class was not replaced."""
 
-    @functools.wraps(stock.__init__)
+    @functools.wraps(constructor)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
-        if vars(type(self)).get("is_joined"):  # as in type(optimizer)(...)
-            self.__class__ = type(self).__bases__[0]
-        stock.__init__(self, *arguments, **keywords)
-        if installation := Installation.current:
-            _late().take_over(self, installation.options, installation.count)
+        constructor(self, *arguments, **keywords)
+        installation = Installation.current
+        if installation is None or hasattr(type(self), "stock_class"):
+            return
+        if _late("take_over").notice_unreplaced(self, installation.options):
+            installation.count()
 
-    body = {"__init__": initialize, "__module__": "paddle.optimizer", "__doc__": stock.__doc__}
-    cls = _Replacement(stock.__name__, (stock,), {**body, "stock_class": stock})
-    for name in filter(functools.partial(hasattr, stock), _FORWARDED):
-        setattr(cls, name, _forwarding(cls, name))
-    return cls
-
-
-def _forwarding(cls: type, name: str) -> Callable[..., Any]:
-    """A subclass may call AdamW.state_dict(self) in place of super(), and must reach ours too."""
-
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if cls not in type(self).__mro__:
-            return getattr(cls.__bases__[0], name)(self, *arguments, **keywords)
-        return getattr(super(cls, self), name)(*arguments, **keywords)
-
-    return forward
+    return initialize
 
 
 def _supply(name: str) -> Any:
-    if name != "Muon" or not (installation := Installation.current):
+    """Is the `__getattr__` of paddle.optimizer."""
+    installation = Installation.current
+    if name != "Muon" or installation is None:
         raise AttributeError(f"module 'paddle.optimizer' has no attribute {name!r}")
-    return _late().muon_class(installation.options, installation.count)
+    return _late("supplied_muon").muon_class(installation.options, installation.count)
 
 
 def _keep_whole(strategy: Any, wanted: bool) -> None:
@@ -140,30 +135,38 @@ def install(
     master_format: str = "float32",
     skip_nonfinite: bool = False,
     mini: bool = False,
+    muon: bool = False,
 ) -> Installation:
-    """Replaces AdamW, Adam, Momentum and Lamb in paddle.optimizer, and supplies Muon.
+    """Replaces AdamW, Adam, Momentum, SGD, RMSProp and Lamb in paddle.optimizer. Supplies Muon.
 
     It also folds GradScaler's pass into the step, and fuses the suites' weight averages.
     Without options, the results and the checkpoints are stock Paddle's, and what cannot be served
-    stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini.
+    stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini,
+    and `muon` turns it into Muon.
     """
     options = launch.Options(
         checks.choice("moment_format", moment_format, launch.MOMENT_FORMATS),
         checks.choice("master_format", master_format, launch.MASTER_FORMATS),
         checks.flag("skip_nonfinite", skip_nonfinite),
         checks.flag("mini", mini),
+        checks.flag("muon", muon),
     )
+    if mini and muon:
+        raise Unsupported("mini and muon both replace AdamW: choose one")
     installation = Installation(options)
     atexit.register(installation.warn_if_idle)
     return installation
 
 
 def install_for_launcher() -> None:
-    if settings := os.environ.get(launch.VARIABLE):
+    settings = os.environ.get(launch.VARIABLE)
+    if settings:
         Installation(launch.Options(**json.loads(settings)["options"]))
 
 
 def _tell_launcher() -> None:
-    if settings := os.environ.get(launch.VARIABLE):
+    """Tells the launcher's own process that an optimizer was replaced."""
+    settings = os.environ.get(launch.VARIABLE)
+    if settings:
         with contextlib.suppress(FileNotFoundError):  # it has ended, or is on another machine
             Path(json.loads(settings)["marker"]).touch()

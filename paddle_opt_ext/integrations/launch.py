@@ -31,6 +31,7 @@ class Options(NamedTuple):
     master_format: Any = "float32"
     skip_nonfinite: Any = False
     mini: Any = False
+    muon: Any = False
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:

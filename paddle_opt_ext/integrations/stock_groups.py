@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from paddle import Tensor
 
 from ..adam import Adam
 from ..adamw import AdamWCustom
+from ..common import checks
 from ..common.errors import Unsupported
 from ..distributed.adapter import Adapter
 from ..engine.groups import ParameterGroups, attribute_of
@@ -18,8 +20,10 @@ from ..momentum import Momentum
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rmsprop import RMSProp
-from ..rules.base import Algorithm, Group
+from ..rules.base import Algorithm, Group, WithBlocks, WithMatrices
 from ..sgd import SGD
+from .layerwise import LayerwiseRates
+from .stock_keys import KeyNumbers
 
 
 class Served(NamedTuple):
@@ -49,8 +53,26 @@ SERVED = {
 }
 
 
+# Once there is state, stock goes on from a change of these in another way than we do.
+_FIXED_OPTIONS = ("beta1", "beta2", "centered")
+
+
 def always(param: Tensor) -> bool:
     return True
+
+
+def without_rounding_error(rate: Any) -> Any:
+    """Returns 0 for a rate such as −2.8e-17, at which a schedule may end, and else the rate."""
+    if isinstance(rate, float) and -1e-12 < rate < 0:
+        return 0.0
+    return rate
+
+
+def with_muons_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns AdamW's options as Muon calls them."""
+    renamed = {f"adam_{key}" if key in ADAM_OPTIONS else key: options[key] for key in options}
+    renamed.pop("lazy_mode", None)
+    return renamed
 
 
 class StockGroups(ParameterGroups):
@@ -71,8 +93,26 @@ class StockGroups(ParameterGroups):
         self.first_clip = stock_attributes.get("_grad_clip")
         self.own_options: dict[str, Any] = {}  # those that stock has no attribute for
         self.last_resolved: list[Group] = []
+        self.keeps_last_resolved = False  # while the state is handed back to stock
+        self.has_layerwise_rates = False
+        self.layerwise: LayerwiseRates | None = None
+        self.numbers_by_stem: dict[str, int] = {}  # these two are what a pickle keeps of the keys
+        self.numbers_drawn_for: set[str] = set()
         # Tells whether stock's result would differ from ours if a beta changed now.
         self.betas_are_fixed: Callable[[], bool] = lambda: False
+
+    @cached_property
+    def key_numbers(self) -> KeyNumbers:
+        return KeyNumbers(self.numbers_by_stem, self.numbers_drawn_for)
+
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether stock's checkpoint has a moment for each block, as PaddleFormers' AdamWMini's."""
+        return self.is_plain and self.algorithm.has(WithBlocks)
+
+    def current_rate(self) -> float:
+        rate = without_rounding_error(self.attributes.current_rate())
+        return checks.number("the learning rate", rate)
 
     def set_default(self, option: str, value: Any) -> None:
         served = SERVED[self.stock_name]
@@ -82,7 +122,11 @@ class StockGroups(ParameterGroups):
             self.own_options[option] = value
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | self.own_options
+        values = super().defaults() | self.own_options
+        if self._runs_adamw_as_muon:
+            adams = {option: self.attributes.get(attribute_of(option)) for option in ADAM_OPTIONS}
+            values |= with_muons_names(adams)
+        return values
 
     def read(self, parameters: Any) -> None:
         self.were_given = isinstance(parameters[0], dict)
@@ -95,11 +139,18 @@ class StockGroups(ParameterGroups):
             self.append(group, params)
 
     def resolve(self, adapter: Adapter, edited: Mapping[int, Any] | None = None) -> list[Group]:
+        if self.keeps_last_resolved:
+            return self.last_resolved
         groups = super().resolve(adapter, edited)
-        if _betas(groups) != _betas(self.last_resolved) and self.betas_are_fixed():
-            raise Unsupported("a beta was changed, after which stock's bias correction differs")
+        for old, new in zip(self.last_resolved, groups):
+            changed = [key for key in _FIXED_OPTIONS if old.get(key) != new.get(key)]
+            if changed and self.betas_are_fixed():
+                raise Unsupported(f"{changed[0]} was changed, after which stock's results differ")
         self.last_resolved = groups
-        return groups
+        if self.layerwise is None:
+            return groups
+        adjusted = {"adjust_terms": self.layerwise.adjusted, "has_functions": True}
+        return [{**group, **adjusted} for group in groups]
 
     def resolve_one(self, index: int, group: Group, defaults: Group) -> Group:
         """Stock has moved a group's rate and regularizer to its parameters, and skips the rest."""
@@ -107,10 +158,12 @@ class StockGroups(ParameterGroups):
         values = {**defaults, **own}
         if self.stock_name == "Momentum":
             own["weight_decay"] = self._momentums_decay(group, values)
-        if self.stock_name == "Lamb" and not (
-            values["lamb_weight_decay"] or values["always_adapt"]
-        ):
-            own["exclude_from_layer_adaptation_fn"] = always
+        if self.stock_name == "Lamb":
+            adapts = values["lamb_weight_decay"] or values["always_adapt"]
+            if not adapts:
+                own["exclude_from_layer_adaptation_fn"] = always
+        if self._runs_adamw_as_muon:
+            own = with_muons_names(own)
         return super().resolve_one(index, own, {**defaults, "clip_key": index})
 
     def follows_wrappers_clip(self, group: Group) -> bool:
@@ -119,8 +172,21 @@ class StockGroups(ParameterGroups):
         return is_wrappers and group.get("grad_clip") is self.first_clip
 
     def as_data(self) -> dict[str, Any]:
-        names = ("is_plain", "stock_defaults", "first_clip", "own_options", "last_resolved")
+        names = (
+            "is_plain",
+            "stock_defaults",
+            "first_clip",
+            "own_options",
+            "last_resolved",
+            "has_layerwise_rates",
+            "numbers_by_stem",
+            "numbers_drawn_for",
+        )
         return super().as_data() | {name: getattr(self, name) for name in names}
+
+    @cached_property
+    def _runs_adamw_as_muon(self) -> bool:
+        return self.algorithm.has(WithMatrices)
 
     def _read_by_stock(self, group: Group) -> dict[str, Any]:
         own = {}
@@ -137,16 +203,15 @@ class StockGroups(ParameterGroups):
         """Returns the L2 decay that stock's Momentum applies in its kernel."""
         if values["rescale_grad"] != 1 and compat.default_place().is_cpu_place():
             raise Unsupported("on the CPU, stock Paddle ignores rescale_grad")
-        method, coefficient = (
-            group.get(key, self.attributes.get(attribute_of(key)))
-            for key in ("regularization_method", "regularization_coeff")
-        )
-        if method != "l2_decay":
+        method = self._momentums_option(group, "regularization_method")
+        coefficient = self._momentums_option(group, "regularization_coeff")
+        if method != "l2_decay" or not coefficient:  # so the optimizer's regularizer applies
             return None
-        if coefficient and self.attributes.regularizer:
+        if self.attributes.regularizer:
             raise Unsupported("a group's L2 decay comes on top of another regularizer")
         return coefficient
 
-
-def _betas(groups: list[Group]) -> list[object]:
-    return [(group.get("beta1"), group.get("beta2")) for group in groups]
+    def _momentums_option(self, group: Group, option: str) -> Any:
+        if self.were_given:
+            return group.get(option, self.stock_defaults.get(option))
+        return self.attributes.get(attribute_of(option))

@@ -1,12 +1,10 @@
-"""Turning a stock optimizer that has just been built into one of ours."""
+"""Deciding what becomes of a stock optimizer that has just been built."""
 
 from __future__ import annotations
 
-import functools
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import paddle
 from paddle import Tensor
@@ -15,83 +13,211 @@ from .. import backends
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..common.errors import Unsupported
-from ..facade.from_model import showing, shown_model
+from ..facade.from_model import showing
 from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import parameters_of
-from . import trainer
-from .as_stock import rebuild_as, warn_of_fallback
+from . import subclasses, trainer
+from .as_stock import rebuild_as
+from .hand_over import warn_of_stock
 from .launch import Options
-from .stock_groups import ADAM_OPTIONS, SERVED
+from .layerwise import LayerwiseRates, is_layerwise
+from .stock_groups import SERVED, StockGroups
+
+_OFFLOAD = "tensorwise_offload_optimizer"
+# Paddle's classes that derive from Optimizer, and yet leave the update to another one.
+_WRAPPER_MODULES = ("paddle.distributed.", "paddle.incubate.optimizer.modelaverage")
 
 
-def take_over(optimizer: Any, options: Options, count: Callable[[], None]) -> None:
+class _Choice(NamedTuple):
+    """The class of ours that serves an optimizer, and what its constructor needs."""
+
+    ours: type
+    keywords: dict[str, Any]
+    model: paddle.nn.Layer | None = None
+
+
+def take_over(optimizer: Any, stock: type, options: Options) -> bool:
+    """Turns an instance of `stock` into one of ours, and returns whether it has.
+
+    What cannot be served stays as it is, with a warning. With options, it is an error.
+    """
     if isinstance(optimizer, FusedOptimizer):
-        return
-    first, before = type(optimizer), dict(vars(optimizer))
+        return False
+    users_class, attributes = type(optimizer), dict(vars(optimizer))
     try:
-        _become_ours(optimizer, options)
-        _announce(optimizer, options)
-    except Unsupported as error:
-        optimizer.__class__, optimizer.__dict__ = first, before
-        if options != Options():
-            raise
-        return warn_of_fallback(optimizer, error)
-    count()
+        _become_ours(optimizer, stock, options)
+        announce(optimizer, options)
+    except Unsupported as refusal:
+        optimizer.__class__, optimizer.__dict__ = users_class, attributes
+        _leave_to_stock(optimizer, options, refusal)
+        return False
+    return True
 
 
-def _become_ours(optimizer: Any, options: Options) -> None:
-    params = parameters_of(optimizer)
-    ours, model = SERVED[optimizer.stock_class.__name__].ours, None
+def notice_unreplaced(optimizer: Any, options: Options) -> bool:
+    """Deals with an optimizer of a class that was not replaced. Returns whether it is served."""
+    if isinstance(optimizer, FusedOptimizer) or _is_wrapper(optimizer):
+        return False
+    if subclasses.paddleformers_name(type(optimizer)):
+        return take_over(optimizer, paddle.optimizer.adamw.AdamW, options)
+    paddles = [base for base in type(optimizer).__mro__ if base.__module__.startswith("paddle.")]
+    name = paddles[0].__name__
+    if name in SERVED:
+        cause = f"its class did not come from paddle.optimizer.{name} after install()"
+    else:
+        cause = f"the launcher serves only {', '.join(SERVED)}"
+    _leave_to_stock(optimizer, options, Unsupported(cause))
+    return False
+
+
+def _leave_to_stock(optimizer: Any, options: Options, refusal: Unsupported) -> None:
+    if options != Options():
+        name = type(optimizer).__name__
+        raise Unsupported(f"paddle_opt_ext cannot give this {name} its options: {refusal}")
+    warn_of_stock(optimizer, refusal)
+
+
+def _is_wrapper(optimizer: Any) -> bool:
+    if type(optimizer).__module__.startswith(_WRAPPER_MODULES):
+        return True
+    arguments = discovery.arguments_of_constructors(optimizer).values()
+    inner = [each for each in arguments if each is not optimizer]
+    return any(hasattr(type(each), "clear_grad") and hasattr(each, "step") for each in inner)
+
+
+def _become_ours(optimizer: Any, stock: type, options: Options) -> None:
     if not paddle.in_dynamic_mode():
         raise Unsupported("it is in a static graph")
-    if options == Options():
-        backends.choose("native", {compat.device_of(compat.place_of(param)) for param in params})
-    if options.mini and ours is AdamWCustom:
-        ours, model = AdamWMini, _owner_of(params)
-    rebuild_as(ours, optimizer, _keywords(options), options == Options(), model)
+    is_plain = options == Options()
+    if is_plain:
+        _refuse_what_would_differ(optimizer)
+    fused, layerwise = _fused_methods(optimizer, is_plain)
+    choice = _choose(optimizer, stock, options)
+    with showing(choice.model):
+        rebuild_as(choice.ours, stock, optimizer, choice.keywords, is_plain, fused)
+    cast(StockGroups, own_core(optimizer).groups).layerwise = layerwise
 
 
-def _keywords(options: Options) -> dict[str, Any]:
-    return {key: value for key, value in options._asdict().items() if key != "mini"}
+def _refuse_what_would_differ(optimizer: Any) -> None:
+    backends.choose("native", _devices_of(parameters_of(optimizer)))  # or it raises
+    betas = [vars(optimizer).get(name) for name in ("_beta1", "_beta2")]
+    if any(isinstance(beta, Tensor) for beta in betas):
+        raise Unsupported("for a beta that is a tensor, stock has another bias correction")
+    is_mini = subclasses.paddleformers_name(type(optimizer)) == "AdamWMini"
+    if is_mini and paddle.distributed.get_world_size() > 1:
+        raise Unsupported("on several ranks it takes its means over each rank's piece")
 
 
-def _announce(optimizer: FusedOptimizer, options: Options) -> None:
-    """It raises for what would otherwise fail at the first step or save."""
+def _fused_methods(optimizer: Any, is_plain: bool) -> tuple[set[str], LayerwiseRates | None]:
+    """Returns the overrides whose work our step can do. Raises for those that rule it out."""
+    cls = type(optimizer)
+    if subclasses.paddleformers_name(cls):
+        return subclasses.paddleformers_methods(cls), None
+    if is_layerwise(optimizer):
+        try:
+            return {subclasses.UPDATE_HOOK}, LayerwiseRates(cls, optimizer, is_plain)
+        except Unsupported:
+            if is_plain:
+                raise
+    if is_plain:
+        subclasses.refuse_overrides(cls)
+    subclasses.refuse_own_rule(cls)
+    return set(), None  # with options, its hooks are called for each parameter
+
+
+def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
+    ours, keywords = SERVED[stock.__name__].ours, format_keywords(options)
+    paddleformers = subclasses.paddleformers_name(type(optimizer))
+    given = discovery.arguments_of_constructors(optimizer) if paddleformers else {}
+    amsgrad = vars(optimizer).get("_amsgrad")
+    if paddleformers and amsgrad:
+        raise Unsupported("PaddleFormers' class ignores amsgrad")
+
+    if ours is AdamWCustom and options.muon:
+        if amsgrad or vars(optimizer)["_lazy_mode"]:
+            raise Unsupported("Muon has neither amsgrad nor lazy_mode")
+        # Version 3 is the one scaling that suits a rate meant for AdamW.
+        choice = _Choice(Muon, {**keywords, "muon_version": 3}, owner_of(parameters_of(optimizer)))
+    elif ours is AdamWCustom and options.mini:
+        choice = _Choice(AdamWMini, keywords, owner_of(parameters_of(optimizer)))
+    elif paddleformers == "AdamWMini":
+        choice = _Choice(AdamWMini, {**keywords, "partition": "tensor"})
+    else:
+        choice = _Choice(
+            ours, {**keywords, "quantization_config": given.get("quantization_config")}
+        )
+
+    if given.get(_OFFLOAD) or _trainer_offloads():
+        if choice.ours is not AdamWCustom:
+            raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
+        choice.keywords[_OFFLOAD] = True
+    return choice
+
+
+def format_keywords(options: Options) -> dict[str, Any]:
+    """Returns the options that every constructor of ours takes."""
+    return {
+        "moment_format": options.moment_format,
+        "master_format": options.master_format,
+        "skip_nonfinite": options.skip_nonfinite,
+    }
+
+
+def announce(optimizer: FusedOptimizer, options: Options) -> None:
+    """Prints the launcher's line. Raises first for what would fail at the first step or save."""
     core = own_core(optimizer)
     inventory, groups = core.inventory, core.resolved_groups()
     params = [slot.param for slot in inventory.registry.slots]
     size = inventory.planned_bytes(groups)
-    backend = backends.choose("auto", {compat.device_of(compat.place_of(p)) for p in params})
-    if caller := _calling_trainer():
-        trainer.check_arguments(caller.args, {**groups[0], **_keywords(options)})
+    backend = backends.choose("auto", _devices_of(params))
+    caller = _calling_trainer()
+    if caller is not None:
+        trainer.check_arguments(caller.args, {**groups[0], **format_keywords(options)})
+        if _trainer_offloads() and not inventory.config.offload:
+            raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
-    print(
+
+    elements = sum(int(param._numel()) for param in params)
+    place = " in host memory" if inventory.config.offload else ""
+    lines = [
         f"paddle_opt_ext: {type(optimizer).__name__} runs as {inventory.algorithm.name}, "
         f"{type(backend).__name__.lower()} backend, "
-        f"{sum(int(param._numel()) for param in params):,} parameters in {len(params)} tensors, "
-        f"{size:,} bytes of state",
-        file=sys.stderr,
-        flush=True,
-    )
+        f"{elements:,} parameters in {len(params)} tensors, {size:,} bytes of state{place}"
+    ]
+    if isinstance(optimizer, Muon) and paddle.distributed.get_rank() == 0:
+        lines.append(optimizer.routing_summary())
+    print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:
+    return {compat.device_of(compat.place_of(param)) for param in params}
 
 
 def _calling_trainer() -> Any:
+    """Returns the Trainer of PaddleFormers or PaddleNLP that is building its optimizer, or None."""
     callers = discovery.callers_running("create_optimizer")
     return next((caller for caller in callers if hasattr(caller, "_wrap_model")), None)
 
 
-def _owner_of(params: list[Tensor]) -> paddle.nn.Layer:
-    """No optimizer is shown the model, so the outermost layers with these parameters are sought."""
+def _trainer_offloads() -> bool:
+    caller = _calling_trainer()
+    return caller is not None and bool(getattr(caller.args, _OFFLOAD, False))
+
+
+def owner_of(params: list[Tensor]) -> paddle.nn.Layer:
+    """Returns the outermost layers that have those parameters. Nobody shows us the model."""
     wanted = set(map(id, params))
     layers = discovery.live_layers()
     inner = {id(child) for layer in layers for child in layer.children()}
     roots = [layer for layer in layers if id(layer) not in inner]
-    roots = [layer for layer in roots if wanted & set(map(id, layer.parameters()))]
-    whole = [layer for layer in roots if wanted <= set(map(id, layer.parameters()))]
-    model = whole[0] if len(whole) == 1 else paddle.nn.LayerList(roots)
-    if strays := wanted - set(map(id, model.parameters())):
+    owners = [layer for layer in roots if wanted & _ids_of_parameters(layer)]
+    owners_of_all = [layer for layer in owners if wanted <= _ids_of_parameters(layer)]
+    model = owners_of_all[0] if len(owners_of_all) == 1 else paddle.nn.LayerList(owners)
+
+    strays = wanted - _ids_of_parameters(model)
+    if strays:
         warnings.warn(
             f"paddle_opt_ext could not find the layers of {len(strays)} of {len(wanted)} "
             "parameters, and treats those by their generated names and shapes alone",
@@ -100,30 +226,5 @@ def _owner_of(params: list[Tensor]) -> paddle.nn.Layer:
     return model
 
 
-@functools.cache
-def muon_class(options: Options, count: Callable[[], None]) -> type:
-    """For Paddles that have none. Theirs takes any keyword, and PaddleFormers counts on that."""
-
-    def initialize(
-        self: Muon, learning_rate: Any = 0.02, parameters: Any = None, *more: Any, **keywords: Any
-    ) -> None:
-        keywords |= {f"adam_{key}": keywords.pop(key) for key in ADAM_OPTIONS if key in keywords}
-        for read_by_the_model in ("muon_qkv_update_mode", "muon_ffn_split"):
-            keywords.pop(read_by_the_model, None)
-        if isinstance(patterns := keywords.get("muon_exclude_patterns"), list):
-            # PaddleFormers' pattern for routers, which must not take in mlp.gate_proj.
-            patterns = [f"{text}." if text == "mlp.gate" else text for text in patterns]
-            keywords["muon_exclude_patterns"] = patterns
-        parameters = list(parameters or ())
-        groups = [each["params"] if isinstance(each, dict) else [each] for each in parameters]
-        model = shown_model()
-        if model is None:
-            model = _owner_of([param for group in groups for param in group])
-        with showing(model):
-            Muon.__init__(self, learning_rate, parameters, *more, **(_keywords(options) | keywords))
-        _announce(self, options)
-        if paddle.distributed.get_rank() == 0:
-            print(self.routing_summary(), file=sys.stderr, flush=True)
-        count()
-
-    return type("Muon", (Muon,), {"__init__": initialize, "__module__": "paddle.optimizer"})
+def _ids_of_parameters(layer: paddle.nn.Layer) -> set[int]:
+    return set(map(id, layer.parameters()))

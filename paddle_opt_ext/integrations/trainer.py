@@ -147,8 +147,9 @@ def _offloads(args: Any) -> bool:
 def _fitted_to_checkpoint(optimizer: Any, args: Any, folder: Path) -> Iterator[None]:
     """Sets up the optimizer and the Trainer's arguments for as long as a flex checkpoint loads."""
     with contextlib.ExitStack() as stack:
-        saved_at = folder / "optimizer_state"
-        if saved_at.exists() and not args.ignore_load_lr_and_optim:
+        state, masters = folder / "optimizer_state", folder / "master_weight"
+        if state.exists() and not args.ignore_load_lr_and_optim:
+            saved_at = [state, masters] if any(masters.glob("*.metadata")) else [state]
             method = functools.partial(innermost(optimizer).sharded_state_dict, saved_at=saved_at)
             stack.enter_context(_replaced(optimizer, "sharded_state_dict", method))
         if _has_bfloat16_weights(folder / "model_state"):

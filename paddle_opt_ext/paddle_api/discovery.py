@@ -26,6 +26,18 @@ def callers_running(function_name: str) -> Iterator[Any]:
             yield frame.f_locals["self"]
 
 
+def arguments_of_constructors(instance: object) -> dict[str, Any]:
+    """Returns the arguments of the object's constructors that are running now.
+
+    The launcher hears of an optimizer from Paddle's constructor, before a subclass's has kept them.
+    """
+    arguments: dict[str, Any] = {}
+    for frame in _calling_frames():
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is instance:
+            arguments.update(frame.f_locals)
+    return arguments
+
+
 def is_asked_by_a_trainer() -> bool:
     """Returns whether the nearest caller beyond Paddle and this package is a Trainer.
 

@@ -80,9 +80,11 @@ def adamw_terms(named: Named, group: Group) -> Terms:
     decay_function = group["apply_decay_param_fun"]
     decays = decay_function is None or decay_function(named.name)
     weight_decay = group["weight_decay"] if decays else 0.0
-    if group["lr_ratio"] is None:
-        return Terms(weight_decay)
-    return Terms(weight_decay, checks.by_value(group["lr_ratio"](named.param)))
+    ratio = 1.0 if group["lr_ratio"] is None else checks.by_value(group["lr_ratio"](named.param))
+    terms = Terms(weight_decay, ratio)
+    if "adjust_terms" in group:  # the launcher's, for the suites' AdamWDL
+        return group["adjust_terms"](named.name, terms)
+    return terms
 
 
 ADAM = Algorithm(

@@ -1,0 +1,71 @@
+"""Turning an optimizer that was taken over back into stock Paddle's, with its state."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import paddle
+from paddle.base import unique_name
+
+from ..common.errors import Unsupported
+from ..facade.core import Core
+from ..paddle_api.optimizers import get_auxiliary
+from .stock_groups import StockGroups
+
+
+def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
+    """Gives the optimizer its first class back. It then goes on as if it had always been that."""
+    groups.keeps_last_resolved = True  # the present options may be what we cannot serve
+    numbers = groups.key_numbers
+    state = core.checkpoints.last_stock_state_dict(groups.keeps_blocks)
+    if numbers.drawn_for:
+        numbers.draw(core.inventory)
+    state = numbers.renumbered(state)
+
+    _restore_attributes(optimizer, core, groups)
+    stock = optimizer.stock_class
+    optimizer.__class__ = type(optimizer).__bases__[0]
+    stock.set_state_dict(optimizer, state)
+
+    # Stock takes up a loaded state at its next step, and draws its keys' numbers then.
+    # If we have drawn them already, it must do so now, with the same numbers.
+    if core.inventory.adapter.wrapper is None and numbers.drawn_for:
+        params = [slot.param for slot in core.inventory.registry.slots if slot.state]
+        with unique_name.guard(numbers.generator()):
+            _create_accumulators(optimizer, params)
+
+    unscale = get_auxiliary(optimizer, "unscale")
+    if unscale:  # a GradScaler had left that to our step
+        unscale()
+
+
+def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
+    warnings.warn(
+        f"paddle_opt_ext leaves this {type(optimizer).__name__} to stock Paddle: {cause}",
+        stacklevel=4,
+    )
+
+
+def _restore_attributes(optimizer: Any, core: Core, groups: StockGroups) -> None:
+    attributes, adapter = vars(optimizer), core.inventory.adapter
+    if adapter.wrapper is not None:
+        for name in adapter.takes_over:
+            vars(adapter.outer).pop(name, None)
+    elif groups.were_given:
+        attributes["_parameter_list"] = core.attributes.param_groups
+    for group in groups.dicts:
+        if groups.follows_wrappers_clip(group):
+            group["grad_clip"] = core.attributes.clip
+    attributes.update(_accumulators=defaultdict(dict), _master_weights={})
+    attributes.setdefault("_shard_fn", None)
+    del attributes["_paddle_opt_ext"]
+
+
+def _create_accumulators(optimizer: Any, params: list[paddle.Tensor]) -> None:
+    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    block = paddle.static.default_main_program().global_block()
+    with paddle.no_grad():
+        optimizer._create_accumulators(block, params)
+    vars(optimizer).update(_accumulators_holder={})

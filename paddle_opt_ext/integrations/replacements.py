@@ -1,0 +1,96 @@
+"""The classes that take the place of Paddle's optimizers.
+
+Each derives from Paddle's class and behaves as it does. It adds one thing: once Paddle's
+constructor has run, the current installation gets the new optimizer, and may take it over.
+"""
+
+from __future__ import annotations
+
+import abc
+import copyreg
+import functools
+from collections.abc import Callable
+from typing import Any
+
+# The last one is called with each optimizer that a replacement has built.
+listeners: list[Callable[[Any], None]] = []
+
+_FORWARDED = (
+    "step",
+    "set_lr",
+    "state_dict",
+    "set_state_dict",
+    "load_state_dict",
+    "sharded_state_dict",
+    "_apply_optimize",
+    "_append_optimize_op",
+    "_create_accumulators",
+    "_finish_update",
+)
+
+
+class _Replacement(abc.ABCMeta):
+    """The metaclass. It derives from ABCMeta, so that a user's subclass may be abstract."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        """Also accepts the optimizers of code that got Paddle's class before it was replaced."""
+        stock = vars(cls).get("stock_class")
+        if stock is None:  # a user's subclass
+            return super().__instancecheck__(instance)
+        # All of ours derive from AdamW, so one that was taken over goes by what it was.
+        return isinstance(instance, stock) and getattr(instance, "stock_class", stock) is stock
+
+
+@functools.cache
+def replacement_of(stock: Any) -> type:
+    """Returns the class that stands in for one of Paddle's."""
+
+    @functools.wraps(stock.__init__)
+    def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
+        stock.__init__(self, *arguments, **keywords)
+        if listeners:
+            listeners[-1](self)
+
+    body = {
+        "__init__": initialize,
+        "__module__": "paddle.optimizer",
+        "__doc__": stock.__doc__,
+        "stock_class": stock,
+    }
+    cls: Any = _Replacement(stock.__name__, (stock,), body)
+    for name in _FORWARDED:
+        if hasattr(stock, name):
+            setattr(cls, name, _forwarding(cls, name))
+    cls._as_made = dict(vars(cls))
+    return cls
+
+
+def added_to(cls: type) -> set[str]:
+    """Returns the names that a class defines. Of a replacement, those patched in by a program."""
+    as_made = vars(cls).get("_as_made", {})
+    return {name for name, value in vars(cls).items() if as_made.get(name, cls) is not value}
+
+
+def _forwarding(cls: type, name: str) -> Callable[..., Any]:
+    """Returns a method that passes the call on to the next class.
+
+    A subclass may call `AdamW.state_dict(self)` in place of `super()`, and must reach ours too.
+    """
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if cls not in type(self).__mro__:
+            return getattr(cls.__bases__[0], name)(self, *arguments, **keywords)
+        return getattr(super(cls, self), name)(*arguments, **keywords)
+
+    return forward
+
+
+def _pickled(cls: type) -> Any:
+    """Pickles a replacement by Paddle's class, since its name finds it only while installed."""
+    stock = vars(cls).get("stock_class")
+    if stock is None:
+        return cls.__qualname__
+    return replacement_of, (stock,)
+
+
+copyreg.pickle(_Replacement, _pickled)

@@ -1,0 +1,274 @@
+"""Random training programs, written against Paddle's own classes.
+
+A program is a function of its seed alone, so it can run with `install()` and without. It does only
+what works on stock Paddle, and writes down the weights and each checkpoint's keys as it goes.
+"""
+
+import abc
+import io
+import random
+
+import numpy as np
+import paddle
+from paddle.regularizer import L1Decay, L2Decay
+
+NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
+SHAPES = ([3, 4], [4], [4, 2], [2], [5])
+# The options of each class, with values that a constructor, a group or an edit may give them.
+BETAS = {"beta1": (0.9, 0.5), "beta2": (0.999, 0.9), "epsilon": (1e-3, 1e-2)}
+OPTIONS = {
+    "AdamW": {**BETAS, "weight_decay": (0.0, 0.3)},
+    "Adam": BETAS,
+    "Momentum": {"momentum": (0.9, 0.0, 0.5), "use_nesterov": (False, True)},
+    "Lamb": {**BETAS, "lamb_weight_decay": (0.0, 0.3)},
+    "SGD": {},
+    "RMSProp": {
+        "rho": (0.95, 0.5),
+        "epsilon": (1e-2, 1e-1),
+        "momentum": (0.0, 0.8),
+        "centered": (False, True),
+    },
+}
+REGULARIZED = ("Adam", "Momentum", "SGD", "RMSProp")
+
+
+def with_attributes(base):
+    class Own(base, abc.ABC):
+        def __init__(self, *arguments, **keywords):
+            self._clip = "mine"
+            if base.__name__ != "AdamW":
+                self._weight_decay = 0.7
+            super().__init__(*arguments, **keywords)
+            self.last_step, self._engine = 0, None
+
+    return Own
+
+
+def with_half_rate(base):
+    class Own(base):
+        def _create_param_lr(self, pair):
+            return super()._create_param_lr(pair) / 2
+
+    return Own
+
+
+def with_accumulator(base):
+    class Own(base):
+        def _finish_update(self, block, pairs):
+            for param, _ in pairs["params"] if isinstance(pairs, dict) else pairs:
+                total = self._add_accumulator("total", param)
+                paddle.assign(total + param, total)
+
+    return Own
+
+
+def with_own_rule(base):
+    class Own(base):
+        def _append_optimize_op(self, block, pair):
+            param, grad = pair["params"] if isinstance(pair, dict) else pair
+            paddle.assign(param - self._create_param_lr((param, grad)) * grad, param)
+
+    return Own
+
+
+def with_layerwise_rates(base):
+    """As PaddleSeg's AdamWDL has them."""
+
+    def set_rate(param):
+        param.optimize_attr["learning_rate"] *= 0.5 ** int(param.name[1])
+
+    class AdamWDL(base):
+        def __init__(self, *arguments, **keywords):
+            self.set_param_lr_fun = set_rate
+            super().__init__(*arguments, **keywords)
+
+        def _append_optimize_op(self, block, pair):
+            param = (pair["params"] if isinstance(pair, dict) else pair)[0]
+            rate = param.optimize_attr["learning_rate"]
+            self.set_param_lr_fun(param)
+            super()._append_optimize_op(block, pair)
+            param.optimize_attr["learning_rate"] = rate
+
+    return AdamWDL
+
+
+SUBCLASSES = (with_attributes, with_half_rate, with_accumulator, with_own_rule)
+
+
+class Program:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.log, self.results = [], []
+        self.optimizers = []
+
+    def run(self):
+        """Returns what was written down, as (label, value) pairs."""
+        with paddle.utils.unique_name.guard():
+            weights = [self.numbers.standard_normal(shape).astype("float32") for shape in SHAPES]
+            self.recipes = [self.random.random() for _ in range(self.random.choice((1, 1, 2)))]
+            self.start_process(weights)
+            actions = [self.step] * 5 + [self.edit, self.edit, self.set_rate, self.freeze]
+            actions += [self.save, self.reload, self.load_in_place, self.resume, self.resume_twice]
+            actions += [self.add_group, self.hand_to_a_new_optimizer]
+            for action in [*self.random.choices(actions, k=8), self.step, self.save]:
+                self.log.append(action.__name__)
+                action()
+        return self.results
+
+    # Building.
+
+    def start_process(self, weights):
+        paddle.utils.unique_name.switch()
+        self.params = [self.parameter(f"p{number}", each) for number, each in enumerate(weights)]
+        self.spare = self.parameter("p9", np.ones([2], "float32"))
+        self.params[1].optimize_attr["learning_rate"] = 0.5
+        # Of two optimizers, both have the middle parameter.
+        shares = [self.params] if len(self.recipes) == 1 else [self.params[:3], self.params[2:]]
+        self.optimizers = [self.build(*each) for each in zip(self.recipes, shares)]
+        # Once stock has loaded a checkpoint, it asserts that all its state is in there.
+        self.is_regular = True
+        self.has_loaded = False
+
+    def parameter(self, name, values):
+        param = paddle.base.framework.EagerParamBase(values.shape, "float32", name=name)
+        param.get_tensor()._share_data_with(paddle.to_tensor(values).get_tensor())
+        return param
+
+    def build(self, recipe, params):
+        draw = random.Random(recipe)
+        name = draw.choice(NAMES)
+        cls = getattr(paddle.optimizer, name)
+        if draw.random() < 0.3:
+            cls = draw.choice(SUBCLASSES)(cls)
+        elif name == "AdamW" and draw.random() < 0.3:
+            cls = with_layerwise_rates(cls)
+        options = {key: draw.choice(values) for key, values in OPTIONS[name].items()}
+        if name in REGULARIZED:
+            options["weight_decay"] = draw.choice((None, 0.2, L1Decay(0.1), L2Decay(0.3)))
+        if name == "AdamW" and draw.random() < 0.5:
+            options["apply_decay_param_fun"] = lambda name: name != "p1"
+        if draw.random() < 0.5:
+            params = [self.group(draw, name, params[:2]), self.group(draw, name, params[2:])]
+        rate = 0.05
+        if draw.random() < 0.4:
+            rate = paddle.optimizer.lr.ExponentialDecay(0.05, 0.8)
+        optimizer = cls(rate, parameters=params, grad_clip=self.clip(draw), **options)
+        optimizer.kind = name
+        self.log.append(f"{name} as {cls.__qualname__} with {options}")
+        return optimizer
+
+    def group(self, draw, name, params):
+        choices = {**OPTIONS[name], "learning_rate": (0.5, 2.0)}
+        if name in REGULARIZED:
+            choices["weight_decay"] = (0.0, 0.4, L1Decay(0.2))
+        group = {key: draw.choice(each) for key, each in choices.items() if draw.random() < 0.3}
+        if draw.random() < 0.2:
+            group["grad_clip"] = self.clip(draw)
+        return {"params": params, **group}
+
+    def clip(self, draw):
+        kinds = (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
+        kind = draw.choice((None, None, *kinds, paddle.nn.ClipGradByValue))
+        return kind and kind(draw.choice((0.7, 100.0)))
+
+    # Actions.
+
+    def step(self):
+        for optimizer in self.optimizers:
+            for param in [*self.params, self.spare]:
+                grad = self.numbers.standard_normal(param.shape).astype("float32")
+                if not param.stop_gradient:
+                    param.clear_gradient(False)
+                    (param * paddle.to_tensor(grad)).sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            if not isinstance(optimizer._learning_rate, float):
+                optimizer._learning_rate.step()
+        weights = np.concatenate([p.numpy().ravel() for p in [*self.params, self.spare]])
+        self.results.append(("weights", weights))
+
+    def edit(self):
+        optimizer = self.random.choice(self.optimizers)
+        choices = {**OPTIONS[optimizer.kind], "grad_clip": (self.clip(self.random),)}
+        key = self.random.choice(list(choices))
+        value = self.random.choice(choices[key])
+        self.log.append(f"{key}={value}")
+        if self.has_groups(optimizer) and self.random.random() < 0.7:
+            self.random.choice(optimizer._param_groups)[key] = value
+        else:
+            setattr(optimizer, f"_{key}", value)
+
+    def set_rate(self):
+        optimizer = self.random.choice(self.optimizers)
+        rate = self.random.choice((0.02, 0.1, 0.0, -2.8e-17, -0.01))
+        if isinstance(optimizer._learning_rate, float):
+            optimizer.set_lr(rate)
+        else:
+            self.params[0].optimize_attr["learning_rate"] = abs(rate) * 10
+
+    def freeze(self):
+        if not self.has_loaded:
+            self.params[3].stop_gradient = not self.params[3].stop_gradient
+            self.is_regular = False
+
+    def add_group(self):
+        optimizer = self.random.choice(self.optimizers)
+        is_new = self.has_groups(optimizer) and len(optimizer._param_groups) == 2
+        if is_new and not self.has_loaded:
+            group = {"params": [self.spare], "weight_decay": 0.1, "grad_clip": None}
+            optimizer._add_param_group(group)
+            self.is_regular = False
+
+    def hand_to_a_new_optimizer(self):
+        if not self.has_loaded:
+            self.optimizers[0] = self.build(self.random.random(), self.params)
+            self.is_regular = False
+
+    def save(self):
+        """Returns each optimizer's checkpoint, as it comes from a file."""
+        saved = []
+        for optimizer in self.optimizers:
+            state = optimizer.state_dict()
+            self.results.append(("keys", sorted(state)))
+            file = io.BytesIO()
+            paddle.save(state, file)
+            file.seek(0)
+            saved.append(paddle.load(file))
+        return saved
+
+    def reload(self):
+        """Goes back to a checkpoint, in the same optimizers."""
+        self.step()
+        saved = self.save()
+        self.step()
+        for optimizer, state in zip(self.optimizers, saved):
+            optimizer.set_state_dict(state)
+        self.has_loaded = True
+
+    def load_in_place(self):
+        """Does the same as `dist.load_state_dict` does, by filling what `state_dict()` gives."""
+        self.step()
+        saved = self.save()
+        self.step()
+        for optimizer, state in zip(self.optimizers, saved):
+            targets = optimizer.state_dict()
+            optimizer.state_dict()
+            for key in state.keys() - {"LR_Scheduler"}:
+                paddle.assign(state[key], targets[key])
+
+    def resume(self):
+        if not self.is_regular:
+            return
+        saved = self.save()
+        self.start_process([param.numpy() for param in self.params])
+        for optimizer, state in zip(self.optimizers, saved):
+            optimizer.set_state_dict(state)
+        self.has_loaded = True
+
+    def resume_twice(self):
+        self.resume()
+        self.resume()
+
+    def has_groups(self, optimizer):
+        return isinstance(optimizer._param_groups[0], dict)
