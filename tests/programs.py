@@ -10,6 +10,7 @@ import random
 
 import numpy as np
 import paddle
+from helpers import wrap
 from paddle.regularizer import L1Decay, L2Decay
 
 NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
@@ -131,9 +132,7 @@ class Program:
         self.has_loaded = False
 
     def parameter(self, name, values):
-        param = paddle.base.framework.EagerParamBase(values.shape, "float32", name=name)
-        param.get_tensor()._share_data_with(paddle.to_tensor(values).get_tensor())
-        return param
+        return wrap(paddle.to_tensor(values), name=name)
 
     def build(self, recipe, params):
         draw = random.Random(recipe)

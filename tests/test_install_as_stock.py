@@ -276,7 +276,7 @@ def test_an_adamwdl_that_does_something_else_is_not_fused(kind, left_because):
     program = layerwise_program(kind, scheduled=True)
     assert_as_stock(program, left_because)
     with install(skip_nonfinite=True):
-        model, optimizer = program()
+        _, optimizer = program()
     assert core_of(optimizer).engine.steps > 6
 
 
@@ -300,7 +300,7 @@ def test_two_optimizers_in_turn_that_each_add_a_group(name):
         model, optimizers = fresh_model(), []
         params = model.parameters()
         for _ in range(2):
-            options = {} if name == "Momentum" else {"epsilon": 1e-4}
+            options = {} if name == "Momentum" else {"epsilon": 1e-3, "beta2": 0.875}
             groups = [{"params": params[:4]}]
             optimizer = getattr(paddle.optimizer, name)(0.05, parameters=groups, **options)
             train(model, optimizer, [0])
