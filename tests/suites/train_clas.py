@@ -12,15 +12,17 @@ from ppcls.engine.engine import Engine
 from ppcls.utils.config import get_config, parse_args
 
 
-class LayerwiseAdamW(paddle.optimizer.AdamW):
+class AdamWDLImpl(paddle.optimizer.AdamW):
     """Stands in for PaddleClas's AdamWDL, which none of its PyPI releases has.
 
     It leans on the same private parts of AdamW. Like the original, it decays a weight itself and
     then lets AdamW decay it again, and scales a parameter's rate only for the length of one call.
+    It also remembers the factor of its decay by the rate's tensor, which never changes.
     """
 
     def __init__(self, ratios, weight_decay, **arguments):
-        self.ratios = ratios
+        self.set_param_lr_func = lambda parameter: ratios[parameter.name]
+        self._lr_to_coeff = {}
         self._coeff = weight_decay
         super().__init__(weight_decay=weight_decay, **arguments)
 
@@ -29,13 +31,14 @@ class LayerwiseAdamW(paddle.optimizer.AdamW):
         if self._apply_decay_param_fun(parameter.name):
             assert isinstance(self._learning_rate, paddle.optimizer.lr.LRScheduler)
             assert not self._multi_precision
-            kept = 1.0 - self._coeff * self._create_param_lr(pair)
+            scheduled = self._create_param_lr(pair)
+            kept = self._lr_to_coeff.setdefault(scheduled, 1.0 - self._coeff * scheduled)
             with block.program._optimized_guard(list(pair)):
                 self._params_name.add(parameter.name)
                 paddle.assign(kept * parameter, output=parameter)
         attributes = parameter.optimize_attr
         rate = attributes["learning_rate"]
-        attributes["learning_rate"] = rate * self.ratios[parameter.name]
+        attributes["learning_rate"] = rate * self.set_param_lr_func(parameter)
         try:
             return super()._append_optimize_op(block, pair)
         finally:
@@ -52,7 +55,7 @@ def layerwise_adamw(layerwise_decay, **arguments):
         for depth, layer in enumerate(reversed(layers), 1):
             ratios.update({p.name: layerwise_decay**depth for p in layer.parameters()})
         matrices = {p.name for p in model.parameters() if p.ndim > 1}
-        return LayerwiseAdamW(
+        return AdamWDLImpl(
             ratios,
             parameters=model.parameters(),
             apply_decay_param_fun=lambda name: name in matrices,
