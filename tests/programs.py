@@ -179,7 +179,7 @@ class Program:
                 grad = self.numbers.standard_normal(param.shape).astype("float32")
                 if not param.stop_gradient:
                     param.clear_gradient(False)
-                    (param * paddle.to_tensor(grad)).sum().backward()
+                    param.grad = paddle.to_tensor(grad)
             optimizer.step()
             optimizer.clear_grad()
             if not isinstance(optimizer._learning_rate, float):

@@ -29,8 +29,8 @@ def compare(seed):
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(60),
-        *(pytest.param(range(n, n + 485), marks=pytest.mark.slow) for n in range(60, 2000, 485)),
+        range(40),
+        *(pytest.param(range(n, n + 490), marks=pytest.mark.slow) for n in range(40, 2000, 490)),
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from paddle import Tensor
 
 from ..common.errors import Unsupported
@@ -39,7 +40,7 @@ class HandedOut(NamedTuple):
             if counted is not None:
                 steps = counted
         for (key, tensor), beta in zip(self.tensors.items(), betas):
-            _check_power(key, tensor.item(), record.power_after(steps, beta, self.settings.real))
+            _check_power(key, tensor.item(), _power(steps, beta, self.settings.real))
         return {**state, "step": compat.full([1], steps, "int64", state["step"].place)}
 
 
@@ -65,7 +66,7 @@ def of_run(run: save.Run) -> dict[str, float]:
     for slot, settings, steps in zip(slots, run.inventory.settings_of(slots, run.groups), counts):
         for name, constant in rule_numbered(settings.rule).powers.items():
             key = f"{slot.owner}_{run.inventory.store.prefix}{name}_0"
-            powers[key] = record.power_after(steps, settings.constants[constant], settings.real)
+            powers[key] = _power(steps, settings.constants[constant], settings.real)
     return powers
 
 
@@ -73,6 +74,10 @@ def check_same(held: Mapping[str, float], saved: Mapping[str, Any]) -> None:
     """Raises if a checkpoint's powers would give other bias corrections than those."""
     for key in held.keys() & saved.keys():
         _check_power(key, Entry.of(key, saved[key]).number(), held[key])
+
+
+def _power(steps: int, beta: float, dtype: str) -> float:
+    return np.frombuffer(record.power_after(steps, beta, dtype), dtype).item()
 
 
 def _check_power(key: str, found: float, expected: float) -> None:

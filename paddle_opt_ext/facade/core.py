@@ -42,7 +42,7 @@ class Core:
         self.engine = Engine(self.inventory)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
-        self.has_warned_of_masters = False  # that the launcher's master format has no effect
+        self.before_first_step: Callable[[Core], None] | None = None  # a check of the launcher's
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         """Returns all options of each group, as they are now."""
@@ -59,6 +59,9 @@ class Core:
         """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
         with self.engine.lock:
             self.checkpoints.finish_pending_load()
+            if self.before_first_step is not None:
+                self.before_first_step(self)
+                self.before_first_step = None
             is_scaled = self.engine.loss_scale is not None
             yield
             if is_scaled:

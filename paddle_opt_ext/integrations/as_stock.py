@@ -63,7 +63,7 @@ class AsStock(FusedOptimizer):
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
         if own_core(self).queue:  # Paddle's own pass, which calls neither of the above
-            _before_step(self)
+            _ask_for_layerwise_rates(self)
         super()._finish_update(block, parameters_and_grads)
 
     def set_lr(self, value: float) -> None:
@@ -197,13 +197,17 @@ def _before_step(optimizer: AsStock) -> None:
             raise Unsupported(f"its {patched[0]} was replaced")
         if not core.inventory.is_validated:
             _refuse_half_state(core)
-    elif not core.engine.steps:
-        warn_of_idle_master_format(core)
-    if groups.has_layerwise_rates:
-        if groups.layerwise is None:  # after unpickling
-            users_class = type(optimizer).__bases__[0]
-            groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
-        groups.layerwise.before_step(optimizer)
+    _ask_for_layerwise_rates(optimizer)
+
+
+def _ask_for_layerwise_rates(optimizer: AsStock) -> None:
+    groups = _groups_of(optimizer)
+    if not groups.has_layerwise_rates:
+        return
+    if groups.layerwise is None:  # after unpickling
+        users_class = type(optimizer).__bases__[0]
+        groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
+    groups.layerwise.before_step(optimizer)
 
 
 def _ours_or_stocks(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -247,20 +251,6 @@ def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
     if core.inventory.algorithm.powers and core.checkpoints.pending is None:
         held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.run()))
         stock_powers.check_same(held, state)
-
-
-def warn_of_idle_master_format(core: Core) -> None:
-    """Warns once if a master format was asked for, and no weight has a master."""
-    master_format = core.groups.defaults()["master_format"]
-    slots = core.inventory.registry.slots
-    has_half_weights = any(compat.dtype_name(slot.param) in HALF_DTYPES for slot in slots)
-    if master_format != "float32" and not has_half_weights and not core.has_warned_of_masters:
-        core.has_warned_of_masters = True
-        warnings.warn(
-            f"paddle_opt_ext: the master format {master_format!r} saves nothing, since no weight "
-            "is bfloat16. Level O1 keeps float32 weights: use O2, as in fp16_opt_level: O2.",
-            stacklevel=2,
-        )
 
 
 # Changing the class.

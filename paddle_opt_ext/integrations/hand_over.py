@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
 from typing import Any
 
-import paddle
 from paddle.base import unique_name
 
 from ..common.errors import Unsupported
 from ..facade.core import Core
-from ..paddle_api.optimizers import get_auxiliary
+from ..paddle_api.optimizers import create_accumulators, forget_our_state, get_auxiliary
 from .stock_groups import StockGroups
 
 
@@ -34,7 +32,7 @@ def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
     if core.inventory.adapter.wrapper is None and numbers.drawn_for:
         params = [slot.param for slot in core.inventory.registry.slots if slot.state]
         with unique_name.guard(numbers.generator()):
-            _create_accumulators(optimizer, params)
+            create_accumulators(optimizer, params)
 
     unscale = get_auxiliary(optimizer, "unscale")
     if unscale:  # a GradScaler had left that to our step
@@ -49,23 +47,13 @@ def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
 
 
 def _restore_attributes(optimizer: Any, core: Core, groups: StockGroups) -> None:
-    attributes, adapter = vars(optimizer), core.inventory.adapter
+    adapter = core.inventory.adapter
     if adapter.wrapper is not None:
         for name in adapter.takes_over:
             vars(adapter.outer).pop(name, None)
     elif groups.were_given:
-        attributes["_parameter_list"] = core.attributes.param_groups
+        core.attributes.set_lists(core.attributes.param_groups, core.attributes.param_groups)
     for group in groups.dicts:
         if groups.follows_wrappers_clip(group):
             group["grad_clip"] = core.attributes.clip
-    attributes.update(_accumulators=defaultdict(dict), _master_weights={})
-    attributes.setdefault("_shard_fn", None)
-    del attributes["_paddle_opt_ext"]
-
-
-def _create_accumulators(optimizer: Any, params: list[paddle.Tensor]) -> None:
-    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
-    block = paddle.static.default_main_program().global_block()
-    with paddle.no_grad():
-        optimizer._create_accumulators(block, params)
-    vars(optimizer).update(_accumulators_holder={})
+    forget_our_state(optimizer)

@@ -8,8 +8,6 @@ from typing import Any
 
 from ..facade.from_model import showing, shown_model
 from ..muon import Muon
-from ..optimizer import own_core
-from .as_stock import warn_of_idle_master_format
 from .launch import Options
 from .stock_groups import ADAM_OPTIONS
 from .take_over import announce, format_keywords, owner_of
@@ -43,23 +41,9 @@ def muon_class(options: Options, count: Callable[[], None]) -> type:
             announce(self, options)
             count()
 
-        def step(self, closure: Callable[[], Any] | None = None) -> Any:
-            _before_step(self)
-            return super().step(closure)
-
-        def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
-            _before_step(self)
-            return super()._apply_optimize(*arguments, **keywords)
-
     Supplied.__name__ = Supplied.__qualname__ = "Muon"
     Supplied.__module__ = "paddle.optimizer"
     return Supplied
-
-
-def _before_step(optimizer: Muon) -> None:
-    core = own_core(optimizer)
-    if not core.engine.steps:
-        warn_of_idle_master_format(core)
 
 
 def _translated(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from .. import backends
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..common.errors import Unsupported
+from ..engine.groups import attribute_of
+from ..facade.core import Core
 from ..facade.from_model import showing
 from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat, discovery
-from ..paddle_api.optimizers import parameters_of
+from ..paddle_api.optimizers import PaddleAttributes, parameters_of
 from . import subclasses, trainer
 from .as_stock import rebuild_as
 from .hand_over import warn_of_stock
@@ -102,7 +104,7 @@ def _become_ours(optimizer: Any, stock: type, options: Options) -> None:
 
 def _refuse_what_would_differ(optimizer: Any) -> None:
     backends.choose("native", _devices_of(parameters_of(optimizer)))  # or it raises
-    betas = [vars(optimizer).get(name) for name in ("_beta1", "_beta2")]
+    betas = [_option(optimizer, "beta1"), _option(optimizer, "beta2")]
     if any(isinstance(beta, Tensor) for beta in betas):
         raise Unsupported("for a beta that is a tensor, stock has another bias correction")
     is_mini = subclasses.paddleformers_name(type(optimizer)) == "AdamWMini"
@@ -131,12 +133,12 @@ def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
     ours, keywords = SERVED[stock.__name__].ours, format_keywords(options)
     paddleformers = subclasses.paddleformers_name(type(optimizer))
     given = discovery.arguments_of_constructors(optimizer) if paddleformers else {}
-    amsgrad = vars(optimizer).get("_amsgrad")
+    amsgrad = _option(optimizer, "amsgrad")
     if paddleformers and amsgrad:
         raise Unsupported("PaddleFormers' class ignores amsgrad")
 
     if ours is AdamWCustom and options.muon:
-        if amsgrad or vars(optimizer)["_lazy_mode"]:
+        if amsgrad or _option(optimizer, "lazy_mode"):
             raise Unsupported("Muon has neither amsgrad nor lazy_mode")
         # Version 3 is the one scaling that suits a rate meant for AdamW.
         choice = _Choice(Muon, {**keywords, "muon_version": 3}, owner_of(parameters_of(optimizer)))
@@ -154,6 +156,10 @@ def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         choice.keywords[_OFFLOAD] = True
     return choice
+
+
+def _option(optimizer: Any, name: str) -> Any:
+    return PaddleAttributes(optimizer).get(attribute_of(name))
 
 
 def format_keywords(options: Options) -> dict[str, Any]:
@@ -178,6 +184,8 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
         if _trainer_offloads() and not inventory.config.offload:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
+    if options.master_format != "float32":  # not now, for `amp.decorate` has yet to cast them
+        core.before_first_step = _warn_of_float32_weights
 
     elements = sum(int(param._numel()) for param in params)
     place = " in host memory" if inventory.config.offload else ""
@@ -189,6 +197,16 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
     if isinstance(optimizer, Muon) and paddle.distributed.get_rank() == 0:
         lines.append(optimizer.routing_summary())
     print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def _warn_of_float32_weights(core: Core) -> None:
+    dtypes = {compat.dtype_name(slot.param) for slot in core.inventory.registry.slots}
+    if "bfloat16" not in dtypes:
+        warnings.warn(
+            "paddle_opt_ext: the master format saves nothing, since no weight is bfloat16. "
+            "Level O1 keeps float32 weights: use O2, as in fp16_opt_level: O2.",
+            stacklevel=2,
+        )
 
 
 def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:

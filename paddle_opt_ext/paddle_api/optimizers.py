@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import paddle
@@ -158,6 +159,23 @@ def run_hooks(optimizer: AnyOptimizer, pairs: list[Any], items: list[Any]) -> No
     for item in items:
         optimizer._append_optimize_op(block, item)
     optimizer._finish_update(block, pairs)
+
+
+def forget_our_state(optimizer: AnyOptimizer) -> None:
+    """Leaves an optimizer that the launcher took over with the empty state of a stock one."""
+    attributes = vars(optimizer)
+    attributes.update(_accumulators=defaultdict(dict), _master_weights={})
+    attributes.setdefault("_shard_fn", None)
+    del attributes["_paddle_opt_ext"]
+
+
+def create_accumulators(optimizer: AnyOptimizer, params: list[Tensor]) -> None:
+    """Makes a stock optimizer create its state now, from whatever it has loaded."""
+    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    block = paddle.static.default_main_program().global_block()
+    with paddle.no_grad():
+        optimizer._create_accumulators(block, params)
+    optimizer._accumulators_holder = {}
 
 
 def needs_paddles_own_pass() -> bool:
