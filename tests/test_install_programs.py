@@ -30,6 +30,7 @@ def compare(seed):
     "seeds",
     [
         range(40),
+        pytest.param(range(10), marks=pytest.mark.device),
         *(pytest.param(range(n, n + 490), marks=pytest.mark.slow) for n in range(40, 2000, 490)),
     ],
     ids=str,

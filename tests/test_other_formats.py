@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from fixtures.write import sharded
 from helpers import Net, assert_same_weights, needs_paddle, stored_state, train
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, Momentum, Muon, install
@@ -21,15 +22,9 @@ USUAL = [
     (Momentum, ("int8", "split32"), ("int8", "split24")),
     (Muon, ("int8", "float32"), ("bfloat16", "float32")),
 ]
+ON_DEVICE = [pytest.param(*USUAL[0], marks=pytest.mark.device, id="device")]
 PAIRS = itertools.permutations(itertools.product(MOMENTS, MASTERS), 2)
 ALL = [pytest.param(AdamWCustom, *pair, marks=pytest.mark.slow) for pair in PAIRS]
-
-
-def sharded(model):
-    return {
-        name: dist.ShardedWeight(name, param, (*param.shape,), (*param.shape,), (0,) * param.ndim)
-        for name, param in model.named_parameters()
-    }
 
 
 def build(cls, formats, weights=None):
@@ -45,7 +40,7 @@ def load(model, optimizer, folder):
 
 
 @needs_paddle(3, 3)
-@pytest.mark.parametrize(("cls", "saved", "wanted"), USUAL + ALL)
+@pytest.mark.parametrize(("cls", "saved", "wanted"), USUAL + ON_DEVICE + ALL)
 def test_a_sharded_checkpoint_converts_as_set_state_dict_does(cls, saved, wanted, tmp_path):
     source, saver = build(cls, saved)
     train(source, saver, range(2))
