@@ -10,7 +10,7 @@ import random
 
 import numpy as np
 import paddle
-from helpers import wrap
+from helpers import PADDLE_VERSION, wrap
 from paddle.regularizer import L1Decay, L2Decay
 
 NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
@@ -264,6 +264,8 @@ class Program:
         for optimizer, state in zip(self.optimizers, saved):
             optimizer.set_state_dict(state)
         self.has_loaded = True
+        if PADDLE_VERSION < (3, 0):  # until a step, stock would save nothing of what it has loaded
+            self.step()
 
     def resume_twice(self):
         self.resume()

@@ -428,6 +428,7 @@ def test_a_beta_that_is_a_tensor_is_left_to_stock():
     assert_as_stock(program, "a beta that is a tensor")
 
 
+@needs_paddle(3, 3)
 def test_an_optimizer_is_pickled_and_unpickled_after_the_block():
     model = Net()
     with install():
