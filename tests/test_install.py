@@ -11,9 +11,10 @@ import pytest
 from helpers import Net, assert_same_weights, loss_of, make_clip, needs_paddle, parameter, train
 from paddle.regularizer import L1Decay, L2Decay
 
-from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, install
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, RMSProp, install
 
 OURS = {"AdamW": AdamWCustom, "Adam": Adam, "Momentum": Momentum, "Lamb": Lamb}
+OURS |= {"SGD": SGD, "RMSProp": RMSProp}
 every_name = pytest.mark.parametrize("name", OURS)
 
 
@@ -24,7 +25,7 @@ def build(name, groups=None, dtype="float32", **options):
     params[0].optimize_attr["learning_rate"], params[2].regularizer = 0.3, L2Decay(0.2)
     if groups:
         params = [{"params": params[:3], "lr_scale": 7, **groups}, {"params": params[3:]}]
-    options = {**({} if name == "Momentum" else {"epsilon": 1e-4}), **options}
+    options = {**({} if name in ("Momentum", "SGD") else {"epsilon": 1e-4}), **options}
     cls = getattr(paddle.optimizer, name) if isinstance(name, str) else name
     return model, cls(0.05, parameters=params, **options)
 
@@ -54,7 +55,7 @@ RECIPES = [
     ),
     *(
         (name, {"weight_decay": decay, **more})
-        for name in ("Adam", "Momentum")
+        for name in ("Adam", "Momentum", "SGD", "RMSProp")
         for decay in (0.1, L1Decay(0.1))
         for more in ({}, {"groups": {"beta1": 0.5}})
     ),
@@ -68,6 +69,7 @@ RECIPES = [
     ),
     ("Momentum", {"use_nesterov": True, "use_multi_tensor": True, "weight_decay": 0.1}),
     ("Momentum", {"groups": {"momentum": 0.5, "weight_decay": 0.0}, "weight_decay": L2Decay(0.1)}),
+    ("RMSProp", {"centered": True, "momentum": 0.5, "groups": {"rho": 0.5, "centered": False}}),
     ("Lamb", {"lamb_weight_decay": 0.0}),
     ("Lamb", {"lamb_weight_decay": 0.0, "always_adapt": True}),
     (
@@ -103,7 +105,7 @@ def test_classes_and_groups_behave_as_stocks(name, capsys):
     assert type(optimizer).__name__ == name and isinstance(optimizer, stock)
     assert type(of_own).__name__ == "Own" and isinstance(of_own, OURS[name]) and of_own.marker
     assert optimizer._param_groups[0]["lr_scale"] == 7 and optimizer.state_dict() == {}
-    size = 806 * (4 if name == "Momentum" else 8) + 6 * 8
+    size = 806 * {"SGD": 0, "Momentum": 4}.get(name, 8) + 6 * 8
     line = f"paddle_opt_ext: {name} runs as {OURS[name].__name__}, native backend, "
     line += f"806 parameters in 6 tensors, {size:,} bytes of state"
     assert capsys.readouterr().err.splitlines()[0] == line

@@ -280,6 +280,14 @@ def test_an_adamwdl_that_does_something_else_is_not_fused(kind, left_because):
     assert core_of(optimizer).engine.steps > 6
 
 
+def test_with_options_an_adamwdl_is_fused_too():
+    program = layerwise_program("keeps its first decay", scheduled=True)
+    with install(skip_nonfinite=True):
+        model, optimizer = program()
+    assert core_of(optimizer).engine.steps == 6
+    assert_same_weights(model, program()[0], atol=3e-6)
+
+
 def test_a_copy_of_an_adamwdl_keeps_its_rates():
     with install():
         run = layerwise_program("decays", scheduled=True)()

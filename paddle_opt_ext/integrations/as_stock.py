@@ -78,7 +78,7 @@ class AsStock(FusedOptimizer):
 
     @last_step.setter
     def last_step(self, value: Any) -> None:
-        vars(self)["last_step"] = value
+        self.__dict__["last_step"] = value
 
     # What only stock can do.
 
@@ -282,7 +282,7 @@ def rebuild_as(
     given = {key: value for key, value in given.items() if key in accepted}
     has_layerwise_rates = bool(fused) and is_layerwise(optimizer)
 
-    optimizer.__class__ = joined(type(optimizer), ours, stock, frozenset(fused))
+    optimizer.__class__ = joined(optimizer.__class__, ours, stock, frozenset(fused))
     with reading_groups_with(_groups_factory(stock, before)):
         rate, parameters = before["_learning_rate"], before["_param_groups"]
         ours.__init__(optimizer, rate, parameters=parameters, **given)

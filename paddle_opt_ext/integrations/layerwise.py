@@ -127,8 +127,8 @@ class _Trial:
         for name, value in vars(optimizer).items():
             if name != "_paddle_opt_ext":
                 is_container = isinstance(value, (dict, set, list))
-                vars(self._copy)[name] = copy.copy(value) if is_container else value
-        self._copy._multi_precision = False
+                self._copy.__dict__[name] = copy.copy(value) if is_container else value
+        self._copy.__dict__["_multi_precision"] = False  # the stand-in has no master
         self._copy.trial_rate = _on_host(0.0, [])
 
     def run(self, optimizer: Any, param: Tensor, base_rate: float) -> tuple[float, float]:

@@ -163,7 +163,7 @@ def run_hooks(optimizer: AnyOptimizer, pairs: list[Any], items: list[Any]) -> No
 
 def forget_our_state(optimizer: AnyOptimizer) -> None:
     """Leaves an optimizer that the launcher took over with the empty state of a stock one."""
-    attributes = vars(optimizer)
+    attributes = optimizer.__dict__
     attributes.update(_accumulators=defaultdict(dict), _master_weights={})
     attributes.setdefault("_shard_fn", None)
     del attributes["_paddle_opt_ext"]
