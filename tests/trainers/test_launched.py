@@ -10,6 +10,7 @@ import pytest
 import second_device
 import train_llama
 from helpers import Net, assert_same_weights, train
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
 
 from paddle_opt_ext import install
 from paddle_opt_ext.optimizer import core_of
@@ -20,7 +21,7 @@ PATCHED_FOR_OFFLOADING = [  # by the Trainer
     (paddle.optimizer.Optimizer, "_add_accumulator"),
     (paddle._C_ops, "adam_"),
     (paddle._C_ops, "adamw_"),
-    (paddle.distributed.fleet.HybridParallelOptimizer, "_insert_sync"),
+    (HybridParallelOptimizer, "_insert_sync"),
 ]
 
 
