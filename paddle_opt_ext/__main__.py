@@ -31,7 +31,9 @@ def _parser() -> argparse.ArgumentParser:
         help="bfloat16 keeps the gradients of bfloat16 weights out of a float32 main_grad",
     )
     run.add_argument("--skip-nonfinite", action="store_true", help="skip a step with an inf or NaN")
-    run.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
+    rule = run.add_mutually_exclusive_group()
+    rule.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
+    rule.add_argument("--muon", action="store_true", help="turn AdamW into Muon")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     return parser
 

@@ -44,6 +44,7 @@ class Core:
         self.buckets = Buckets(self.inventory)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
+        self.before_first_step: Callable[[Core], None] | None = None  # a check of the launcher's
         self.before_step: Callable[[], None] | None = None  # which may refuse the step
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
@@ -64,6 +65,9 @@ class Core:
             if self.before_step is not None:
                 self.before_step()
             self.checkpoints.finish_pending_load()
+            if self.before_first_step is not None:
+                self.before_first_step(self)
+                self.before_first_step = None
             is_scaled = self.engine.loss_scale is not None
             yield
             if is_scaled:

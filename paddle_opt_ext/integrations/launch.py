@@ -32,6 +32,7 @@ class Options(NamedTuple):
     master_format: Any = "float32"
     skip_nonfinite: Any = False
     mini: Any = False
+    muon: Any = False
     grad_format: Any = "float32"
 
 
