@@ -26,6 +26,18 @@ def callers_running(function_name: str) -> Iterator[Any]:
             yield frame.f_locals["self"]
 
 
+def arguments_of_constructors(instance: object) -> dict[str, Any]:
+    """Returns the arguments of the object's constructors that are running now.
+
+    The launcher hears of an optimizer from Paddle's constructor, before a subclass's has kept them.
+    """
+    arguments: dict[str, Any] = {}
+    for frame in _calling_frames():
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is instance:
+            arguments.update(frame.f_locals)
+    return arguments
+
+
 def is_asked_by_a_trainer() -> bool:
     """Returns whether the nearest caller beyond Paddle and this package is a Trainer.
 
@@ -46,6 +58,15 @@ def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
     """
     layers = (each for each in gc.get_objects() if issubclass(type(each), kind))
     return [layer for layer in layers if "_sub_layers" in vars(layer)]
+
+
+def is_a_scaler_enabled() -> bool:
+    """Returns whether this process has a GradScaler that is switched on.
+
+    A scaler meets its optimizer only in `step`, which `step_in_backward` takes the place of.
+    """
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), paddle.amp.AmpScaler))
+    return any(vars(scaler).get("_enable") for scaler in scalers)
 
 
 def _calling_frames() -> Iterator[FrameType]:

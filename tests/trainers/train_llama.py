@@ -5,6 +5,7 @@ imported only for a run that names an optimizer, so the others show what the lau
 On the simulated device the Trainer has its defaults for bfloat16 O2.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -27,22 +28,28 @@ def in_float32(param):
     return weight
 
 
+@contextlib.contextmanager
+def computing_in_float32(model):
+    """Neither the CPU nor the device computes in anything smaller."""
+    held = [(layer._parameters, dict(layer._parameters)) for layer in model.sublayers()]
+    for params, own in held:
+        for name in (name for name in own if own[name] is not None):
+            params[name] = in_float32(own[name])
+    try:
+        with paddle.amp.auto_cast(enable=False):
+            yield
+    finally:
+        for params, own in held:
+            params.update(own)
+
+
 def llama(package, dtype):
     transformers = importlib.import_module(f"{package}.transformers")
 
     class LlamaForCausalLM(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels):
-            """In float32, since neither the CPU nor the device computes in anything smaller."""
-            held = [(layer._parameters, dict(layer._parameters)) for layer in self.sublayers()]
-            for params, own in held:
-                for name in (name for name in own if own[name] is not None):
-                    params[name] = in_float32(own[name])
-            try:
-                with paddle.amp.auto_cast(enable=False):
-                    return super().forward(input_ids=input_ids, labels=labels)
-            finally:
-                for params, own in held:
-                    params.update(own)
+            with computing_in_float32(self):
+                return super().forward(input_ids=input_ids, labels=labels)
 
     config = transformers.LlamaConfig(
         vocab_size=40,
@@ -78,13 +85,14 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
         arguments = {"bf16": True, "fp16_opt_level": "O2", **arguments}
     if RANKS > 1:
         arguments = {"sharding": "stage1", "sharding_parallel_size": RANKS, **arguments}
+    sharers = RANKS * arguments.get("gradient_accumulation_steps", 1)
+    arguments = {"per_device_train_batch_size": 8 // sharers, **arguments}
     arguments = trainers.TrainingArguments(
         str(folder),
         device=device,
         max_steps=6,
         save_steps=3,
         logging_steps=1,
-        per_device_train_batch_size=8 // RANKS,
         learning_rate=0.02,
         adam_epsilon=1e-5,
         weight_decay=0.1,
@@ -99,11 +107,16 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
     trainer = trainers.Trainer(
         model=llama(package, dtype), args=arguments, train_dataset=data, data_collator=in_order
     )
-    trainer.losses = []
+    trainer.losses, trainer.gradients = [], set()
 
     class Recorder(trainers.TrainerCallback):
         def on_log(self, *arguments, logs, **keywords):
             trainer.losses += [logs["loss"]] if "loss" in logs else []
+
+        def on_optimizer_begin(self, *arguments, **keywords):
+            for param in trainer.model.parameters():
+                grads = (param.grad, getattr(param, "main_grad", None))
+                trainer.gradients |= {grad.dtype.name.lower() for grad in grads if grad is not None}
 
         def on_step_end(self, arguments, state, control, **keywords):
             if len(trainer.losses) > 3:  # no test reads an unbroken run's second checkpoint
@@ -125,7 +138,13 @@ def train(package, folder, resume=None, **arguments):
     while optimizer := vars(optimizer).get("_inner_opt"):
         wrappers.append(type(optimizer).__name__)
     dtypes = sorted({param.dtype.name.lower() for param in trainer.model.parameters()})
-    return {"losses": trainer.losses, "weights": weights, "wrappers": wrappers, "dtypes": dtypes}
+    return {
+        "losses": trainer.losses,
+        "weights": weights,
+        "wrappers": wrappers,
+        "dtypes": dtypes,
+        "gradients": sorted(trainer.gradients),
+    }
 
 
 if __name__ == "__main__":
