@@ -21,6 +21,7 @@ import averaging  # noqa: E402
 import cases  # noqa: E402
 import driver  # noqa: E402
 import gpu_check  # noqa: E402
+import gpu_muon  # noqa: E402
 import torch  # noqa: E402
 from workloads import WORKLOADS, llama_1b  # noqa: E402
 
@@ -162,6 +163,8 @@ def main():
     device = gpu_check.open_device(arguments)
     for model in arguments.models:
         time_model(model, device)
+        timed = functools.partial(milliseconds, on_gpu=device.on_gpu)
+        gpu_muon.time_methods(MODELS[model], device.device, timed)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
-"""Times Muon on GPT-2's shapes: all but its matmuls, and the whole step beside a plain loop."""
+"""Times Muon: its two iterations beside torch's, and on GPT-2's shapes all but its matmuls."""
 
 import statistics
+import time
 from unittest import mock
 
 import timing  # isort: skip
+import numpy as np
 import paddle
+import torch
 from workloads import gpt2
 
 from paddle_opt_ext import AdamWCustom, Muon
 from paddle_opt_ext.paddle_api import compat
+
+SECONDS_FOR_TORCH = 10
 
 
 def without_matmuls(step):
@@ -31,44 +36,56 @@ def without_matmuls(step):
     return run
 
 
-def plain_loop(named):
-    """The same maths, a matrix at a time, with stock AdamW for the rest."""
-    matrices = [param for name, param in named if name.startswith("h.") and param.ndim == 2]
-    momenta = list(map(paddle.zeros_like, matrices))
-    rest = [param for _, param in named if not any(param is each for each in matrices)]
-    adamw = paddle.optimizer.AdamW(0.02, beta2=0.95, epsilon=1e-9, parameters=rest)
-
-    @paddle.no_grad()
-    def step():
-        adamw.step()
-        for param, momentum in zip(matrices, momenta):
-            momentum.lerp_(param.grad, 0.05)
-            x, is_tall = param.grad.lerp(momentum, 0.95), param.shape[0] > param.shape[1]
-            x = (x.T if is_tall else x) / x.norm().clip(min=1e-9)
-            for _ in range(5):
-                gram = paddle.matmul(x, x, transpose_y=True)
-                x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
-            scale = 0.02 * 0.2 * max(1, param.shape[1] / param.shape[0]) ** 0.5
-            param.scale_(1 - 0.02 * 0.01).subtract_(scale * (x.T if is_tall else x))
-
-    return step
-
-
-def compare(steps, seconds):
-    times = timing.take_turns(steps, seconds)
+def report(times):
+    """Prints each one's median, and the median of the first one's times over the second's."""
     ratio = statistics.median(ours / other for ours, other in zip(*times.values()))
-    print(
-        ", ".join(f"{name} {statistics.median(ms):.0f} ms" for name, ms in times.items())
-        + f": {ratio:.2f}",
-        flush=True,
-    )
+    medians = ", ".join(f"{name} {statistics.median(ms):.0f} ms" for name, ms in times.items())
+    print(f"{medians}: {ratio:.2f}", flush=True)
 
 
-named = timing.paddle_parameters(timing.random_data(gpt2()))
-passes = without_matmuls(Muon(parameters=named).step)
-compare({"Muon without matmuls": passes, "AdamWCustom": AdamWCustom(parameters=named).step}, 6)
-two_layers = [pair for pair in named if pair[0].startswith(("h.0.", "h.1."))]
-compare(
-    {"Muon on two layers": Muon(parameters=two_layers).step, "plain loop": plain_loop(two_layers)},
-    0,
-)
+def compare_methods(data):
+    steps, updates = {}, {}
+    for method in ("gram", "plain"):
+        named = timing.paddle_parameters(data)
+        steps[method] = Muon(parameters=named, weight_decay=0, ns_method=method).step
+        steps[method]()
+        updates[method] = np.array([param.numpy() - data[name][0] for name, param in named])
+    gap = np.linalg.norm(updates["gram"] - updates["plain"]) / np.linalg.norm(updates["plain"])
+    print(f"1024 x 4096 in float32. The two methods' updates differ by {gap:.1e} of their norm.")
+    report(timing.take_turns(steps, 0))
+
+
+def time_torch(data):
+    """torch always iterates in bfloat16, for which some CPUs need minutes."""
+    half = torch.randn(512, 512).bfloat16()
+    flops_a_second = max(2 * 512**3 / seconds_of(lambda: half @ half) for _ in range(2))
+    shrink = 1
+    while 90 * (1024 // shrink) ** 3 / flops_a_second > SECONDS_FOR_TORCH / 9:
+        shrink *= 2
+    rows, columns = 1024 // shrink, 4096 // shrink
+    data = {name: [x[:rows, :columns].copy() for x in pair] for name, pair in data.items()}
+    print(f"{rows} x {columns}, ours in float32 and torch's in bfloat16.")
+    ours = Muon(parameters=timing.paddle_parameters(data), weight_decay=0)
+    theirs = torch.optim.Muon(timing.torch_parameters(data), weight_decay=0)
+    report(timing.take_turns({"Muon": ours.step, "torch.optim.Muon": theirs.step}, 0))
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare_passes():
+    named = timing.paddle_parameters(timing.random_data(gpt2()))
+    passes = without_matmuls(Muon(parameters=named, ns_method="plain").step)
+    adamw = AdamWCustom(parameters=named).step
+    print("GPT-2.")
+    report(timing.take_turns({"Muon without matmuls": passes, "AdamWCustom": adamw}, 3))
+
+
+if __name__ == "__main__":
+    matrix = timing.random_data({"up_proj.weight": [1024, 4096]})
+    compare_methods(matrix)
+    time_torch(matrix)
+    compare_passes()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import paddle
 from paddle import Tensor
@@ -12,7 +13,8 @@ from paddle import Tensor
 from .backends import BackendName
 from .common import checks
 from .common.errors import Unsupported
-from .engine.inventory import naming
+from .common.request import Matrices
+from .engine.inventory import Inventory, naming
 from .engine.parameters import Slot
 from .facade.arguments import (
     Arguments,
@@ -28,6 +30,8 @@ from .facade.from_model import as_table, built_from_model, facts_of_shown_model
 from .optimizer import FusedOptimizer, own_core
 from .rules.muon import MUON
 from .rules.muon_router import MuonRouter
+
+_LARGE_SHARE = 0.1  # of the elements that are trained
 
 
 @documented
@@ -57,6 +61,9 @@ class Muon(FusedOptimizer):
         muon_param_info_map: By either name of a parameter, an object whose `use_muon` decides, and
             whose `split_concat_func(matrix, orthogonalize)`, if it has one, does the splitting.
         ns_matmul_dtype: float32 keeps the iteration out of bfloat16, which only GPUs use.
+        ns_method: "gram" takes the same steps on the small matrix XXᵀ, which saves flops if X is
+            far from square; "plain" takes them as above. "auto" is "gram" where one side is at
+            least twice the other, unless the iteration is in bfloat16.
 
     Example:
         >>> import paddle
@@ -95,6 +102,7 @@ class Muon(FusedOptimizer):
         multi_precision: bool = True,
         name: str | None = None,
         *,
+        ns_method: Literal["auto", "plain", "gram"] = "auto",
         maximize: bool = False,
         skip_nonfinite: bool = False,
         backend: BackendName = "auto",
@@ -122,6 +130,7 @@ class Muon(FusedOptimizer):
             "ns_steps": ns_steps,
             "ns_coeff_type": ns_coeff_type,
             "ns_coeffs": ns_coeffs,
+            "ns_method": ns_method,
             "muon_version": muon_version,
             "muon_extra_scale_factor": muon_extra_scale_factor,
             "apply_decay_param_fun": apply_decay_param_fun,
@@ -148,9 +157,10 @@ class Muon(FusedOptimizer):
         super().__init__(arguments)
 
         self.routing_summary()  # which raises for an order that does not fit
-        slots = own_core(self).inventory.registry.slots
-        if slots:
-            _check_matches(slots, patterns, orders)
+        inventory = own_core(self).inventory
+        if inventory.registry.slots:
+            _check_matches(inventory.registry.slots, patterns, orders)
+            _warn_of_unknown_weights(inventory)
 
     @classmethod
     def from_model(cls, model: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Muon:
@@ -166,23 +176,50 @@ class Muon(FusedOptimizer):
     def routing_summary(self) -> str:
         """Returns a table of each parameter's rule, the reason for it, and its matrices."""
         inventory = own_core(self).inventory
-        router = cast(MuonRouter, inventory.router)
         header = ("parameter", "shape", "rule", "role", "matrices")
-        return as_table([header, *(_describe(router, slot) for slot in inventory.registry.slots)])
+        rows = [_describe(inventory, slot) for slot in inventory.registry.slots]
+        return as_table([header, *rows])
 
 
-def _describe(router: MuonRouter, slot: Slot) -> tuple[str, ...]:
-    name, shape = slot.structured_name or slot.name, list(slot.param.shape)
+def _explain(inventory: Inventory, slot: Slot) -> tuple[list[int], str, Matrices | None]:
+    """Returns the parameter's shape over all ranks, its role, and its matrices if it has any."""
+    shape = inventory.adapter.piece_of(slot.param).shape
     with naming(slot):
-        role, layout = router.explain(slot, shape)
+        return shape, *cast(MuonRouter, inventory.router).explain(slot, shape)
+
+
+def _describe(inventory: Inventory, slot: Slot) -> tuple[str, ...]:
+    name = slot.structured_name or slot.name
+    shape, role, layout = _explain(inventory, slot)
     if layout is None:
         return name, str(shape), "AdamW", role, ""
     matrices = "{} of {}x{}".format(*layout.shape)
     if layout.widths:
-        matrices += f", in {len(layout.widths)} parts"
+        matrices += f", in {len(layout.turns_of_weights)} parts"
     if layout.split:
         matrices += ", split by its function"
     return name, str(shape), "Muon", role, matrices
+
+
+def _warn_of_unknown_weights(inventory: Inventory) -> None:
+    """Warns if much of the model goes to AdamW only because its layout is unknown."""
+    total = 0
+    unknown = {}
+    for slot in inventory.registry.slots:
+        if slot.param.stop_gradient:
+            continue
+        shape, role, layout = _explain(inventory, slot)
+        total += math.prod(shape)
+        if role == "other" and layout is None:
+            unknown[f"{slot.label} {shape}"] = math.prod(shape)
+    if sum(unknown.values()) > _LARGE_SHARE * total:
+        warnings.warn(
+            f"Muon leaves {sum(unknown.values()) / total:.0%} of the model to AdamW, because it "
+            f"does not know the layout of weights such as {max(unknown, key=unknown.__getitem__)}. "
+            "If they are stacks of matrices, give them use_muon in muon_param_info_map; if not, "
+            "name them in muon_exclude_patterns.",
+            stacklevel=3,
+        )
 
 
 def _checked_patterns(patterns: Sequence[str] | None) -> tuple[str, ...]:

@@ -192,6 +192,9 @@ CASES += [
     Case(f"matrices-{name}", tensors, Options(**{**MUON, **options}), ("muon",))
     for name, (tensors, options) in {
         "plain": (MATRICES + MATRICES[:2], {}),
+        "gram": (MATRICES + MATRICES[:2], {"ns_method": "gram"}),
+        "auto": (MATRICES, {"ns_method": "auto", "clip": ("global", 0.5), "muon_version": 3}),
+        "gram-dtype-pairs": (PAIRS, {"ns_method": "gram"}),
         "heavy-ball": (MATRICES, {"use_nesterov": False, "muon_version": 2}),
         "global-clip": (MATRICES, {"clip": ("global", 0.5), "muon_version": 3, "l2": 0.01}),
         "norm-clip": (MATRICES * 2, {"clip": ("norm", 30.0), "maximize": True}),

@@ -31,6 +31,7 @@ class Options:
     weight_norm_bounds: tuple = None
     value_blocks: str = "column"
     muon_version: int = 1
+    ns_method: str = "plain"
     multi_precision: bool = True
     moment_format: str = "float32"
     master_format: str = "float32"

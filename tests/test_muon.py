@@ -1,14 +1,19 @@
 """Muon's routing, options and state. The case table has its arithmetic."""
 
+import itertools
 import pickle
 import re
+import signal
+import sys
 import types
+import warnings
 
 import cases
 import numpy as np
 import paddle
 import pytest
 import reference
+from fixtures.write import sharded
 from helpers import (
     Net,
     every_backend,
@@ -24,9 +29,11 @@ from helpers import (
 )
 from paddle import nn
 
+import paddle_opt_ext
 from paddle_opt_ext import AdamWCustom, GradScaler, Muon
-from paddle_opt_ext.backends import waves
+from paddle_opt_ext.backends import orthogonal, waves
 from paddle_opt_ext.paddle_api import compat
+from paddle_opt_ext.rules.muon import COEFFICIENTS
 
 RANDOM = np.random.default_rng(0)
 
@@ -51,11 +58,15 @@ def direction(grad, name="layer.weight", **options):
     ],
     ids=["zero", "rank one", "one row", "one element", "tiny", "huge"],
 )
-def test_degenerate_gradients(grad, backend):
+@pytest.mark.parametrize("method", ["plain", "gram"])
+def test_degenerate_gradients(grad, backend, method):
     wanted = reference.orthogonalized(0.0975 * grad.astype("float64"), epsilon=1e-9)
     # Rounding errors outside a rank-one gradient's span grow by 3.4 in each of five steps.
     np.testing.assert_allclose(
-        direction(grad, backend=backend), wanted, rtol=0, atol=1e-4 * np.abs(wanted).max()
+        direction(grad, backend=backend, ns_method=method),
+        wanted,
+        rtol=0,
+        atol=1e-4 * np.abs(wanted).max(),
     )
 
 
@@ -70,6 +81,65 @@ def test_each_table_brings_the_singular_values_near_one(kind, steps):
         muon_extra_scale_factor=1,
     )
     assert np.linalg.svd(found)[1] == pytest.approx(1, abs=0.002 if steps > 5 else 0.05)
+
+
+def with_singular_values(shape, values):
+    random = np.random.default_rng(0)
+    left, right = (np.linalg.qr(random.standard_normal((n, len(values))))[0] for n in shape)
+    return (left * values) @ right.T
+
+
+@pytest.mark.parametrize("kind", COEFFICIENTS)
+def test_every_table_leads_downhill_at_every_count(kind):
+    """In each singular direction, also in one that dominates the gradient."""
+    sizes = np.linspace(0.02, 1, 50)
+    grads = np.array([np.diag([size, np.sqrt(1.001 - size**2)]) for size in sizes])
+    for steps in [*range(1, 13), 25, 100]:
+        found = direction(grads, "experts.weight", ns_coeff_type=kind, ns_steps=steps)
+        diagonals = found[:, [0, 1], [0, 1]]
+        assert (diagonals > 0).all() and (diagonals < 0.2 * 2.1).all(), steps
+
+
+@pytest.mark.parametrize("shape", [(24, 96), (96, 24)])
+@pytest.mark.parametrize(
+    ("kind", "steps"), [("simple", 1), ("simple", 5), ("polar_express", 8), ("deepseekv4", 10)]
+)
+@pytest.mark.parametrize("spectrum", [np.ones(24), np.logspace(0, -6, 24), [1, 0.1]], ids=len)
+def test_the_gram_iteration_in_float32(shape, kind, steps, spectrum):
+    grad = with_singular_values(shape, spectrum)
+    options = {"ns_coeff_type": kind, "ns_steps": steps}
+    gram, plain = (direction(grad, ns_method=each, **options) for each in ("gram", "plain"))
+    wanted = reference.orthogonalized(grad, 1, (COEFFICIENTS[kind] * steps)[:steps])
+    # Ten steps raise the rounding errors outside a low-rank gradient's span 80,000 times.
+    allowed = max(1e-3 * reference.norm(wanted), 2 * reference.norm(plain - wanted))
+    assert reference.norm(gram - wanted) < allowed
+
+
+def counting_flops(monkeypatch):
+    flops, matmul = [], paddle.matmul
+
+    def counted(x, y, transpose_x=False, transpose_y=False):
+        product = matmul(x, y, transpose_x, transpose_y)
+        flops.append(2 * int(product.size) * x.shape[1 if transpose_x else 2])
+        return product
+
+    monkeypatch.setattr(paddle, "matmul", counted)
+    monkeypatch.setattr(
+        compat, "add_product", lambda c, a, b, beta, alpha: beta * c + alpha * counted(a, b)
+    )
+    return flops
+
+
+@pytest.mark.parametrize(
+    ("method", "ratio", "takes_gram"),
+    [("plain", 4, False), ("gram", 1, True), ("auto", 2, True), ("auto", 1.75, False)],
+)
+def test_the_flops_of_each_method_are_as_planned(method, ratio, takes_gram, monkeypatch):
+    flops, layouts, real = counting_flops(monkeypatch), [], waves.orthogonalized
+    monkeypatch.setattr(waves, "orthogonalized", lambda x, y: layouts.append(y) or real(x, y))
+    direction(RANDOM.standard_normal((int(8 * ratio), 8)), ns_method=method)
+    assert sum(flops) == 8**3 * (8 * ratio + 28 if takes_gram else 20 * ratio + 10)
+    assert orthogonal.flops_of(layouts[0], "float32") == sum(flops)
 
 
 def test_custom_coefficients_repeat():
@@ -161,6 +231,9 @@ def test_paddles_patterns_and_map():
     ("options", "message"),
     [
         ({"ns_steps": 0}, "ns_steps"),
+        ({"ns_method": "svd"}, "ns_method"),
+        ({"ns_coeff_type": "custom", "ns_coeffs": COEFFICIENTS["aol"]}, "not lead downhill"),
+        ({"ns_coeff_type": "custom", "ns_coeffs": [(3, 1, 1)]}, "not lead downhill"),
         ({"muon_version": 4}, "muon_version"),
         ({"ns_coeff_type": "custom"}, "needs ns_coeffs"),
         ({"ns_coeffs": [(1, 2, 3)]}, "needs ns_coeff_type"),
@@ -202,12 +275,75 @@ def left_to_adamw(optimizer):
 
 
 @pytest.mark.parametrize(
-    ("name", "head"),
-    [("LeNet", "fc.2"), ("squeezenet1_1", "_conv9"), ("shufflenet_v2_x0_25", "_fc")],
+    ("name", "classes", "heads"),
+    [
+        ("LeNet", 7, "fc.2"),
+        ("LeNet", 16, "fc.2"),  # as many as its second convolution's channels
+        ("LeNet", 84, "fc.2"),  # as the outputs of the layer before
+        ("squeezenet1_1", 7, "_conv9"),
+        ("squeezenet1_1", 64, "_conv9"),
+        ("shufflenet_v2_x0_25", 7, "_fc"),
+        ("resnet18", 64, "fc"),
+        ("googlenet", 128, "_fc_out _out1 _out2"),
+    ],
 )
-def test_a_classifier_is_found_by_the_number_of_classes(name, head):
-    model = getattr(paddle.vision.models, name)(num_classes=7)
-    assert left_to_adamw(Muon.from_model(model)) == {f"{head}.weight"}
+def test_a_classifier_is_found_by_the_number_of_classes(name, classes, heads):
+    with paddle.LazyGuard():
+        model = getattr(paddle.vision.models, name)(num_classes=classes)
+    assert left_to_adamw(Muon.from_model(model)) == {f"{head}.weight" for head in heads.split()}
+
+
+GATED = {
+    # Two groups of two heads of width 2: the queries, their gates, the key and the value.
+    ("SelfAttention", "qkv_proj"): [np.r_[0:4, 12:16], np.r_[4:8, 16:20], [8, 9, 20, 21]],
+    ("Qwen3NextAttention", "qkv_proj"): [
+        [0, 1, 4, 5, 12, 13, 16, 17],
+        [2, 3, 6, 7, 14, 15, 18, 19],
+        [8, 9, 20, 21],
+    ],
+    ("Qwen3NextAttention", "q_proj"): [[0, 1, 4, 5, 8, 9, 12, 13]],
+}
+
+
+@pytest.mark.parametrize(("layer", "name"), GATED)
+def test_an_attentions_output_gate_is_a_matrix_of_its_own(layer, name):
+    outputs, parts = 24 if name == "qkv_proj" else 16, GATED[layer, name]
+    model = type(layer, (nn.Layer,), {"num_heads": 4, "num_kv_heads": 2, "head_dim": 2})()
+    param = model.add_sublayer(name, nn.Linear(10, outputs, bias_attr=False)).weight
+    before, grad = values(param), RANDOM.standard_normal((10, outputs))
+    step_with(Muon.from_model(model, 1.0, weight_decay=0), [param], [grad])
+    wanted = by_columns(grad, *parts, np.setdiff1d(range(outputs), np.concatenate(parts)))
+    np.testing.assert_allclose(before - values(param), wanted, atol=2e-5)
+
+
+def test_stacks_under_unknown_names_are_experts_if_they_fit_and_else_get_a_warning():
+    model = nn.Sequential(nn.Linear(8, 8))
+    model.w1 = model.create_parameter([3, 8, 16])
+    with pytest.warns(UserWarning, match=r"leaves 84% of the model to AdamW.* such as w1"):
+        assert left_to_adamw(Muon.from_model(model)) == {"w1"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Muon.from_model(model, muon_exclude_patterns=["w1"])
+        model.num_experts = 3
+        assert "3 of 8x16" in Muon.from_model(model).routing_summary()
+
+
+def test_frozen_parameters_may_share_a_name_until_one_is_trained():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    for layer in model:
+        layer.bias.name, layer.bias.stop_gradient = "moe_statics_0.b_0", True
+    optimizer, resumed = Muon.from_model(model), Muon.from_model(model)
+    before = values(model[0].weight)
+    model(paddle.ones([2, 4])).sum().backward()
+    optimizer.step()
+    assert (values(model[0].weight) != before).all()
+    resumed.set_state_dict(optimizer.state_dict())
+    weights = [layer.weight for layer in model]
+    cases.assert_same_bits(stored_state(optimizer, weights), stored_state(resumed, weights))
+
+    model[2].bias.stop_gradient = False
+    with pytest.raises(ValueError, match="both named 'moe_statics_0"):
+        step_with(optimizer, [model[2].bias], [np.ones(4)])
 
 
 def test_a_wrapper_layer_does_not_change_the_routing():
@@ -249,6 +385,63 @@ def test_a_checkpoint_with_other_routing_says_so():
     saved = Muon.from_model(model, muon_exclude_patterns=["o_proj"]).state_dict()
     with pytest.raises(ValueError, match=r"without moment2 \(see routing_summary"):
         Muon.from_model(model).set_state_dict(saved)
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("stock_keys", [False, True])
+@pytest.mark.parametrize(("saver", "loader"), [(["second"], []), ([], ["second"])])
+def test_a_sharded_checkpoint_with_other_routing_says_so(saver, loader, stock_keys, tmp_path):
+    model = Net()
+    optimizer, other = (Muon.from_model(model, muon_exclude_patterns=x) for x in (saver, loader))
+    train(model, optimizer, [0])
+    entries = optimizer.sharded_state_dict(sharded(model), stock_keys=stock_keys)
+    paddle.distributed.save_state_dict(entries, str(tmp_path))
+    with pytest.raises(ValueError, match=r"for parameter second\.weight .* routing_summary"):
+        other.sharded_state_dict(sharded(model), saved_at=tmp_path)
+
+
+@every_backend
+def test_ctrl_c_leaves_a_step_whole_or_untaken(backend):
+    def started():
+        params = [parameter(np.ones(shape)) for shape in [(6, 4), (4,), (3, 9)]]
+        optimizer = Muon(0.1, params, backend=backend)
+        step_with(optimizer, params, [np.eye(6, 4), np.ones(4), np.eye(3, 9)])
+        return optimizer, params
+
+    def step_with_ctrl_c_at(line):
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.startswith(paddle_opt_ext.__path__[0]):
+                return None
+            if event == "line" and next(lines) == line:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        lines = itertools.count()
+        sys.settrace(trace)
+        try:
+            optimizer.step()
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    # A shell starts background jobs with SIGINT ignored.
+    shells = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        optimizer, params = started()
+        expected = {1: stored_state(optimizer, params)}
+        lines = step_with_ctrl_c_at(None)
+        expected[2], counts = stored_state(optimizer, params), set()
+        for line in range(0, lines, lines // 40):
+            optimizer, params = started()
+            with pytest.raises(KeyboardInterrupt):
+                step_with_ctrl_c_at(line)
+            found = stored_state(optimizer, params)
+            counts.add(count := found[1]["step"].item())
+            cases.assert_same_bits(found, expected[count])
+        assert counts == {1, 2}
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, shells)
 
 
 def test_groups_and_the_other_parameters_adamw():
@@ -317,28 +510,66 @@ def test_each_wave_clips_by_its_own_tensors_norms(backend, monkeypatch):
         np.testing.assert_allclose(state["moment1"], 0.05 * grad / reference.norm(grad), rtol=1e-5)
 
 
-@every_backend
-@pytest.mark.parametrize("shape", [(96, 32), (32, 96), (1, 40)])
-def test_the_iteration_as_a_gpu_takes_it(shape, backend, monkeypatch):
-    """The CPU has no bfloat16 products or sums, so those are rounded from float32 ones."""
+def multiplying_as_a_gpu(monkeypatch):
+    """Returns the dtypes that are multiplied from now on.
+
+    The CPU has no half-precision products or sums, so those are rounded from float32 ones.
+    """
     dtypes = set()
 
     def rounded(function):
         def run(*arguments, **keywords):
             dtypes.update(compat.dtype_name(x) for x in arguments if paddle.is_tensor(x))
             wide = [x.astype("float32") if paddle.is_tensor(x) else x for x in arguments]
+            result = function(*wide, **keywords).numpy()
             # Not by astype, which truncates on the CPU of Paddle 2.6.
-            return tensor(reference.to_stored(function(*wide, **keywords).numpy(), "bfloat16"))
+            return tensor(reference.to_stored(result, compat.dtype_name(arguments[0])))
 
         return run
 
     matmul, add = paddle.matmul, rounded(paddle.add)
     monkeypatch.setattr(compat, "has_bfloat16_matmul", lambda place: True)
+    monkeypatch.setattr(orthogonal, "_norm_on_host", lambda gram, epsilon: None)
     monkeypatch.setattr(paddle, "matmul", rounded(matmul))
     monkeypatch.setattr(
         compat, "add_product", rounded(lambda c, a, b, beta, alpha: beta * c + alpha * matmul(a, b))
     )
     monkeypatch.setattr(paddle.Tensor, "add_", lambda x, y: x.copy_(add(x, y), True))
+    return dtypes
+
+
+SPECTRA = {
+    "flat": np.linspace(0.5, 1, 64),
+    "ill-conditioned": np.logspace(0, -6, 64),
+    "rank four": [1, 0.5, 0.2, 0.1],
+    "rank one": [1],
+}
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
+@pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.parametrize("kind", ["simple", "polar_express"])
+def test_the_gram_iteration_in_float16_is_as_near_as_the_plain_one_in_bfloat16(
+    shape, spectrum, kind, monkeypatch
+):
+    dtypes = multiplying_as_a_gpu(monkeypatch)
+    for size in (1e-6, 1e6):  # which float16 cannot hold
+        grad = size * with_singular_values(shape, SPECTRA[spectrum])
+        wanted = reference.orthogonalized(grad, 1, (COEFFICIENTS[kind] * 5)[:5])
+        dtypes.clear()
+        gram = direction(grad, ns_method="gram", ns_coeff_type=kind)
+        assert dtypes == {"float16"}
+        plain = direction(grad, ns_method="plain", ns_coeff_type=kind)
+        errors = [reference.norm(each - wanted) / reference.norm(wanted) for each in (gram, plain)]
+        assert errors[0] < errors[1]
+        assert np.linalg.norm(gram, 2) == pytest.approx(np.linalg.norm(wanted, 2), rel=0.03)
+        assert (gram * grad).sum() > 0.9 * (wanted * grad).sum()
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(96, 32), (32, 96), (1, 40)])
+def test_the_iteration_as_a_gpu_takes_it(shape, backend, monkeypatch):
+    dtypes = multiplying_as_a_gpu(monkeypatch)
     random = np.random.default_rng(0)
     grads = [size * random.standard_normal(shape) for size in (1e-6, 1, 1e6)]
     params = [parameter(np.zeros(shape)) for _ in grads]

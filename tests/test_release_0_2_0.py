@@ -96,11 +96,64 @@ def unpickled(run, again=False):
 @every_run
 @pytest.mark.parametrize("again", [False, True])
 def test_a_pickled_optimizer_opens_whole(run, again):
-    optimizer, params = unpickled(run, again)
+    assert_goes_on(run, *with_names(*unpickled(run, again)))
+
+
+def with_names(optimizer, params):
     records = [key for key in optimizer.state_dict() if key.endswith("_record_0")]
     for param, key in zip(params, records):
         param.name = key.removesuffix("_record_0")  # which Paddle's pickles leave out
-    assert_goes_on(run, optimizer, params)
+    return optimizer, params
+
+
+def opened(form, tmp_path):
+    """Returns the optimizer and parameters of Muon-classes, from that form of checkpoint."""
+    run = "Muon-classes"
+    if form == "pickle":
+        return with_names(*unpickled(run))
+    model, optimizer = with_saved_weights(run, *release.build(run))
+    assert hidden_layers_rule(optimizer) == "Muon"
+    saved = paddle.load(str(FOLDER / run / "state.pdopt"))
+    if form in ("export", "saved again", "flex again", "stock's flex"):
+        _, earlier = with_saved_weights(run, *release.build(run))
+        with pytest.warns(UserWarning, match="keep the routing"):
+            earlier.set_state_dict(saved)
+        saved = earlier.export_float32_state() if form == "export" else earlier.state_dict()
+    if "flex" not in form:
+        optimizer.set_state_dict(saved)
+        return optimizer, model.parameters()
+
+    folder = FOLDER / run / "flex" if form == "flex" else tmp_path
+    if form != "flex":
+        entries = earlier.sharded_state_dict(write.sharded(model), stock_keys="stock" in form)
+        paddle.distributed.save_state_dict(entries, str(folder))
+    entries = optimizer.sharded_state_dict(write.sharded(model), saved_at=folder)
+    paddle.distributed.load_state_dict(entries, str(folder))
+    return optimizer, model.parameters()
+
+
+def hidden_layers_rule(optimizer):
+    return "Muon" if "Muon" in optimizer.routing_summary().splitlines()[1] else "AdamW"
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize(
+    "form", ["file", "flex", "pickle", "export", "saved again", "flex again", "stock's flex"]
+)
+def test_muon_keeps_the_routing_that_saved_it_with_one_warning(form, tmp_path):
+    """That release took a hidden layer as wide as the classes for a head."""
+    with pytest.warns(UserWarning) as caught:
+        optimizer, params = opened(form, tmp_path)
+        write.one_more(optimizer, params)
+    assert sum("keep the routing" in str(each.message) for each in caught) == 1
+    assert hidden_layers_rule(optimizer) == "AdamW"
+    assert stored_state(optimizer, params)[0]["step"] == 3
+
+
+@needs_paddle(3, 3)
+def test_a_pickled_muon_goes_on_with_the_plain_iteration():
+    for again in (False, True):
+        assert unpickled("Muon-plain", again)[0]._ns_method == "plain"
 
 
 def assert_trains_on(run, model, optimizer):

@@ -1,6 +1,7 @@
 """torch's AdamW and Muon, and the authors' adam-mini package as references."""
 
 import importlib
+import runpy
 import sys
 from pathlib import Path
 
@@ -136,3 +137,12 @@ def test_the_gpu_scripts_run_on_cpu_buffers_without_paddle(script, options, expe
     """
     options = ["--device", "cpu", "--library", _kernels.__file__, *options]
     assert expected in run_python(code, Path(__file__).parents[1] / script, *options).stdout
+
+
+@pytest.mark.parametrize("method", ["plain", "gram"])
+def test_the_gpu_benchmark_times_muons_iteration(method):
+    torch = importlib.import_module("torch")
+    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu_muon.py"))
+    grad = np.random.default_rng(0).standard_normal((1, 8, 32))
+    found = benchmark[method](torch.tensor(grad), torch.float64).numpy()
+    np.testing.assert_allclose(0.2 * 2 * found, reference.orthogonalized(grad), atol=1e-9)

@@ -1,4 +1,8 @@
-"""Muon's Newton-Schulz iteration, on Paddle's batched matmul."""
+"""Muon's Newton-Schulz iteration, on Paddle's batched matmul.
+
+The plain iteration multiplies the whole matrix X twice in every step. The Gram iteration gives the
+same result from products of the small, square matrix XXᵀ, which pays if X is far from square.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,14 @@ from paddle import Tensor
 from ..common.request import Matrices
 from ..paddle_api import compat
 
+WRONG_SPLIT = "its split_concat_func must keep its shape, and split it into matrices"
+_GRAM_FROM_RATIO = 2  # of the long side to the short one
+# Rounding gives XXᵀ negative eigenvalues, which grow in every step. So the Gram iteration starts
+# anew from X after its first two steps, and after every three that follow.
+_FIRST_STRETCH, _STRETCH = 2, 3
+
+Triples = tuple[tuple[float, ...], ...]
+
 
 def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
     """Returns the update for a stack of the matrices of any number of parameters of one layout."""
@@ -18,6 +30,30 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
     if layout.widths:
         return _by_fused_parts(directions, layout)
     return _iterated(directions, layout)
+
+
+def direction_dtype(layout: Matrices, real: str, place: compat.Place) -> str:
+    """Returns the dtype in which `orthogonalized` takes the directions."""
+    if layout.method != "gram" and _multiplies_halves(layout, real, place):
+        return "bfloat16"
+    return real
+
+
+def flops_of(layout: Matrices, dtype: str) -> int:
+    """Returns the flops of the matmuls for one parameter. A user's function counts as no split."""
+    count, rows, columns = layout.shape
+    outputs, inputs = (rows, columns) if layout.outputs_first else (columns, rows)
+    widths = [sum(layout.widths[at] for at in own) for own in layout.turns_of_weights] or [outputs]
+    steps = len(layout.coefficients)
+    total = 0
+    for width in widths:
+        short, long = sorted([inputs, outputs * width // sum(widths)])
+        if _takes_gram(layout, short, long, dtype):
+            stretches = len(_stretches(layout.coefficients))
+            total += 4 * stretches * short**2 * long + (8 * steps - 6 * stretches) * short**3
+        else:
+            total += steps * (4 * short**2 * long + 2 * short**3)
+    return count * total
 
 
 def splits_rightly(layout: Matrices, dtype: str) -> bool:
@@ -65,15 +101,88 @@ def _by_fused_parts(directions: Tensor, layout: Matrices) -> Tensor:
     else:
         axis, in_turns, as_matrix = 3, [count, rows, -1, turn], [count, rows, -1]
     parts = directions.reshape(in_turns).split(list(layout.widths), axis)
-    parts = [_iterated(part.reshape(as_matrix), layout).reshape(part.shape) for part in parts]
+    for own in layout.turns_of_weights:
+        weight = parts[own[0]] if len(own) == 1 else paddle.concat([parts[at] for at in own], axis)
+        update = _iterated(weight.reshape(as_matrix), layout).reshape(weight.shape)
+        widths = [layout.widths[at] for at in own]
+        for at, part in zip(own, [update] if len(own) == 1 else update.split(widths, axis)):
+            parts[at] = part
     return paddle.concat(parts, axis).reshape(directions.shape)
 
 
 def _iterated(x: Tensor, layout: Matrices) -> Tensor:
-    """Runs the iteration on a stack of matrices, and scales the result in its last step."""
+    """Runs the iteration on a stack of matrices, and scales the result."""
     _, rows, columns = x.shape
     inputs, outputs = (columns, rows) if layout.outputs_first else (rows, columns)
-    last_scale = layout.scale * update_scale(layout.version, inputs, outputs)
+    scale = layout.scale * update_scale(layout.version, inputs, outputs)
+    if _takes_gram(layout, min(rows, columns), max(rows, columns), compat.dtype_name(x)):
+        return _gram_iteration(x, layout, scale)
+    return _plain_iteration(x, layout, scale)
+
+
+def _takes_gram(layout: Matrices, short: int, long: int, dtype: str) -> bool:
+    if layout.method == "auto":
+        return long >= _GRAM_FROM_RATIO * short and dtype != "bfloat16"
+    return layout.method == "gram"
+
+
+def _multiplies_halves(layout: Matrices, real: str, place: compat.Place) -> bool:
+    return real == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place)
+
+
+# The Gram iteration.
+
+
+def _gram_iteration(x: Tensor, layout: Matrices, scale: float) -> Tensor:
+    """Its half precision is float16, since it is not stable in bfloat16."""
+    real = compat.dtype_name(x)
+    is_tall = x.shape[1] > x.shape[2]
+    norms = x.square().sum(2).sum(1).sqrt().clip(min=max(layout.epsilon, 1e-18))
+    x = x * norms.reciprocal().reshape([-1, 1, 1])
+    if _multiplies_halves(layout, real, x.place):
+        x = x.astype("float16")
+    for coefficients in _stretches(layout.coefficients):
+        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
+        factor = _factor_of_steps(gram, coefficients)
+        x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
+    x = compat.cast(x, real)
+    return x.multiply_(compat.scalar_like(x, scale))
+
+
+def _stretches(coefficients: Triples) -> list[Triples]:
+    """Returns the steps from each start to the next."""
+    later_starts = range(_FIRST_STRETCH, len(coefficients), _STRETCH)
+    later = [coefficients[start : start + _STRETCH] for start in later_starts]
+    return [coefficients[:_FIRST_STRETCH], *later]
+
+
+def _factor_of_steps(r: Tensor, coefficients: Triples) -> Tensor:
+    """Returns the Q for which QX is the result of those steps, given R = XXᵀ.
+
+    Z = bR + cR²      Q ← QZ + aQ      T = RZ + aR      R ← ZT + aT
+    """
+    q = None  # the identity
+    for step, (a, b, c) in enumerate(coefficients, 1):
+        z = compat.add_product(r, r, r, b, c)
+        if step < len(coefficients):
+            t = compat.add_product(r, r, z, a, 1.0)
+            r = compat.add_product(t, z, t, a, 1.0)
+        q = _add_to_diagonal(z, a) if q is None else compat.add_product(q, q, z, a, 1.0)
+    return q
+
+
+def _add_to_diagonal(matrices: Tensor, value: float) -> Tensor:
+    real = "float64" if compat.dtype_name(matrices) == "float64" else "float32"
+    diagonal = compat.full([matrices.shape[1]], value, real, matrices.place)
+    matrices.add_(paddle.diag(diagonal).astype(matrices.dtype))
+    return matrices
+
+
+# The plain iteration.
+
+
+def _plain_iteration(x: Tensor, layout: Matrices, last_scale: float) -> Tensor:
+    _, rows, columns = x.shape
     is_tall = rows > columns  # it is then multiplied from the right, which saves transposing it
     for step, (a, b, c) in enumerate(layout.coefficients, 1):
         scale = last_scale if step == len(layout.coefficients) else 1.0
@@ -113,6 +222,5 @@ def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: f
     inverse = norms.reciprocal().reshape([-1, 1, 1])
 
     gram.multiply_(inverse.square().astype(gram.dtype))
-    factor = compat.add_product(gram, gram, gram, b, c)
-    factor.add_(paddle.diag(compat.full([size], a, real, place)).astype(gram.dtype))
+    factor = _add_to_diagonal(compat.add_product(gram, gram, gram, b, c), a)
     return factor.multiply_(compat.scaled(inverse, scale).astype(gram.dtype))

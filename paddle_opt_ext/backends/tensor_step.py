@@ -35,7 +35,7 @@ def without_padding(update: Update) -> Update:
     if not settings.padding:
         return update
     size = param.shape[0] - settings.padding
-    specs = settings.specs([size])
+    specs = settings.specs([size]) | {"direction": (settings.real, [size])}
     views = {role: compat.flat_view(t, 0, specs[role][1][0]) for role, t in state.items()}
     return Update(
         compat.flat_view(param, 0, size), compat.flat_view(grad, 0, size), views, settings
@@ -113,6 +113,10 @@ class TensorStep:
         """As in custom_ops/core/rules/muon.h. Outside a wave there is no direction yet."""
         direction = self.stored.get("direction")
         if direction is None:
+            return
+        if self.is_empty:
+            if Stage.APPLY in stages:
+                self._finish(None)
             return
         if Stage.NORM in stages:
             proposed = self.rule.direction(self.g, self.state, self.scalars)

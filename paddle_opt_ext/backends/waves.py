@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
 
 import paddle
 from paddle import Tensor
@@ -25,7 +26,7 @@ from ..common.request import (
 )
 from ..paddle_api import compat
 from .base import Backend
-from .orthogonal import orthogonalized, splits_rightly
+from .orthogonal import WRONG_SPLIT, direction_dtype, orthogonalized, splits_rightly
 
 # The elements in a wave, unless one parameter has more. A GPU needs many to be busy, and the CPU
 # few to keep them in cache.
@@ -33,78 +34,129 @@ WAVE = 1 << 25
 WAVE_ON_CPU = 1 << 19
 
 
-class _Wave(NamedTuple):
-    rows: list[int]  # in the step's table
+def most_elements(place: compat.Place) -> int:
+    return WAVE_ON_CPU if place.is_cpu_place() else WAVE
+
+
+class Rows(NamedTuple):
+    """Some rows of the step's table."""
+
+    numbers: list[int]
     settings: SettingsColumn
+
+    @classmethod
+    def of(cls, numbers: list[int], settings: SettingsColumn) -> Rows:
+        return cls(numbers, SettingsColumn(settings[number] for number in numbers))
+
+
+class Passes:
+    """Runs Muon's two passes on rows of a step that has been checked and measured into `sums`."""
+
+    def __init__(self, backend: Backend, batch: Batch, sums: Tensor) -> None:
+        self._backend = backend
+        self._batch = batch
+        self._sums = sums
+        self._own_sums = sums.clone()  # a wave numbers its tensors anew
+
+    def propose(self, rows: Rows, directions: list[Tensor]) -> None:
+        """Advances the momentum, and writes each row's U into its direction."""
+        if any(each.clip.kind is ClipKind.NORM for each in rows.settings):
+            first = self._batch.index_of(TensorSum.GRAD_SQUARES)
+            self._own_sums = _with_norms(self._sums, first, rows.numbers)
+        self._run(Stage.NORM, rows, directions)
+
+    def apply(self, rows: Rows, updates: list[Tensor]) -> None:
+        """Steps the weights of the rows that were last proposed."""
+        self._run(Stage.APPLY, rows, updates)
+
+    def _run(self, stage: Stage, rows: Rows, directions: list[Tensor]) -> None:
+        if rows.numbers:
+            batch = _batch_of(rows, self._batch, directions)
+            self._backend.run_stages(batch, self._own_sums, stage, stage)
+
+
+class Wave(Protocol):
+    """A wave of matrices that lie in pieces: see distributed/matrix_waves.py."""
+
+    rows: Rows
+
+    def run(self, passes: Passes) -> None: ...
+
+
+class _WholeWave(NamedTuple):
+    rows: Rows
     layout: Matrices
     shape: list[int]  # of all its matrices
-    dtype: str  # of the iteration
+    dtype: str  # of the directions
 
 
 class Waves:
     """A step's matrices, grouped by shape into batches. Empty for the other rules."""
 
-    def __init__(self, settings: SettingsColumn, place: compat.Place) -> None:
+    def __init__(
+        self, settings: SettingsColumn, place: compat.Place, of_pieces: Sequence[Wave] = ()
+    ) -> None:
         self._place = place
-        self._waves = _cut_into_waves(settings, place)
-        self._clips_by_norm = any(each.clip.kind is ClipKind.NORM for each in settings)
+        self._of_pieces = of_pieces
+        taken = {row for wave in of_pieces for row in wave.rows.numbers}
+        self._whole = _cut_into_waves(settings, taken, place)
         # A device's allocator lends the scratch. On the CPU new pages would cost more than a pass.
-        self._scratch = _shared_scratch(self._waves, place) if place.is_cpu_place() else {}
+        self._scratch = _shared_scratch(self._whole, place) if place.is_cpu_place() else {}
+
+    def __bool__(self) -> bool:
+        return bool(self._whole or self._of_pieces)
 
     def scratch_bytes(self) -> int:
         return sum(each.shape[0] * each.element_size() for each in self._scratch.values())
 
     def run(self, backend: Backend, batch: Batch, sums: Tensor) -> None:
         """Updates the matrices, which the step has so far only checked and measured into `sums`."""
-        if not self._waves:
+        if not self:
             return
-        own_sums = sums.clone()  # a wave numbers its tensors anew
+        passes = Passes(backend, batch, sums)
         with paddle.amp.auto_cast(enable=False):
-            for wave in self._waves:
-                if self._clips_by_norm:
-                    own_sums = _with_norms(sums, batch.index_of(TensorSum.GRAD_SQUARES), wave.rows)
-                directions = self._scratch_for(wave)
-                proposing = _batch_of(wave, batch, directions)
-                backend.run_stages(proposing, own_sums, Stage.NORM, Stage.NORM)
-                applying = _batch_of(wave, batch, orthogonalized(directions, wave.layout))
-                backend.run_stages(applying, own_sums, Stage.APPLY, Stage.APPLY)
+            # The exchanges come first, so that no rank waits in one for another's own matrices.
+            for of_pieces in self._of_pieces:
+                of_pieces.run(passes)
+            for wave in self._whole:
+                self._run_whole(wave, passes)
 
-    def _scratch_for(self, wave: _Wave) -> Tensor:
+    def _run_whole(self, wave: _WholeWave, passes: Passes) -> None:
+        count = len(wave.rows.numbers)
+        directions = self._scratch_for(wave)
+        passes.propose(wave.rows, compat.equal_views(directions, count))
+        updates = orthogonalized(directions, wave.layout)
+        passes.apply(wave.rows, compat.equal_views(updates, count))
+
+    def _scratch_for(self, wave: _WholeWave) -> Tensor:
         if wave.dtype not in self._scratch:
             return compat.moved(paddle.empty(wave.shape, wave.dtype), self._place)
         flat = compat.flat_view(self._scratch[wave.dtype], 0, math.prod(wave.shape))
         return flat.reshape(wave.shape)
 
 
-def _cut_into_waves(settings: SettingsColumn, place: compat.Place) -> list[_Wave]:
+def _cut_into_waves(
+    settings: SettingsColumn, taken: Collection[int], place: compat.Place
+) -> list[_WholeWave]:
     alike: dict[tuple[Matrices, str], list[int]] = {}
     for row, each in enumerate(settings):
-        if each.matrices:
+        if each.matrices and row not in taken:
             alike.setdefault((each.matrices, each.real), []).append(row)
 
     waves = []
-    most_elements = WAVE_ON_CPU if place.is_cpu_place() else WAVE
     for (layout, real), rows in alike.items():
-        dtype = _iteration_dtype(layout, real, place)
+        dtype = direction_dtype(layout, real, place)
         if not splits_rightly(layout, dtype):
-            fault = "its split_concat_func must keep its shape, and split it into matrices"
-            raise Refused(rows[0], fault)
-        most_rows = max(1, most_elements // math.prod(layout.shape))
+            raise Refused(rows[0], WRONG_SPLIT)
+        most_rows = max(1, most_elements(place) // math.prod(layout.shape))
         for first in range(0, len(rows), most_rows):
             some = rows[first : first + most_rows]
             shape = [len(some) * layout.shape[0], *layout.shape[1:]]
-            column = SettingsColumn(settings[row] for row in some)
-            waves.append(_Wave(some, column, layout, shape, dtype))
+            waves.append(_WholeWave(Rows.of(some, settings), layout, shape, dtype))
     return waves
 
 
-def _iteration_dtype(layout: Matrices, real: str, place: compat.Place) -> str:
-    if real == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place):
-        return "bfloat16"
-    return real
-
-
-def _shared_scratch(waves: list[_Wave], place: compat.Place) -> dict[str, Tensor]:
+def _shared_scratch(waves: list[_WholeWave], place: compat.Place) -> dict[str, Tensor]:
     """Returns, for each dtype, a buffer that holds the largest wave."""
     sizes: dict[str, int] = {}
     for wave in waves:
@@ -112,12 +164,12 @@ def _shared_scratch(waves: list[_Wave], place: compat.Place) -> dict[str, Tensor
     return {dtype: compat.zeros([size], dtype, place) for dtype, size in sizes.items()}
 
 
-def _batch_of(wave: _Wave, batch: Batch, directions: Tensor) -> Batch:
-    """Returns the wave's rows of the batch, each with its part of `directions`."""
-    columns = [each and [each[row] for row in wave.rows] for each in batch.table.columns]
-    direction_column = 2 + wave.settings[0].roles.index("direction")
-    columns[direction_column] = [*compat.equal_views(directions, len(wave.rows))]
-    return dataclasses.replace(batch, table=Table(columns, wave.settings), exchange=None)
+def _batch_of(rows: Rows, batch: Batch, directions: list[Tensor]) -> Batch:
+    """Returns those rows of the batch, each with its direction."""
+    columns = [each and [each[row] for row in rows.numbers] for each in batch.table.columns]
+    direction_column = 2 + rows.settings[0].roles.index("direction")
+    columns[direction_column] = [*directions]
+    return dataclasses.replace(batch, table=Table(columns, rows.settings), exchange=None)
 
 
 def _with_norms(sums: Tensor, first: int, rows: list[int]) -> Tensor:

@@ -77,7 +77,8 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
 
     # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
     records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
-    with following_saved_routes(inventory, records):
+    buffers = {slot: _roles_with_values(found[slot]) for slot in records if not records[slot]}
+    with following_saved_routes(inventory, records, buffers):
         checked = _check_each(run, found, strict, report)
         unsaved = [slot for slot in run.slots if slot not in found]
         unsaved_trainable = [slot.label for slot in unsaved if not slot.param.stop_gradient]
@@ -99,6 +100,10 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         states |= {slot: {} for slot in unsaved}
     noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
     return Loaded(report, states, noise_keys, rate, peak_rate)
+
+
+def _roles_with_values(saved: Saved) -> list[str]:
+    return [role for role, entry in saved.entries.items() if entry.value is not None]
 
 
 def _refuse_empty(run: Run, state: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ from .check import Checked, checked_count
 from .conversion import converted
 from .layouts import Layout, Part
 from .read import Entry, Saved
-from .routes import following_saved_routes
+from .routes import buffers_in_folder, check_saved_rules, following_saved_routes
 from .values import check_values
 
 Folder = Union[str, os.PathLike]
@@ -99,7 +99,7 @@ def sharded_state_dict(
             patches.let_broadcast_take_int16()
         records = {key: parts for key, parts in saved.items() if key.endswith(f".{_RECORD}")}
         stock_keys = not records
-        _follow_saved_routes(run, keys, saved_at, records)
+        _follow_saved_routes(run, keys, saved_at, records, saved)
     run.inventory.is_fresh = False
 
     pending = []
@@ -155,15 +155,20 @@ def _keys_of(inventory: Inventory, model: Mapping[str, Any]) -> dict[Slot, str]:
 
 
 def _follow_saved_routes(
-    run: save.Run, keys: Mapping[Slot, str], folder: Folder, records: Metadata
+    run: save.Run, keys: Mapping[Slot, str], folder: Folder, records: Metadata, saved: Metadata
 ) -> None:
     """Where the router has had to guess a parameter's layout, takes the checkpoint's."""
     inventory = run.inventory
-    if not (records and any(map(inventory.router.is_guess, inventory.registry.slots))):
+    buffers = buffers_in_folder(inventory, keys, saved)
+    if not (buffers or records) or not any(
+        map(inventory.router.is_guess, inventory.registry.slots)
+    ):
         return
     slots = {f"{key}.{_RECORD}": slot for slot, key in keys.items()}
-    read = _read_records(folder, records)
-    with following_saved_routes(inventory, {slots[k]: read[k] for k in read if k in slots}):
+    read = _read_records(folder, records) if records else {}
+    own = {slots[key]: read[key] for key in read if key in slots}
+    with following_saved_routes(inventory, own, {} if records else buffers):
+        check_saved_rules(inventory, buffers)
         if inventory.is_fresh:
             for slot in run.slots:
                 inventory.store.drop(slot)  # a Trainer has made it for the other routes

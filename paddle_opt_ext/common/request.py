@@ -208,6 +208,16 @@ class Matrices(NamedTuple):
     coefficients: tuple[tuple[float, ...], ...] = ()  # of each Newton-Schulz step
     epsilon: float = 0.0
     in_float32: bool = False  # also on a GPU that has bfloat16
+    method: str = "plain"  # or "gram" or "auto"
+    # For each of the widths, the number of its weight, if any weight comes twice in a turn.
+    weights: tuple[int, ...] = ()
+
+    @property
+    def turns_of_weights(self) -> list[list[int]]:
+        """For each of the fused weights, which of the widths are its own."""
+        numbers = self.weights or range(len(self.widths))
+        weights = sorted(set(numbers))
+        return [[at for at, number in enumerate(numbers) if number == each] for each in weights]
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,42 @@ def add_up(values: Tensor, groups: Sequence[Ranks]) -> Tensor:
     return values
 
 
+def all_to_all(message: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+    """Sends each rank its part of a flat message, and returns their parts for this one.
+
+    `sent` and `received` have the size of each member's part. The message and the result may have
+    unused elements at their end.
+    """
+    # Paddle takes no tensor without elements, so such a rank sends itself one more number.
+    if not (any(sent) and any(received)):
+        own = members_of(ranks).index(dist.get_rank())
+        return _with_spare_number(message, sent, received, own, ranks)
+    group = group_of(ranks)
+    own_place, place = message.place, _place_for_collective(message, group)
+    arrived = compat.zeros([sum(received)], compat.dtype_name(message), place)
+    dist.alltoall_single(arrived, compat.moved(message, place), sent, received, group)
+    return compat.moved(arrived, own_place)
+
+
+def _with_spare_number(
+    message: Tensor, sent: list[int], received: list[int], own: int, ranks: Ranks
+) -> Tensor:
+    """Returns `all_to_all` for a rank whose part for itself is empty, by sending itself a zero."""
+    spare = compat.zeros([1], compat.dtype_name(message), message.place)
+    at = sum(sent[:own])
+    parts = [compat.flat_view(message, 0, at), spare, compat.flat_view(message, at, sum(sent))]
+    sent, received = [*sent], [*received]
+    sent[own] = received[own] = 1
+    arrived = all_to_all(_joined(parts), sent, received, ranks)
+    at = sum(received[:own])
+    parts = [compat.flat_view(arrived, 0, at), compat.flat_view(arrived, at + 1, sum(received))]
+    return _joined([*parts, spare])
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return paddle.concat([part for part in parts if part.shape[0]])
+
+
 def _place_for_collective(values: Tensor, group: Group | None) -> compat.Place:
     """Returns where `group` takes values. Under a wrapper's offloading they are on the host."""
     if values.place.is_cpu_place() and dist.get_backend(group).upper() != "GLOO":
@@ -75,7 +111,7 @@ class Reduction:
     def __init__(self, shares: Sequence[Share], place: compat.Place) -> None:
         self._rounds: list[_Round] = []
         groups = {ranks for share in shares for ranks in share.piece.groups}
-        for ranks in sorted(groups, key=_agreed_order):
+        for ranks in sorted(groups, key=agreed_order):
             shares_of_group = [share for share in shares if ranks in share.piece.groups]
             self._rounds.append(_Round.of(ranks, shares_of_group, place))
 
@@ -88,7 +124,7 @@ class Reduction:
                 paddle.scatter_(buffer, each.targets, paddle.gather(totals, each.received))
 
 
-def _agreed_order(ranks: Ranks) -> tuple[int, list[int]]:
+def agreed_order(ranks: Ranks) -> tuple[int, list[int]]:
     """Sorts groups alike on all ranks, so that none waits for another in a circle."""
     return getattr(ranks, "id", -1), members_of(ranks)
 
@@ -99,6 +135,7 @@ class Member(NamedTuple):
     piece: Piece
     blocks: int  # how many Adam-mini gives it
     row: int | None  # in this rank's batch, if it is there
+    has_matrices: bool = False  # for Muon
 
 
 _SUMS_OF_STAGE = {
@@ -115,7 +152,7 @@ def _shares(
     block_counts = [settings.block_count for settings in batch.table.settings]
     first_blocks = np.cumsum([batch.block_sums, *block_counts])
     shares = []
-    for piece, blocks, row in members:
+    for piece, blocks, row, _ in members:
         blocks = blocks if with_blocks else 0
         if row is None:
             indices = np.full(len(kinds) + blocks, -1)

@@ -25,6 +25,14 @@ class Slice(NamedTuple):
         return cls(elements, end - begin - len(elements), spacing)
 
 
+class Deal(NamedTuple):
+    """How a wrapper slices a shard: it lies in a buffer, of which each rank has an equal part."""
+
+    group: Ranks
+    per_rank: int  # elements of the buffer
+    start: int  # of the shard in the buffer
+
+
 class Piece(NamedTuple):
     """The part of a parameter that this rank updates.
 
@@ -42,6 +50,7 @@ class Piece(NamedTuple):
     mesh: dist.ProcessMesh | None = None
     placements: list[dist.Placement] | None = None  # of the state
     axis_known: bool = True  # false if a tensor-parallel layer does not say where it cuts
+    deal: Deal | None = None  # which tells the other ranks' slices
 
     @classmethod
     def whole(cls, shape: list[int]) -> Piece:
@@ -55,6 +64,12 @@ class Piece(NamedTuple):
         if self.mesh:
             return self.shape  # a DistTensor shows its whole shape
         return self.local_shape
+
+    @property
+    def split_axis(self) -> int | None:
+        """The first axis along which the shard is shorter than the parameter, if there is one."""
+        lengths = enumerate(zip(self.shape, self.local_shape))
+        return next((axis for axis, (whole, own) in lengths if whole != own), None)
 
     @property
     def location(self) -> list[int] | None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Iterator
-from typing import Union
+from typing import Any, Union
 
 import numpy as np
 import paddle
@@ -50,6 +50,47 @@ def group_of(ranks: Ranks) -> Group | None:
     if len(ranks) == dist.get_world_size():
         return None
     return dist.new_group(list(ranks))
+
+
+def tensor_parallel_peers(rank: int) -> list[int]:
+    """Returns the ranks of that rank's tensor-parallel group, in the order of their shards."""
+    return _peers_along(dist.fleet.fleet._hcg, "model")[rank]
+
+
+def with_tensor_parallel_peers(group: Ranks) -> tuple[int, ...] | None:
+    """Returns the ranks of fleet's sharding or data group, each with its tensor-parallel peers.
+
+    It returns None for any other group.
+    """
+    return _grid_of(members_of(group)) if _groups_beside(group) else None
+
+
+def make_tensor_parallel_grids(group: Ranks) -> None:
+    """Makes the Groups for `with_tensor_parallel_peers`. The first call must come on all ranks."""
+    for grid in sorted({_grid_of(members) for members in _groups_beside(group)}):
+        group_of(grid)
+
+
+def _groups_beside(group: Ranks) -> list[list[int]]:
+    """Returns all of fleet's groups along the same axis, if there is tensor parallelism."""
+    if hybrid_group("model") is None:
+        return []
+    for axis in ("sharding", "data"):
+        peers = _peers_along(dist.fleet.fleet._hcg, axis)
+        if peers[dist.get_rank()] == members_of(group):
+            return [members for rank, members in peers.items() if rank == members[0]]
+    return []
+
+
+def _grid_of(members: list[int]) -> tuple[int, ...]:
+    return tuple(sorted(peer for rank in members for peer in tensor_parallel_peers(rank)))
+
+
+@functools.cache
+def _peers_along(fleet_groups: Any, axis: str) -> dict[int, list[int]]:
+    """Returns, for every rank, the members of its group along that axis."""
+    groups = fleet_groups.topology().get_comm_list(axis)
+    return {rank: members for members in groups for rank in members}
 
 
 def own_device() -> compat.Place:

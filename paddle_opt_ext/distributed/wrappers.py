@@ -13,7 +13,7 @@ from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import innermost, sharding_stage_of
 from .adapter import Adapter, experts_group
 from .gradient_buffers import keep_gradients_in_buffers
-from .pieces import Piece
+from .pieces import Deal, Piece
 from .topology import Ranks, leads
 
 
@@ -98,6 +98,7 @@ class ShardingV2(Adapter):
             spacing=math.gcd(elements_per_rank, first),
             groups=(group,) if spans_ranks else (),
         )
+        piece = piece._replace(deal=Deal(group, elements_per_rank, first))
         # An expert's own group shares out its slices, so each of those ranks counts.
         return piece._replace(counted=piece.counted or bool(experts_group(param)))
 
@@ -171,6 +172,7 @@ class Stage3(Adapter):
         if own_range is None:
             return piece._replace(counted=piece.counted and leads(self.group))
         begin, end = own_range
+        piece = piece._replace(deal=Deal(self.group, end - begin, start=0))
         return piece.sliced(begin, end, spacing=end - begin, groups=(self.group,))
 
     def weight_of(self, param: Tensor) -> Tensor:

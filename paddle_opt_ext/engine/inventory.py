@@ -22,7 +22,7 @@ from ..paddle_api import compat
 from ..rules.base import Group, Route, Router
 from .key import PlanKey, attributes_of, read_key
 from .options import Config
-from .parameters import Registry, Slot
+from .parameters import NAMESAKE, Registry, Slot, shared_name_refusal
 from .regularizers import Penalty
 from .settings import Inputs, check_fused_buffer, make_settings
 from .state import StateStore
@@ -136,8 +136,9 @@ class Inventory:
             if slot not in rows:
                 self.inspect(slot)
             if slot.piece.groups:
-                blocks = self.route(slot).blocks
-                members.append(Member(slot.piece, blocks.number if blocks else 0, rows.get(slot)))
+                _, blocks, matrices = self.route(slot)
+                count = blocks.number if blocks else 0
+                members.append(Member(slot.piece, count, rows.get(slot), bool(matrices)))
         return members
 
     # Settings.
@@ -165,6 +166,8 @@ class Inventory:
         try:
             inputs = self._inputs_of_row(key, row)
             if slot.last_settings is None or slot.last_settings[0] != inputs:
+                if NAMESAKE in slot.name:  # it is no longer frozen
+                    raise shared_name_refusal(slot.name.partition(NAMESAKE)[0])
                 if slot.flat:
                     check_fused_buffer(self.algorithm, inputs, slot.adapter.lost_options)
                 slot.last_settings = inputs, make_settings(inputs)

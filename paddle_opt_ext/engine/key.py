@@ -32,6 +32,7 @@ class PlanKey(NamedTuple):
     regularizers: list[Any]
     terms: list[Terms] | None  # None unless the user's functions have a say in them
     penalties: dict[Any, Penalty | None]  # of each regularizer; None if it must be called
+    frozen: tuple[bool, ...] = ()  # of all ranks' parameters, where Muon's matrices may be cut
 
     @property
     def is_all_fused(self) -> bool:

@@ -17,6 +17,7 @@ from ..distributed.pieces import Piece
 from ..rules.base import Route
 
 _PICKLED = "param name structured_name group position noise_key flat owner state"
+NAMESAKE = "@namesake"  # in the slot's name of a frozen parameter whose own name was taken
 
 
 @dataclass(eq=False)
@@ -68,6 +69,13 @@ class Slot:
         return self.alias if role == "master" else self.owner
 
 
+def shared_name_refusal(name: str) -> Unsupported:
+    return Unsupported(
+        f"two different parameters are both named {name!r}, and Paddle keeps optimizer state by "
+        "name. Rename one of them, or leave out a frozen one."
+    )
+
+
 def is_parameter(item: object) -> bool:
     return isinstance(item, (paddle.Tensor, paddle.static.Variable, paddle.pir.Value))
 
@@ -98,22 +106,33 @@ class Registry:
         """Registers a group's parameters, all or none, and returns them without repeats."""
         new: dict[str, Slot] = {}
         for structured_name, param in pairs:
-            known = new.get(param.name) or self.by_name.get(param.name)
+            name = self._name_for(param, new)
+            known = new.get(name) or self.by_name.get(name)
             if known is None:
                 position = len(self.slots) + len(new)
-                structured_name = structured_name or self.names.get(param.name)
-                new[param.name] = Slot(param, param.name, structured_name, group, position)
+                structured_name = structured_name or self.names.get(name)
+                new[name] = Slot(param, name, structured_name, group, position)
             elif known.param is not param and paddle.in_dynamic_mode():
-                raise Unsupported(
-                    f"two different parameters are both named {param.name!r}, and Paddle keeps "
-                    "optimizer state by name. Rename one of them, or leave out a frozen one."
-                )
+                raise shared_name_refusal(param.name)
             elif known.group != group:
                 raise Unsupported(f"parameter {known.label} is in more than one group")
         self.slots += new.values()
         self.by_name.update(new)
         self.by_id.update((id(slot.param), slot) for slot in new.values())
         return [slot.param for slot in new.values()]
+
+    def _name_for(self, param: Tensor, new: Mapping[str, Slot]) -> str:
+        """Returns the parameter's name, with a number if it is frozen and another one has it."""
+        name = param.name
+        if not (param.stop_gradient and paddle.in_dynamic_mode()):
+            return name
+        number = 1
+        while True:
+            known = new.get(name) or self.by_name.get(name)
+            if known is None or known.param is param:
+                return name
+            number += 1
+            name = f"{param.name}{NAMESAKE}{number}"
 
     def follow_onto_mesh(self, params: Iterable[Tensor]) -> bool:
         """Takes each NAME.dist of `dist.parallelize` in place of NAME. Returns whether any was."""

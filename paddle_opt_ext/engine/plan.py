@@ -18,6 +18,7 @@ from ..paddle_api import compat
 from ..rules.base import WithTrustRatio
 from .inventory import Inventory
 from .key import Attributes, PlanKey, attributes_of
+from .matrices import plan_waves
 from .parameters import Slot
 from .state import ColumnSource, StateStore
 
@@ -124,7 +125,7 @@ class Planner:
             sources=inventory.store.sources(key.slots, settings),
             local_views=LocalViews(placements) if any(placements) else None,
             exchange=exchange,
-            waves=Waves(settings, place),
+            waves=plan_waves(inventory, key, settings, place, self.with_other_ranks),
         )
 
     def _make_exchange(self, key: PlanKey, layout: Batch, place: compat.Place) -> Exchange | None:

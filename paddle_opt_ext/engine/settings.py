@@ -68,7 +68,7 @@ def make_settings(inputs: Inputs) -> Settings:
         clip=inputs.clip,
         blocks=blocks,
         lines=lines_of(blocks, piece) if blocks else Lines(),
-        matrices=_matrices(inputs),
+        matrices=matrices_of(inputs.route, group, piece),
     )
 
 
@@ -80,6 +80,15 @@ def lines_of(blocks: Blocks, piece: Piece) -> Lines:
     if piece.slice is None:
         return lines
     return lines.sliced(blocks, math.prod(piece.local_shape), piece.slice.elements)
+
+
+def matrices_of(route: Route, group: Group, piece: Piece) -> Matrices | None:
+    """Returns the whole parameter's matrices with the options of their iteration, if it has any."""
+    if route.matrices is None:
+        return None
+    if not piece.axis_known:
+        raise Unsupported("it is_distributed, and needs the attribute split_axis for its matrices")
+    return cast(WithMatrices, route.rule).matrices(route.matrices, group)
 
 
 def check_fused_buffer(algorithm: Algorithm, inputs: Inputs, lost_options: Sequence[str]) -> None:
@@ -111,15 +120,3 @@ def _moment_format(inputs: Inputs) -> formats.MomentFormat:
     if inputs.dtype == "float64" and not moments.is_plain:
         raise Unsupported(f"moment_format={moments.name!r} is not for float64 parameters")
     return moments
-
-
-def _matrices(inputs: Inputs) -> Matrices | None:
-    rule, _, layout = inputs.route
-    if layout is None:
-        return None
-    if inputs.piece.groups or inputs.piece.slice:
-        raise Unsupported(
-            "Muon needs the whole matrix on one rank. Use data parallelism, sharding stage 1 with "
-            "split_param=False, or stage 2; or leave it to AdamW with muon_exclude_patterns."
-        )
-    return cast(WithMatrices, rule).matrices(layout, inputs.group)

@@ -49,7 +49,7 @@ class StateStore:
         state = dict(slot.state)
         for role, tensors in self._paddles_dicts().items():
             key = slot.key_of(role)
-            if key in tensors:
+            if key in tensors and tensors[key] is not slot.param:  # which only holds a place
                 state[role] = tensors[key]
         return state
 
@@ -69,10 +69,13 @@ class StateStore:
         return f"{slot.owner}_{self.prefix}{entry_name(role, tensor)}"
 
     def hold_place(self, slot: Slot) -> None:
-        """Gives `dist.shard_optimizer` the DistTensor that it wants for another rank's state."""
+        """Gives `dist.shard_optimizer` the DistTensor that it wants for each buffer that is absent.
+
+        Those of another rank's parameter are, and so is the second moment of Muon's matrices.
+        """
         for role, tensors in self._paddles_dicts().items():
             if role != "master":
-                tensors[slot.alias] = slot.param
+                tensors.setdefault(slot.owner if slot.state else slot.alias, slot.param)
 
     def bytes_by_kind(self, slots: Sequence[Slot]) -> dict[str, int]:
         buffers = [buffer.name for buffer in self.config.algorithm.declared]

@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from .. import backends
 from ..common.errors import Unsupported
+from ..common.interrupts import holding_back_interrupts
 from ..common.request import Batch, Clip, Refused, Table
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
@@ -26,6 +27,7 @@ from .clips import fused_clips, show_norms
 from .gradients import ParamsGrads
 from .inventory import Inventory
 from .key import PlanKey, attributes_of, read_key
+from .matrices import frozen_flags
 from .plan import Gathered, Planner, StepPlan
 from .report import PendingReport, StepReport
 from .staging import Stager
@@ -176,10 +178,11 @@ class Engine:
     def _refuse_sums_across_ranks(self, gathered: Gathered, groups: list[Group]) -> None:
         has_caution = any(group["caution"] for group in groups)
         has_sums = has_caution or self._config.algorithm.has(WithTrustRatio)
-        if any(member.blocks or has_sums for member in self.inventory.members(gathered.slots)):
+        members = self.inventory.members(gathered.slots)
+        if any(member.blocks or member.has_matrices or has_sums for member in members):
             raise Unsupported(
                 "a subclass that overrides Paddle's hooks steps one parameter at a time, which "
-                "cannot add up blocks, trust ratios or caution across ranks"
+                "cannot add up blocks, trust ratios or caution across ranks, nor join matrices"
             )
 
     # Plan.
@@ -207,7 +210,9 @@ class Engine:
         self, gathered: Gathered, groups: list[Group], clips: list[Clip | None]
     ) -> PlanKey:
         algorithm, revision = self._config.algorithm, self.inventory.revision
-        return read_key(algorithm, gathered.slots, gathered.attributes, revision, groups, clips)
+        key = read_key(algorithm, gathered.slots, gathered.attributes, revision, groups, clips)
+        frozen = frozen_flags(self.inventory)
+        return key._replace(frozen=frozen) if frozen else key
 
     def _update_with_validation(
         self, planner: Planner, gathered: Gathered, key: PlanKey, conditions: _Conditions
@@ -258,6 +263,13 @@ class Engine:
     # Run and report.
 
     def _run(self, plan: StepPlan, table: Table, conditions: _Conditions) -> None:
+        if not plan.waves:
+            self._run_passes(plan, table, conditions)
+            return
+        with holding_back_interrupts():  # Muon's step is many calls, where the others' is one
+            self._run_passes(plan, table, conditions)
+
+    def _run_passes(self, plan: StepPlan, table: Table, conditions: _Conditions) -> None:
         backend = self._backend
         assert backend is not None
         batch = Batch(

@@ -16,9 +16,10 @@ from paddle import Tensor
 from ..common.errors import Unsupported
 from ..engine.clips import fused_clip
 from ..engine.gradients import ParamsGrads, unzip, with_gradients
+from ..engine.parameters import Slot
 from ..paddle_api import compat
 from ..paddle_api.optimizers import AnyOptimizer, needs_paddles_own_pass, run_hooks
-from ..rules.base import Group
+from ..rules.base import Group, WithMatrices
 from .core import Core
 
 _HOOKS = ("_create_accumulators", "_append_optimize_op", "_finish_update")
@@ -67,9 +68,16 @@ def refuse_idle_overrides(optimizer: AnyOptimizer) -> None:
 def create_state(core: Core, params: list[Tensor]) -> None:
     """Creates the state of those parameters that have none yet."""
     inventory = core.inventory
-    slots = [slot for slot in map(inventory.find, params) if not slot.state]
-    if not slots:
-        return
+    slots = list(map(inventory.find, params))
+    if not all(slot.state for slot in slots):
+        _create_state_of(core, [slot for slot in slots if not slot.state])
+    if inventory.adapter.runs_paddles_pass and inventory.algorithm.has(WithMatrices):
+        for slot in slots:
+            inventory.store.hold_place(slot)
+
+
+def _create_state_of(core: Core, slots: list[Slot]) -> None:
+    inventory = core.inventory
     groups = core.resolved_groups()
     with paddle.no_grad():
         for slot in slots:

@@ -120,6 +120,8 @@ def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
             "first_rate": state.pop("_first_rate"),
         },
     }
+    if "ns_method" in algorithm.options:
+        state["_ns_method"] = "plain"  # the only one that there was
     state["_grad_clip"] = state.pop("_clip")
     state["_shard_fn"] = state.pop("_sharding_stage", None)
     for gone in ("_queue", "_waiting_load"):

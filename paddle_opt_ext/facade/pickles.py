@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from ..checkpoint import format1, record
+from ..checkpoint.routes import follow_pickled_routes
 from ..common.request import is_scale_role
 from ..engine.groups import ParameterGroups
 from ..engine.options import Config
@@ -48,6 +49,8 @@ def restored(
     core = Core(Config(algorithm, **data["config"]), algorithm.new_router(**data["router"]), groups)
     core.inventory.is_fresh = False
 
+    if version < 3:
+        follow_pickled_routes(core.inventory)
     if version == 1:
         store = core.inventory.store
         for slot in registry.all_slots:

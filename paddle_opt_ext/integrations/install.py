@@ -59,7 +59,7 @@ class Installation:
         if "Muon" not in vars(paddle.optimizer):
             self._patch(paddle.optimizer, "__getattr__", _supply)
             strategy = paddle.distributed.fleet.DistributedStrategy
-            self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_whole))
+            self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_sharding))
         self._loop_patches = None if self._outer else LoopPatches()
 
     def _patch(self, owner: object, name: str, value: object) -> None:
@@ -128,10 +128,8 @@ def _supply(name: str) -> Any:
     return _late().muon_class(installation.options, installation.count)
 
 
-def _keep_whole(strategy: Any, wanted: bool) -> None:
-    """Paddle's sharding for Muon gives each matrix one owner, and so does its first kind."""
-    if wanted:
-        strategy.hybrid_configs["sharding_configs"].split_param = False
+def _keep_sharding(strategy: Any, wanted: bool) -> None:
+    """PaddleFormers asks for a sharding that is made for Muon. Ours works under the usual ones."""
 
 
 def install(

@@ -6,7 +6,7 @@ Algorithm names them both, with the options that the optimizer takes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -136,6 +136,12 @@ class Router:
 
     def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
         """Enters the layout of a checkpoint's record in `kept`, if it is to replace a guess."""
+
+    def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
+        """Does the same for a checkpoint without records, which shows only its buffers."""
+
+    def keep_pickled_layouts(self, parameters: Sequence[Named]) -> None:
+        """Enters in `kept` what an earlier release, which pickled this router, chose otherwise."""
 
     def as_data(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[1:]}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import paddle
@@ -58,6 +58,9 @@ _NAMES: dict[Role, str] = {
 _ROLE_OF_NAME = {name: role for role, names in _NAMES.items() for name in names.split()}
 # Models whose fused QKV weight is concatenated, under a name that elsewhere means interleaved.
 _CONCATENATING = r"phi[34]|chatglm_?v2"
+# Attention layers whose output gates alternate with the query heads. Others' follow all of a
+# key-value group's queries.
+_GATING_BY_HEAD = r"qwen3_?(next|5)"
 
 # Attributes of layers and configs.
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
@@ -87,6 +90,9 @@ class LayerInfo(NamedTuple):
     transposed: bool = False  # its matrices are [out, in]
     n_classes: int | None = None
     alternating: bool = False  # fused gate and up weights take turns column by column
+    is_hidden: bool = False  # it has as many outputs as there are classes, and yet is no head
+    gathers_output: bool = False  # so that its tensor-parallel shards are parts of one layout
+    gates_by_head: bool = False  # each query head has its output gate right beside it
 
 
 def role_of(name: str, structured_name: str | None, shape: Sequence[int], info: LayerInfo) -> Role:
@@ -162,7 +168,33 @@ def read_model(model: Layer) -> dict[str, LayerInfo]:
             # A tied head is the embedding's matrix, so the embedding decides.
             if param.name not in found or info.layer == "embedding":
                 found[param.name] = info
-    return found
+    shapes = {param.name: list(param.shape) for param in model.parameters()}
+    return with_hidden_layers_marked(found, shapes)
+
+
+def with_hidden_layers_marked(
+    layers: Mapping[str, LayerInfo], shapes: Mapping[str, list[int]]
+) -> dict[str, LayerInfo]:
+    """Marks the layers that have as many outputs as there are classes only by chance.
+
+    Of those, a later layer takes that many inputs, or it is a convolution before a linear head.
+    A model may have several heads. `layers` are in the model's order.
+    """
+    marked = dict(layers)
+    later_inputs: set[int] = set()
+    has_linear_head = False
+    for name, info in reversed(list(layers.items())):
+        shape = shapes.get(name, [])
+        if len(shape) < 2 or info.layer in ("embedding", "norm"):
+            continue
+        is_conv = len(shape) > 2
+        outputs, inputs = shape[:2] if is_conv or info.transposed else shape[1::-1]
+        if outputs == info.n_classes:
+            if outputs in later_inputs or (is_conv and has_linear_head):
+                marked[name] = info._replace(is_hidden=True)
+            has_linear_head |= not is_conv
+        later_inputs.add(inputs * info.groups)
+    return marked
 
 
 def _walk(layer: Layer, ancestors: list[Layer]) -> Iterator[list[Layer]]:
@@ -194,6 +226,7 @@ def _read(param: Tensor, path: list[Layer], tokens: int | None) -> LayerInfo:
         transposed=bool(transposed),
         n_classes=_count(nearest, _CLASSES),
         alternating="gptoss" in classes.lower(),
+        gathers_output=getattr(layer, "gather_output", None) is True,
     )
 
 
@@ -224,6 +257,7 @@ def _read_attention(path: list[Layer], configs: list[object], split: bool) -> La
         latent_dims=latent_dims,
         concatenated=bool(is_chatglm or re.search(_CONCATENATING, family.lower())),
         head_shards=max(n_heads // (local_heads or n_heads), 1),
+        gates_by_head=bool(re.search(_GATING_BY_HEAD, type(owner).__name__.lower())),
     )
 
 

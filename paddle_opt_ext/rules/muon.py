@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
 from ..common import checks
@@ -47,6 +48,8 @@ COEFFICIENTS: dict[str, Triples] = {
     ),
     "deepseekv4": (_SIMPLE,) * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
+# The first row of "aol" turns singular values above 0.88 negative, and those of X reach 1.
+_AOL_SHRINK = 0.8
 
 
 class MuonRule(Rule, WithMatrices):
@@ -74,6 +77,7 @@ class MuonRule(Rule, WithMatrices):
             scale=group["muon_extra_scale_factor"],
             coefficients=_coefficients(group),
             epsilon=group["muon_epsilon"] or group["adam_epsilon"],
+            method=group["ns_method"],
         )
 
 
@@ -96,7 +100,35 @@ def _coefficients(group: Group) -> Triples:
         table = COEFFICIENTS[group["ns_coeff_type"]]
         if group["ns_coeffs"]:
             raise Unsupported("ns_coeffs needs ns_coeff_type='custom'")
-    return tuple(table[step % len(table)] for step in range(group["ns_steps"]))
+    if group["ns_coeff_type"] == "aol":
+        return _steps_of_aol(group["ns_steps"])
+    steps = tuple(table[step % len(table)] for step in range(group["ns_steps"]))
+    _check_downhill(steps)
+    return steps
+
+
+def _steps_of_aol(count: int) -> Triples:
+    """Returns its rows, the first for a smaller X. Further steps repeat the last row."""
+    (a, b, c), *later = COEFFICIENTS["aol"]
+    rows = [(a * _AOL_SHRINK, b * _AOL_SHRINK**3, c * _AOL_SHRINK**5), *later]
+    return tuple(rows[min(step, len(rows) - 1)] for step in range(count))
+
+
+@lru_cache(maxsize=64)
+def _check_downhill(steps: Triples) -> None:
+    """Raises if those steps turn any singular value of X negative, or let it overflow."""
+    start = np.linspace(0, 1, 4097)
+    values = start
+    with np.errstate(all="ignore"):
+        for a, b, c in steps:
+            values = a * values + b * values**3 + c * values**5
+    is_bad = ~((values > -1e-9) & (values < np.finfo("float32").max))
+    if is_bad.any():
+        raise Unsupported(
+            f"{len(steps)} steps with these coefficients take the singular value "
+            f"{start[is_bad][-1]:.3g} to {values[is_bad][-1]:.3g}, so the update would not lead "
+            "downhill. Change ns_coeffs or ns_steps."
+        )
 
 
 def _check_triples(name: str, value: Any) -> Triples | None:
@@ -130,6 +162,7 @@ MUON = Algorithm(
         "muon_epsilon": checks.positive_or_none,
         "ns_steps": partial(checks.whole_number, low=1, high=100),
         "ns_coeff_type": partial(checks.choice, among=[*COEFFICIENTS, "custom"]),
+        "ns_method": partial(checks.choice, among=["auto", "plain", "gram"]),
         "ns_coeffs": _check_triples,
         "muon_version": partial(checks.whole_number, low=1, high=3),
         "muon_extra_scale_factor": checks.number,

@@ -197,7 +197,7 @@ def offload_refuses(setup, folder):
         ("adamw", "apply_decay_param_fun cannot work"),
         ("lamb", "trust ratio cannot work"),
         ("mini", "cannot work"),
-        ("muon", "cannot work|Muon needs the whole matrix"),
+        ("muon", "cannot work"),
     ]:
         with pytest.raises(ValueError, match=cause):
             trained(setup, [0], rule, m.VARIANTS["float16"])
@@ -210,12 +210,6 @@ def adamw_into_mini(setup, folder):
     for key, expected in twin.inner.state_dict().items():
         if "moment" in key:
             np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
-
-
-def muon_is_refused(setup, folder):
-    run = setup("muon", MAIN_GRAD)
-    with pytest.raises(ValueError, match="Muon needs the whole matrix on one rank"):
-        run.step(0)
 
 
 def subclass_hooks(setup, folder):

@@ -38,3 +38,13 @@ SCENARIOS = {
     "save": ("save_from_mesh", {}),
     "replicas": ("replicas_stay_identical", {}),
 }
+
+# Muon has no caution, and a collective more for each wave.
+FOR_MUON = {
+    "uneven": ("cut_matrices", {}),
+    "uneven-composite": ("cut_matrices", {"backend": "composite"}),
+    "stage3": ("cut_matrices", {"split": False, "stage": 3}),
+    "stage1-bfloat16": ("cut_matrices", {"split": False, "stage": 1, "dtype": "bfloat16"}),
+    "split32": ("cut_matrices", {"dtype": "bfloat16", "master_format": "split32"}),
+    **{name: SCENARIOS[name] for name in ("pipeline", "overflow", "resume", "resume-stage1")},
+}

@@ -35,6 +35,7 @@ VARIANTS = {
     "main_grad": Variant(main_grad=True),
     "groups-main_grad": Variant(groups=True, main_grad=True),
     "caution-norm": Variant({"caution": True}, nn.ClipGradByNorm),
+    "norm": Variant(clip=nn.ClipGradByNorm),
     "composite": Variant({"caution": True, "backend": "composite"}),
     "amsgrad": Variant({"amsgrad": True}, main_grad=True),
     "offload": Variant({"tensorwise_offload_optimizer": True}, main_grad=True, dtype="bfloat16"),

@@ -19,9 +19,9 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from helpers import CLASSES, Net, make_clip, parameter, step_with
-from mesh_suites import SCENARIOS
+from mesh_suites import FOR_MUON, SCENARIOS
 
-from paddle_opt_ext import AdamWMini, GradScaler, patch_grads_for_step
+from paddle_opt_ext import AdamWMini, GradScaler, Muon, patch_grads_for_step
 from paddle_opt_ext.distributed import dist_tensors as shards
 
 RANK = dist.get_rank()
@@ -108,7 +108,9 @@ def run_on_mesh(optimizer, params, steps=range(3), partial_sums=False):
         optimizer.clear_grad(set_to_zero=False)
 
 
-def dist_tensors(cls, split=True, stage=None, partial_sums=False, dtype="float32", **options):
+def dist_tensors(
+    cls, split=True, stage=None, partial_sums=False, dtype="float32", most_collectives=3, **options
+):
     params = on_mesh(split, dtype)
     optimizer = inner = optimizer_for(cls, params, **options)
     if stage is not None:
@@ -116,7 +118,7 @@ def dist_tensors(cls, split=True, stage=None, partial_sums=False, dtype="float32
         optimizer = dist.shard_optimizer(inner, shard_fn)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         run_on_mesh(optimizer, params, partial_sums=partial_sums)
-    assert all_reduce.call_count <= 3 * 3, "at most three collectives a step"
+    assert all_reduce.call_count <= 3 * most_collectives, "in three steps"
     expected, twin = alone(cls, dtype=dtype, **options)
     masters = [
         [o.export_float32_state().get("master_weights", {}).get(p.name, p) for p in ps]
@@ -126,6 +128,15 @@ def dist_tensors(cls, split=True, stage=None, partial_sums=False, dtype="float32
     assert inner.last_step.grad_norm == pytest.approx(twin.last_step.grad_norm, rel=1e-6)
     if split or stage:
         assert inner.memory_summary()["moment1"] < 0.65 * twin.memory_summary()["moment1"]
+
+
+def muon(rate, epsilon, **options):
+    return Muon(rate, adam_epsilon=epsilon, **options)
+
+
+def cut_matrices(cls, **options):
+    """Each of the model's seven matrices has a shape of its own, and so a wave."""
+    dist_tensors(cls, most_collectives=1 + 7, **options)
 
 
 def fused_backward(cls, tensor_parallel):
@@ -274,12 +285,13 @@ if __name__ == "__main__":
     paddle.set_device("cpu")
     dist.init_parallel_env()
     verdicts = {}
-    for name, (function, options) in SCENARIOS.items():
-        for rule, cls in CLASSES.items():
-            try:
-                globals()[function](cls, **options)
-                verdicts[f"{name}-{rule}"] = "passed"
-            except (Exception, pytest.fail.Exception):
-                verdicts[f"{name}-{rule}"] = traceback.format_exc()
-            (FOLDER / f"rank{RANK}.json").write_text(json.dumps(verdicts))
+    runs = [(name, *each, *rule) for name, each in SCENARIOS.items() for rule in CLASSES.items()]
+    runs += [(name, *each, "muon", muon) for name, each in FOR_MUON.items()]
+    for name, function, options, rule, cls in runs:
+        try:
+            globals()[function](cls, **options)
+            verdicts[f"{name}-{rule}"] = "passed"
+        except (Exception, pytest.fail.Exception):
+            verdicts[f"{name}-{rule}"] = traceback.format_exc()
+        (FOLDER / f"rank{RANK}.json").write_text(json.dumps(verdicts))
     dist.barrier()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import cut_matrices
 import faults
 import model as m
 import paddle
@@ -94,5 +95,6 @@ if __name__ == "__main__":
     for fault, name in TOPOLOGIES[topology].faults if phase == "first" else ():
         folder = root / f"{fault}-{name}"
         if folder.name in selected:
-            record(folder / f"{phase}{RANK}", getattr(faults, fault), getattr(setups, name), folder)
+            check = getattr(faults, fault, None) or getattr(cut_matrices, fault)
+            record(folder / f"{phase}{RANK}", check, getattr(setups, name), folder)
     dist.barrier()

@@ -1,7 +1,8 @@
 """Which setups run on which ranks, with which optimizers, variants and faults.
 
 To add a rule, list it in model.OPTIMIZERS and in OURS. A variant is a row of model.VARIANTS, a
-setup a class in setups.py, and a fault a function in faults.py; each then needs its name here.
+setup a class in setups.py, and a fault a function in faults.py or cut_matrices.py;
+each then needs its name here.
 """
 
 from typing import NamedTuple
@@ -41,6 +42,12 @@ def faults(**names):
     return tuple((fault, setup) for fault, setups in names.items() for setup in setups.split())
 
 
+def cut_matrices(setup):
+    """The checks of cut_matrices.py that every wrapper which cuts Muon's matrices must pass."""
+    names = "fused_matrices matrices_in_each_format matrices_are_iterated_once one_rank_differs"
+    return dict.fromkeys(names.split(), setup)
+
+
 TOPOLOGIES = {
     "no-fleet": Topology(
         {},
@@ -48,14 +55,16 @@ TOPOLOGIES = {
             "DataParallel": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",)),
             "DataParallelExperts": plan("groups", stock=False, forms=("files",)),
             "Stage2": plan("groups-main_grad", *PLAIN, "mini:compact", muon=True),
-            "Stage3": plan("groups-main_grad", *PLAIN, *SUMS),
+            "Stage3": plan("groups-main_grad", *PLAIN, *SUMS, muon=True),
             "Stage2Offload": plan(
                 "float16",
                 stock=False,
                 forms=("files",),
                 rules=("adam", "momentum", "sgd", "rmsprop"),
             ),
-            "Stage3Offload": plan("clip", "adamw:bfloat16", stock=False, forms=("files",)),
+            "Stage3Offload": plan(
+                "clip", "adamw:bfloat16", stock=False, muon=True, forms=("files",)
+            ),
         },
         faults(
             overflow_on_one_rank="Stage2 Stage3",
@@ -67,9 +76,10 @@ TOPOLOGIES = {
             other_ranks_file="Stage2 Stage3",
             only_own_state="Stage2",
             adamw_into_mini="Stage3",
-            muon_is_refused="Stage3 Stage3Offload",
             offload_refuses="Stage2Offload",
             subclass_hooks="Stage3",
+            **cut_matrices("Stage3"),
+            scratch_is_bounded_by_a_wave="Stage3",
             released_checkpoint_with_int16="DataParallel",
             unknown_stand_ins="DataParallel",
         ),
@@ -81,9 +91,10 @@ TOPOLOGIES = {
                 "groups",
                 "mini:caution-norm",
                 *(f"{rule}:main_grad" for rule in OURS),
+                muon=True,
                 forms=("flex",),
             ),
-            "ParallelizeStage1": plan("groups", "mini:main_grad", forms=("flex",)),
+            "ParallelizeStage1": plan("groups", "mini:main_grad", muon=True, forms=("flex",)),
         },
         faults(overflow_on_one_rank="Parallelize"),
         on_device=False,
@@ -106,6 +117,9 @@ TOPOLOGIES = {
                 "adamw:amsgrad",
                 "adamw:bfloat16_grads",
                 "adamw:offload",
+                "muon:compact",
+                "muon:norm",
+                muon=True,
             ),
             "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=("mini",)),
             "V2Releasing": plan(
@@ -121,8 +135,8 @@ TOPOLOGIES = {
             released_storage="V2",
             fusion_refuses="V1Fusion",
             adamw_into_mini="V2",
-            muon_is_refused="V2",
             subclass_hooks="V2",
+            **cut_matrices("V2"),
             flex_to_and_from_stock="V2",
             stock_keys_carry_any_state="V2",
             flex_with_other_moments="V2",
@@ -132,13 +146,19 @@ TOPOLOGIES = {
     ),
     "tensor": Topology(
         {"mp_degree": 2},
-        {"TensorParallel": plan("groups-main_grad", *SUMS, "adamw:offload")},
+        {
+            "TensorParallel": plan(
+                "groups-main_grad", *SUMS, "adamw:offload", "muon:norm", muon=True
+            )
+        },
         faults(
             overflow_on_one_rank="TensorParallel",
             clip_is_fused="TensorParallel",
             other_ranks_file="TensorParallel",
             adamw_into_mini="TensorParallel",
-            muon_is_refused="TensorParallel",
+            **cut_matrices("TensorParallel"),
+            a_split_function_gets_the_whole="TensorParallel",
+            cut_matrices_are_refused="TensorParallel",
         ),
     ),
     "pipeline": Topology(
@@ -149,18 +169,24 @@ TOPOLOGIES = {
     "sharding-pipeline": Topology(
         {"sharding_degree": 2, "pp_degree": 2},
         {
-            "V2Pipeline": plan(),
+            "V2Pipeline": plan(muon=True),
             "V2PipelineOverlap": plan("main_grad", stock=False, forms=("files",), rules=("mini",)),
         },
         ranks=4,
     ),
     "sharding-tensor": Topology(
         {"sharding_degree": 2, "mp_degree": 2},
-        {"V2TensorParallel": plan()},
-        faults(clip_is_fused="V2TensorParallel"),
+        {"V2TensorParallel": plan(muon=True)},
+        faults(
+            clip_is_fused="V2TensorParallel",
+            **cut_matrices("V2TensorParallel"),
+            frozen_matrices_stay_out="V2TensorParallel",
+        ),
         ranks=4,
     ),
-    "experts": Topology({"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY)}, ranks=4),
+    "experts": Topology(
+        {"sharding_degree": 4}, {"V2Experts": plan(rules=ADAM_FAMILY, muon=True)}, ranks=4
+    ),
     "data": Topology(
         {"dp_degree": 2}, {"Fleet": plan("groups-main_grad", *PLAIN, muon=True, forms=("files",))}
     ),

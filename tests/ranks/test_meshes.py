@@ -10,7 +10,7 @@ import paddle
 import pytest
 import ranks
 from helpers import CLASSES, needs_paddle, parameter, step_with
-from mesh_suites import SCENARIOS
+from mesh_suites import FOR_MUON, SCENARIOS
 
 from paddle_opt_ext import AdamWCustom, Lamb
 
@@ -28,7 +28,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("scenario", [f"{name}-{rule}" for name in SCENARIOS for rule in CLASSES])
+RUNS = [f"{name}-{rule}" for name in SCENARIOS for rule in CLASSES]
+
+
+@pytest.mark.parametrize("scenario", [*RUNS, *(f"{name}-muon" for name in FOR_MUON)])
 def test_matches_one_process(scenario, folder):
     for rank in range(2):
         file = folder / f"rank{rank}.json"

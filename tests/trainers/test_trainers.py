@@ -82,8 +82,8 @@ SPLIT = {
     **in_formats("shards", "AdamWMini-int8-split32", "AdamWCustom-float32-float32"),
     "stock": {},
 }
+MUON = {"muon": {"optim": "muon"}}
 UNSPLIT = {
-    "muon": {"optim": "muon"},
     **in_formats("unsplit", "AdamWMini-float32-float32", "AdamWCustom-int8-split24"),
 }
 
@@ -104,7 +104,10 @@ COMMANDS = {
             "launched-then-stock": {"resume": "launched"},
         },
     ),
-    "launched": ([], {"launched": {}, "stock-then-launched": {"resume": "stock"}}),
+    "launched": (
+        [],
+        {"launched": {}, "stock-then-launched": {"resume": "stock"}, **MUON, **resumed(MUON)},
+    ),
     "mini": (
         ["--mini", "--moment-format", "int8"],
         {"mini": {}, "resumed-mini": {"resume": "mini"}},
@@ -251,6 +254,8 @@ def test_other_checkpoints_resume_in_one_process(package, arguments, optimizer, 
 
 
 def test_muon_trains_and_resumes(result_of, tmp_path):
+    assert "DygraphShardingOptimizerV2" in result_of("muon")["wrappers"]
+    assert_ends_alike(result_of("resumed-muon"), result_of("muon"))
     for unbroken in (
         train_and_resume("paddleformers", tmp_path, optimizer="Muon"),
         result_of("muon"),
