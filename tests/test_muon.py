@@ -529,7 +529,7 @@ def multiplying_as_a_gpu(monkeypatch):
 
     matmul, add = paddle.matmul, rounded(paddle.add)
     monkeypatch.setattr(compat, "has_bfloat16_matmul", lambda place: True)
-    monkeypatch.setattr(orthogonal, "_norm_on_host", lambda gram, epsilon: None)
+    monkeypatch.setattr(orthogonal, "_norm_on_host", lambda *_: None)
     monkeypatch.setattr(paddle, "matmul", rounded(matmul))
     monkeypatch.setattr(
         compat, "add_product", rounded(lambda c, a, b, beta, alpha: beta * c + alpha * matmul(a, b))

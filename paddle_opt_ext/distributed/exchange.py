@@ -135,7 +135,6 @@ class Member(NamedTuple):
     piece: Piece
     blocks: int  # how many Adam-mini gives it
     row: int | None  # in this rank's batch, if it is there
-    has_matrices: bool = False  # for Muon
 
 
 _SUMS_OF_STAGE = {
@@ -152,7 +151,7 @@ def _shares(
     block_counts = [settings.block_count for settings in batch.table.settings]
     first_blocks = np.cumsum([batch.block_sums, *block_counts])
     shares = []
-    for piece, blocks, row, _ in members:
+    for piece, blocks, row in members:
         blocks = blocks if with_blocks else 0
         if row is None:
             indices = np.full(len(kinds) + blocks, -1)

@@ -136,9 +136,8 @@ class Inventory:
             if slot not in rows:
                 self.inspect(slot)
             if slot.piece.groups:
-                _, blocks, matrices = self.route(slot)
-                count = blocks.number if blocks else 0
-                members.append(Member(slot.piece, count, rows.get(slot), bool(matrices)))
+                blocks = self.route(slot).blocks
+                members.append(Member(slot.piece, blocks.number if blocks else 0, rows.get(slot)))
         return members
 
     # Settings.

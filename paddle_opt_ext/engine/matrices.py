@@ -26,6 +26,14 @@ def frozen_flags(inventory: Inventory) -> tuple[bool, ...]:
     return tuple([slot.param.stop_gradient for slot in inventory.registry.slots])
 
 
+def has_cut_matrices(inventory: Inventory) -> bool:
+    """Returns whether a matrix that is trained lies on several ranks. All of them agree on that."""
+    if not _may_have_cut_matrices(inventory):
+        return False
+    trained = (slot for slot in inventory.registry.slots if not slot.param.stop_gradient)
+    return any(inventory.route(slot).matrices and slot.piece.groups for slot in trained)
+
+
 def plan_waves(
     inventory: Inventory,
     key: PlanKey,

@@ -27,7 +27,7 @@ from .clips import fused_clips, show_norms
 from .gradients import ParamsGrads
 from .inventory import Inventory
 from .key import PlanKey, attributes_of, read_key
-from .matrices import frozen_flags
+from .matrices import frozen_flags, has_cut_matrices
 from .plan import Gathered, Planner, StepPlan
 from .report import PendingReport, StepReport
 from .staging import Stager
@@ -178,8 +178,10 @@ class Engine:
     def _refuse_sums_across_ranks(self, gathered: Gathered, groups: list[Group]) -> None:
         has_caution = any(group["caution"] for group in groups)
         has_sums = has_caution or self._config.algorithm.has(WithTrustRatio)
-        members = self.inventory.members(gathered.slots)
-        if any(member.blocks or member.has_matrices or has_sums for member in members):
+        has_blocks_or_sums = any(
+            member.blocks or has_sums for member in self.inventory.members(gathered.slots)
+        )
+        if has_blocks_or_sums or has_cut_matrices(self.inventory):
             raise Unsupported(
                 "a subclass that overrides Paddle's hooks steps one parameter at a time, which "
                 "cannot add up blocks, trust ratios or caution across ranks, nor join matrices"
