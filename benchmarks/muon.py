@@ -13,7 +13,7 @@ from workloads import gpt2
 from paddle_opt_ext import AdamWCustom, Muon
 from paddle_opt_ext.paddle_api import compat
 
-SECONDS_FOR_TORCH = 10
+LONGEST_STEP = 1.5  # seconds, for torch
 
 
 def without_matmuls(step):
@@ -52,7 +52,7 @@ def compare_methods(data):
         updates[method] = np.array([param.numpy() - data[name][0] for name, param in named])
     gap = np.linalg.norm(updates["gram"] - updates["plain"]) / np.linalg.norm(updates["plain"])
     print(f"1024 x 4096 in float32. The two methods' updates differ by {gap:.1e} of their norm.")
-    report(timing.take_turns(steps, 0))
+    report(in_turns(steps, rounds=5))
 
 
 def time_torch(data):
@@ -60,14 +60,23 @@ def time_torch(data):
     half = torch.randn(512, 512).bfloat16()
     flops_a_second = max(2 * 512**3 / seconds_of(lambda: half @ half) for _ in range(2))
     shrink = 1
-    while 90 * (1024 // shrink) ** 3 / flops_a_second > SECONDS_FOR_TORCH / 9:
+    while 90 * (1024 // shrink) ** 3 / flops_a_second > LONGEST_STEP:
         shrink *= 2
     rows, columns = 1024 // shrink, 4096 // shrink
     data = {name: [x[:rows, :columns].copy() for x in pair] for name, pair in data.items()}
     print(f"{rows} x {columns}, ours in float32 and torch's in bfloat16.")
     ours = Muon(parameters=timing.paddle_parameters(data), weight_decay=0)
     theirs = torch.optim.Muon(timing.torch_parameters(data), weight_decay=0)
-    report(timing.take_turns({"Muon": ours.step, "torch.optim.Muon": theirs.step}, 0))
+    report(in_turns({"Muon": ours.step, "torch.optim.Muon": theirs.step}, rounds=3))
+
+
+def in_turns(steps, rounds):
+    """Each contender's times in ms. A step takes seconds, so there are few rounds."""
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(1e3 * seconds_of(step))
+    return times
 
 
 def seconds_of(work):
