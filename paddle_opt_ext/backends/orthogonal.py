@@ -134,19 +134,40 @@ def _multiplies_halves(layout: Matrices, real: str, place: compat.Place) -> bool
 
 
 def _gram_iteration(x: Tensor, layout: Matrices, scale: float) -> Tensor:
-    """Its half precision is float16, since it is not stable in bfloat16."""
-    real = compat.dtype_name(x)
-    is_tall = x.shape[1] > x.shape[2]
-    norms = x.square().sum(2).sum(1).sqrt().clip(min=max(layout.epsilon, 1e-18))
-    x = x * norms.reciprocal().reshape([-1, 1, 1])
-    if _multiplies_halves(layout, real, x.place):
-        x = x.astype("float16")
+    """Divides by ‖U‖ and scales the result by way of the small matrices, at no pass over X."""
+    if _multiplies_halves(layout, compat.dtype_name(x), x.place):
+        return _gram_iteration_in_float16(x, layout, scale)
+    stretches = _stretches(layout.coefficients)
+    for number, coefficients in enumerate(stretches, 1):
+        gram = _gram_of(x)
+        size = compat.scalar_like(x, scale if number == len(stretches) else 1.0)
+        if number == 1:
+            inverse = _inverse_norms(gram, layout.epsilon)
+            gram.multiply_(inverse.square())
+            size = inverse * size
+        x = _times(_factor_of_steps(gram, coefficients).multiply_(size), x)
+    return x
+
+
+def _gram_iteration_in_float16(x: Tensor, layout: Matrices, scale: float) -> Tensor:
+    """It is not stable in bfloat16. Since float16 has little range, U is normalized before."""
+    norms = x.square().sum([1, 2], keepdim=True).sqrt().clip(min=max(layout.epsilon, 1e-18))
+    x = (x / norms).astype("float16")
     for coefficients in _stretches(layout.coefficients):
-        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
-        factor = _factor_of_steps(gram, coefficients)
-        x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
-    x = compat.cast(x, real)
-    return x.multiply_(compat.scalar_like(x, scale))
+        x = _times(_factor_of_steps(_gram_of(x), coefficients), x)
+    return compat.scaled(x.astype("float32"), scale)
+
+
+def _gram_of(x: Tensor) -> Tensor:
+    """Returns XXᵀ with X's short side first."""
+    is_tall = x.shape[1] > x.shape[2]
+    return paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
+
+
+def _times(factor: Tensor, x: Tensor) -> Tensor:
+    """Multiplies X on its short side, which saves transposing a tall one."""
+    is_tall = x.shape[1] > x.shape[2]
+    return paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
 
 
 def _stretches(coefficients: Triples) -> list[Triples]:
@@ -186,11 +207,11 @@ def _plain_iteration(x: Tensor, layout: Matrices, last_scale: float) -> Tensor:
     is_tall = rows > columns  # it is then multiplied from the right, which saves transposing it
     for step, (a, b, c) in enumerate(layout.coefficients, 1):
         scale = last_scale if step == len(layout.coefficients) else 1.0
-        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
+        gram = _gram_of(x)
         norm = _norm_on_host(gram, layout.epsilon) if step == 1 else 1.0
         if norm is None:
             factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
-            x = paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
+            x = _times(factor, x)
         else:
             factor = compat.add_product(gram, gram, gram, b / norm**2, c / norm**4)
             pair = (x, factor) if is_tall else (factor, x)
@@ -211,16 +232,20 @@ def _norm_on_host(gram: Tensor, epsilon: float) -> float | None:
 
 
 def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: float) -> Tensor:
-    """Returns (a + bA + cA²) / ‖U‖. The norm is in the trace, so U takes no pass to normalize."""
+    """Returns (a + bA + cA²) / ‖U‖."""
     a, b, c = abc
-    real = "float64" if compat.dtype_name(gram) == "float64" else "float32"
-    size, place = gram.shape[1], gram.place
-    rows = compat.arange(size, place)
-    on_diagonal = rows * compat.scalar_like(rows, size + 1)
-    squares = paddle.gather(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
-    norms = squares.sum(1).sqrt().clip(min=max(epsilon, 1e-18))
-    inverse = norms.reciprocal().reshape([-1, 1, 1])
-
+    inverse = _inverse_norms(gram, epsilon)
     gram.multiply_(inverse.square().astype(gram.dtype))
     factor = _add_to_diagonal(compat.add_product(gram, gram, gram, b, c), a)
     return factor.multiply_(compat.scaled(inverse, scale).astype(gram.dtype))
+
+
+def _inverse_norms(gram: Tensor, epsilon: float) -> Tensor:
+    """Returns each 1 / ‖U‖. The norm is in the trace of UUᵀ, so U takes no pass to normalize."""
+    real = "float64" if compat.dtype_name(gram) == "float64" else "float32"
+    size = gram.shape[1]
+    rows = compat.arange(size, gram.place)
+    on_diagonal = rows * compat.scalar_like(rows, size + 1)
+    squares = paddle.gather(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
+    norms = squares.sum(1).sqrt().clip(min=max(epsilon, 1e-18))
+    return norms.reciprocal().reshape([-1, 1, 1])
