@@ -100,7 +100,9 @@ def test_a_pickled_optimizer_opens_whole(run, again):
 
 
 def with_names(optimizer, params):
-    records = [key for key in optimizer.state_dict() if key.endswith("_record_0")]
+    state = optimizer.state_dict()
+    records = [key for key in state if key.endswith("_record_0")]
+    records.sort(key=lambda key: json.loads(state[key].numpy().tobytes())["position"])
     for param, key in zip(params, records):
         param.name = key.removesuffix("_record_0")  # which Paddle's pickles leave out
     return optimizer, params
