@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from ..checkpoint import format1, record
+from ..checkpoint.routes import follow_pickled_routes
 from ..common.request import is_scale_role
 from ..engine.groups import ParameterGroups
 from ..engine.options import Config
@@ -51,6 +52,8 @@ def restored(
     for slot in registry.all_slots:
         store.note_codes(slot, store.get(slot))
 
+    if version < 3:
+        follow_pickled_routes(core.inventory)
     if version == 1:
         for slot in registry.all_slots:
             if any(map(is_scale_role, slot.state)):
