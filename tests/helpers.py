@@ -92,7 +92,8 @@ def wrap(data, **attributes):
 def to_default_place(params):
     """Moves parameters as `Layer.to` does. A pickle brings them back on the host."""
     for param in params:
-        param.get_tensor()._share_data_with(paddle.to_tensor(param.numpy()).get_tensor())
+        moved = paddle.to_tensor(param.numpy())  # `get_tensor` does not keep it alive
+        param.get_tensor()._share_data_with(moved.get_tensor())
 
 
 def values(data):
