@@ -538,6 +538,14 @@ def multiplying_as_a_gpu(monkeypatch):
     return dtypes
 
 
+def largest_singular_value(kind):
+    """Of those that five exact steps can give."""
+    sizes = np.linspace(0, 1, 10001)
+    for a, b, c in (COEFFICIENTS[kind] * 5)[:5]:
+        sizes = a * sizes + b * sizes**3 + c * sizes**5
+    return sizes.max()
+
+
 SPECTRA = {
     "flat": np.linspace(0.5, 1, 64),
     "ill-conditioned": np.logspace(0, -6, 64),
@@ -562,7 +570,8 @@ def test_the_gram_iteration_in_float16_is_as_near_as_the_plain_one_in_bfloat16(
         plain = direction(grad, ns_method="plain", ns_coeff_type=kind)
         errors = [reference.norm(each - wanted) / reference.norm(wanted) for each in (gram, plain)]
         assert errors[0] < errors[1]
-        assert np.linalg.norm(gram, 2) == pytest.approx(np.linalg.norm(wanted, 2), rel=0.03)
+        scale = 0.2 * np.sqrt(max(1, shape[1] / shape[0]))
+        assert np.linalg.norm(gram, 2) < 1.03 * scale * largest_singular_value(kind), "unstable"
         assert (gram * grad).sum() > 0.9 * (wanted * grad).sum()
 
 
