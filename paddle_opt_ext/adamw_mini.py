@@ -186,7 +186,7 @@ def _router_of(inventory: Inventory) -> BlockRouter:
 
 def _partition_of(inventory: Inventory, slot: Slot) -> tuple[str, int]:
     """Returns the kind of partition and the number of blocks. It raises if they do not fit."""
-    inventory.inspect(slot)
+    inventory.refresh_slot(slot)
     router, shape = _router_of(inventory), slot.piece.shape
     with naming(slot):
         blocks = inventory.route(slot).blocks

@@ -368,7 +368,8 @@ def test_the_launcher_reaches_a_grandchild_and_keeps_the_users_sitecustomize(tmp
         "--mini",
     ]
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    done = launch(*words, cwd=tmp_path, PYTHONPATH=path)
+    # On the host, since on the simulated device the child would also warn that it has no kernels.
+    done = launch(*words, cwd=tmp_path, PYTHONPATH=path, CUSTOM_DEVICE_ROOT="")
     assert done.stdout == "loaded False ['$HOME; *', '--', '--mini']\nAdamW int8\n", done.stderr
     assert done.returncode == 7 and done.stderr.count("paddle_opt_ext") == 1
 

@@ -487,6 +487,7 @@ def test_the_scaler_unscales_and_an_overflow_skips_both_rules(backend):
 def test_no_wave_is_larger_than_its_bound_and_the_waves_change_nothing(monkeypatch):
     grads, sizes, real = RANDOM.standard_normal((5, 6, 4)), [], waves.orthogonalized
     monkeypatch.setattr(waves, "WAVE_ON_CPU", 50)
+    monkeypatch.setattr(waves, "WAVE", 50)
     monkeypatch.setattr(
         waves, "orthogonalized", lambda x, layout: sizes.append(x.size) or real(x, layout)
     )

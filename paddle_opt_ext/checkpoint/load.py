@@ -125,7 +125,7 @@ def _find_owners(
     own = {slot.whole for slot in run.slots}
     of_other_ranks = [slot for slot in run.inventory.registry.slots if slot not in own]
     for slot in of_other_ranks:
-        run.inventory.inspect(slot)
+        run.inventory.refresh_slot(slot)
     slots = sorted(run.slots + of_other_ranks, key=lambda slot: slot.position)
     owners = match(saved, slots, strict) if saved else {}
     report.unexpected += [each.label for each in saved if each not in owners]

@@ -144,7 +144,9 @@ def read(
     return saved, _unused_keys(state, masters, saved)
 
 
-def without_own_filling(state: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+def without_appended_defaults(
+    state: Mapping[str, Any], own: Mapping[str, Any]
+) -> Mapping[str, Any]:
     """Returns the checkpoint without entries that were appended to it from `own`.
 
     Before it loads a file, PaddleDetection appends whatever else a fresh `state_dict()` has.

@@ -27,7 +27,7 @@ from .small_entries import SmallEntries, read_counts
 
 
 class Run(NamedTuple):
-    """What a checkpoint is of: this rank's part of an optimizer, as it is now."""
+    """The training run that a checkpoint is of: this rank's part of an optimizer, as it is now."""
 
     inventory: Inventory
     slots: list[Slot]  # whose state belongs on this rank

@@ -113,6 +113,9 @@ class Clip(NamedTuple):
     high: float = 0.0
 
 
+NO_CLIP = Clip()
+
+
 class Stage(IntEnum):
     """The parts of a step.
 
@@ -241,7 +244,7 @@ class Settings:
     l2: float = 0.0
     caution: bool = False
     adapt: bool = False
-    clip: Clip = Clip()  # noqa: RUF009
+    clip: Clip = NO_CLIP
     blocks: Blocks | None = None
     lines: Lines = Lines()  # noqa: RUF009
     matrices: Matrices | None = None

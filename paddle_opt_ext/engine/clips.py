@@ -10,7 +10,7 @@ from paddle.nn.clip import GradientClipBase
 
 from ..common.checks import by_value
 from ..common.errors import Unsupported
-from ..common.request import Batch, Clip, ClipKind
+from ..common.request import NO_CLIP, Batch, Clip, ClipKind
 from ..distributed.adapter import Adapter
 from ..distributed.topology import hybrid_group, leads
 from ..rules.base import Group
@@ -22,7 +22,7 @@ def fused_clip(clip: GradientClipBase | None) -> Clip | None:
     Only Paddle's own three classes are known. A subclass may do anything, such as span ranks.
     """
     if clip is None:
-        return Clip()
+        return NO_CLIP
     if type(clip) is paddle.nn.ClipGradByGlobalNorm:
         if getattr(clip, "should_comm_on_shard_dim", False):
             return None

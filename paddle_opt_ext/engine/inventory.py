@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from .. import formats
 from ..common.errors import Unsupported
-from ..common.request import Clip, Settings, SettingsColumn, State
+from ..common.request import NO_CLIP, Settings, SettingsColumn, State
 from ..distributed import patches
 from ..distributed.adapter import Adapter
 from ..distributed.exchange import Member
@@ -75,10 +75,10 @@ class Inventory:
         """Returns the slot of a parameter, or of what a wrapper hands over in its place."""
         slot = self.registry.find(tensor, self.adapter)
         if not slot.dtype:
-            self.inspect(slot)
+            self.refresh_slot(slot)
         return slot
 
-    def inspect(self, slot: Slot) -> None:
+    def refresh_slot(self, slot: Slot) -> None:
         """Takes note of the parameter's present dtype and piece."""
         slot.adapter = self.adapter
         piece = self.adapter.piece_of(slot.param)
@@ -90,7 +90,7 @@ class Inventory:
 
     def route(self, slot: Slot) -> Route:
         if not slot.dtype:
-            self.inspect(slot)
+            self.refresh_slot(slot)
         if slot.route is None:
             slot.route = self.router.route(slot, slot.piece.shape)
         return slot.route
@@ -112,7 +112,7 @@ class Inventory:
             )
         slots = self._slots_to_save(listed)
         for slot in slots:
-            self.inspect(slot)
+            self.refresh_slot(slot)
         return [slot for slot in slots if slot.piece.held]
 
     def _slots_to_save(self, listed: Sequence[Tensor]) -> list[Slot]:
@@ -134,7 +134,7 @@ class Inventory:
         members = []
         for slot in self.registry.slots:
             if slot not in rows:
-                self.inspect(slot)
+                self.refresh_slot(slot)
             if slot.piece.groups:
                 blocks = self.route(slot).blocks
                 members.append(Member(slot.piece, blocks.number if blocks else 0, rows.get(slot)))
@@ -152,7 +152,7 @@ class Inventory:
 
     def settings_of(self, slots: list[Slot], groups: Sequence[Group]) -> SettingsColumn:
         """Returns the slots' settings outside a step, where no clip matters."""
-        clips = [Clip()] * len(groups)
+        clips = [NO_CLIP] * len(groups)
         attributes = attributes_of(slots)
         key = read_key(self.algorithm, slots, attributes, self.revision, groups, clips)
         return self.settings_for(key)
@@ -186,7 +186,7 @@ class Inventory:
             slot.piece,
             terms=key.terms[row] if key.terms else self.algorithm.terms(slot.whole, group),
             noise_key=self._noise_key(slot),
-            clip=clip or Clip(),
+            clip=clip or NO_CLIP,
             own_rate=key.own_rates[row],
             penalty=key.penalties[key.regularizers[row]] or Penalty(),
         )
@@ -229,7 +229,7 @@ class Inventory:
 
     def ensure_state(self, slot: Slot, groups: Sequence[Group]) -> State:
         """Returns the slot's state, after creating it or bringing it in line with the options."""
-        self.inspect(slot)
+        self.refresh_slot(slot)
         return self.store.ensure(slot, self.settings(slot, groups))
 
     def keep_in_master(self, slot: Slot, groups: Sequence[Group]) -> Tensor:
@@ -251,7 +251,7 @@ class Inventory:
         total = 0
         for slot in self.registry.slots:
             if not slot.param.stop_gradient:
-                self.inspect(slot)
+                self.refresh_slot(slot)
                 inputs = Inputs(self.route(slot), groups[slot.group], slot.dtype, slot.piece)
                 specs = make_settings(inputs).specs(slot.piece.local_shape)
                 total += sum(map(formats.bytes_of, specs.values()))

@@ -53,7 +53,7 @@ def plan_waves(
         if slot not in rows:
             if slot.param.stop_gradient:
                 continue
-            inventory.inspect(slot)
+            inventory.refresh_slot(slot)
         with naming(slot):
             parameter = _as_cut(inventory, key, slot, rows.get(slot), place)
             if parameter and parameter.ranks and not with_other_ranks:

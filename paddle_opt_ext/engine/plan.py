@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..backends.waves import Waves
-from ..common.request import Batch, Clip, ClipKind, SettingsColumn, Table, TensorSum
+from ..common.request import NO_CLIP, Batch, Clip, ClipKind, SettingsColumn, Table, TensorSum
 from ..distributed.dist_tensors import LocalViews
 from ..distributed.exchange import Exchange
 from ..paddle_api import compat
@@ -114,7 +114,7 @@ class Planner:
         inventory = self._inventory
         if settings is None:
             settings = inventory.settings_for(key)
-        clips = [clip or Clip() for clip in key.clips]
+        clips = [clip or NO_CLIP for clip in key.clips]
         placements = [slot.piece.placements for slot in key.slots]
         exchange = self._make_exchange(key, Batch(Table([], settings), 0.0, clips), place)
         return StepPlan(

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from .. import formats
 from ..common import checks
 from ..common.errors import Unsupported
-from ..common.request import Blocks, Clip, ClipKind, Lines, Matrices, Settings
+from ..common.request import NO_CLIP, Blocks, Clip, ClipKind, Lines, Matrices, Settings
 from ..distributed.pieces import Piece
 from ..rules.base import (
     Algorithm,
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
     piece: Piece
     terms: Terms = Terms()
     noise_key: int = 0
-    clip: Clip = Clip()
+    clip: Clip = NO_CLIP
     own_rate: float = 1.0  # from ParamAttr
     penalty: Penalty = Penalty()
 

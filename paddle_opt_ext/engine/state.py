@@ -313,7 +313,10 @@ def decoded_parts(state: State, name: str, place: compat.Place) -> Iterator[Tens
 
 
 def complete_despite_interrupt(change: Callable[[], None]) -> None:
-    """Makes a change that may be repeated, and that Ctrl-C must not leave half made."""
+    """Makes a change that may be repeated, and that Ctrl-C must not leave half made.
+
+    After any exception it makes the change once more, and then raises that exception.
+    """
     try:
         change()
     except BaseException:

@@ -9,7 +9,7 @@ from paddle.pir import Value
 
 from ..backends import op, op_library
 from ..common.errors import Unsupported
-from ..common.request import Batch, Clip, Settings, Stage, State, Table, Update
+from ..common.request import NO_CLIP, Batch, Settings, Stage, State, Table, Update
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Group, WithMatrices
@@ -47,7 +47,7 @@ def append_step(
         batch = Batch(
             Table.of(updates),
             rate=0.0,
-            clips=[clip or Clip() for clip in clips],
+            clips=[clip or NO_CLIP for clip in clips],
             skip_nonfinite=inventory.config.skip_nonfinite,
             device_rate=attributes.rate_in_graph().astype("float64"),
             found_inf=attributes.found_inf,

@@ -17,7 +17,7 @@ from paddle import Tensor
 from .. import backends
 from ..common.errors import Unsupported
 from ..common.interrupts import holding_back_interrupts
-from ..common.request import Batch, Clip, Refused, Table
+from ..common.request import NO_CLIP, Batch, Clip, Refused, Table
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
 from ..paddle_api import compat
@@ -199,6 +199,7 @@ class Engine:
     def _update(
         self, planner: Planner, gathered: Gathered, groups: list[Group], conditions: _Conditions
     ) -> None:
+        """Hands the tensors to the kernels as they are. If those refuse, validates and retries."""
         key = self._read_key(gathered, groups, fused_clips(groups, self.inventory.adapter))
         if not key.is_all_fused:
             grads, clips = _call_unfused(gathered, key, conditions)
@@ -243,7 +244,7 @@ class Engine:
             raise Unsupported("take one ordinary step before capturing, to create the state")
 
         for slot in slots:
-            inventory.inspect(slot)
+            inventory.refresh_slot(slot)
         updates = []
         for slot, settings in zip(slots, inventory.settings_for(key)):
             state = inventory.store.ensure(slot, settings)
@@ -251,6 +252,7 @@ class Engine:
         table = Table.of(updates)
 
         try:
+            # Creating state has changed the revision, and staging may have changed the settings.
             key = key._replace(revision=inventory.revision)
             plan = planner.plan_for(key, self._place, table.settings)
             self._run(plan, Table(table.columns, plan.settings), conditions)
@@ -299,7 +301,7 @@ class Engine:
         )
         self.inventory.is_fresh = False
         sums = backend.run(batch, self._place)
-        plan.waves.run(backend, batch, sums)
+        plan.waves.run(backend, batch, sums)  # only Muon has any
 
         self._report = PendingReport.of(batch, sums, plan.key.slots, conditions.has_raw_gradients)
         self.steps += 1
@@ -361,4 +363,4 @@ def _call_unfused(
         unfused.regularized(param, grad, regularizer, groups[slot.group])
         for slot, param, grad, regularizer in rows
     ]
-    return grads, [clip or Clip() for clip in clips]
+    return grads, [clip or NO_CLIP for clip in clips]

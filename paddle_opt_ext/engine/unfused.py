@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
 from paddle.regularizer import WeightDecayRegularizer
 
-from ..common.request import Clip
+from ..common.request import NO_CLIP, Clip
 from ..distributed import dist_tensors
 from ..rules.base import Group
 from .clips import norm_key
@@ -21,7 +21,7 @@ from .regularizers import fused_regularizer
 
 def none_fused(groups: Sequence[Group]) -> list[Clip | None]:
     """Returns the groups' clips in the form of `fused_clips`, with every one to be called."""
-    return [Clip() if group["grad_clip"] is None else None for group in groups]
+    return [NO_CLIP if group["grad_clip"] is None else None for group in groups]
 
 
 def unscaled(pairs: ParamsGrads, loss_scale: Tensor | None) -> ParamsGrads:

@@ -32,7 +32,7 @@ class _EarlyLoad(NamedTuple):
     strict: bool
 
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded:
-        return load.prepare(checkpoints.run(), self.state, self.strict)
+        return load.prepare(checkpoints.current_run(), self.state, self.strict)
 
 
 class _InitialEntries(NamedTuple):
@@ -49,7 +49,7 @@ class _InitialEntries(NamedTuple):
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
         if not self.need_converting:
             return None
-        run = checkpoints.run()
+        run = checkpoints.current_run()
         return load.prepare(run, save.with_extras(dict(self.entries), {}, run.rate), strict=True)
 
 
@@ -91,7 +91,7 @@ class Checkpoints:
         self._engine = engine
         self._attributes = groups.attributes
 
-    def run(self) -> save.Run:
+    def current_run(self) -> save.Run:
         """Returns what a checkpoint would be of now, without finishing a pending load."""
         inventory, attributes = self.inventory, self._attributes
         slots = inventory.local_slots(attributes.parameters)
@@ -106,7 +106,7 @@ class Checkpoints:
             )
         with paddle.no_grad(), self._engine.lock:
             self.finish_pending_load()
-            yield self.run()
+            yield self.current_run()
 
     def state_dict(self) -> dict[str, Any]:
         if discovery.is_asked_by_a_trainer():
@@ -156,12 +156,12 @@ class Checkpoints:
             return load.LoadReport()
         with paddle.no_grad(), self._engine.lock:
             if isinstance(self.pending, _InitialEntries):
-                state = read.without_own_filling(state, self.pending.entries)
+                state = read.without_appended_defaults(state, self.pending.entries)
                 if not self.pending.need_converting:
                     self.pending = None  # so that their memory can go before the new state is made
             if not strict:  # what this load leaves out keeps the values of the earlier one
                 self.finish_pending_load()
-            loaded = load.prepare(self.run(), state, strict)
+            loaded = load.prepare(self.current_run(), state, strict)
             self._commit(loaded)
         return loaded.report
 

@@ -249,7 +249,7 @@ def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
     if core.inventory.adapter.wrapper is None and not groups.key_numbers.drawn_for:
         groups.key_numbers.take_from(state)
     if core.inventory.algorithm.powers and core.checkpoints.pending is None:
-        held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.run()))
+        held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.current_run()))
         stock_powers.check_same(held, state)
 
 
