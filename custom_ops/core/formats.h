@@ -1,5 +1,5 @@
 // Storage formats. They only load and store; the rules never know them.
-// paddle_opt_ext/backends/formats.py has the same encodings in Paddle ops.
+// paddle_opt_ext/formats/ has the same encodings in Paddle ops.
 #pragma once
 
 namespace optext {

@@ -1,6 +1,6 @@
 // What a caller hands to the kernels. Plain data, so that separately built libraries can share it.
-// paddle_opt_ext/request.py mirrors the enums, Settings and the layout of the sums, and the package
-// refuses kernels that were built from another version of this file.
+// paddle_opt_ext/common/request.py mirrors the enums, Settings and the layout of the sums, and the
+// package refuses kernels that were built from another version of this file.
 #pragma once
 
 #include <cstdint>
