@@ -43,6 +43,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         warn_if_untested(paddle.__version__)
         hooks.refuse_idle_overrides(self)
         super().__init__(arguments.checked_rate(), parameters=[], name=arguments.checked_name())
+        del self.clear_gradients  # Paddle's alias is a cycle, which would keep the state alive
         self._accumulators: dict[str, Any] = defaultdict(dict)  # Paddle's would not pickle
         self._multi_precision = checks.flag("multi_precision", arguments.multi_precision)
         self._paddle_opt_ext = build_core(PaddleAttributes(self), arguments)
@@ -78,6 +79,10 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         for param in optimizers.parameters_of(self):
             if not param.stop_gradient:
                 compat.clear_gradients(param, set_to_zero)
+
+    def clear_gradients(self, set_to_zero: bool = True) -> None:
+        """Paddle's other name for `clear_grad`."""
+        self.clear_grad(set_to_zero)
 
     @property
     def last_step(self) -> StepReport | None:

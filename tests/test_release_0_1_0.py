@@ -37,7 +37,7 @@ def test_every_call_that_worked_still_binds_the_same_way():
     for name, then in json.loads((RELEASE / "signatures.json").read_text()).items():
         if name.startswith("functional."):
             then = then[:-1] + [[key, "KEYWORD_ONLY", repr(value)] for key, value in SHARED.items()]
-        positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
+        positional = [each for each in then if each[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
         assert today[name][: len(positional)] == positional, name
         assert all(each in today[name] for each in then), name
         assert all("_empty" not in each[2] for each in today[name] if each not in then), name

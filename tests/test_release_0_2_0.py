@@ -23,7 +23,7 @@ every_launched_run = pytest.mark.parametrize("run", release.LAUNCHED)
 def test_every_call_that_worked_still_binds_the_same_way():
     today = write.signatures()
     for name, then in json.loads((FOLDER / "signatures.json").read_text()).items():
-        positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
+        positional = [each for each in then if each[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
         assert today[name][: len(positional)] == positional, name
         assert all(each in today[name] for each in then), name
         assert all("_empty" not in each[2] for each in today[name] if each not in then), name

@@ -261,7 +261,7 @@ def _refuse_rewritten_codes(slot: Slot, role: str, tensor: Tensor | None, stored
     has_scales = formats.moment_format_storing(dtype).scales_spec(shape) is not None
     if found == dtype and (list(tensor.shape) == shape or not has_scales):
         return
-    if found in ("float32", "float64") and not (tensor != 0).any():
+    if found in ("float32", "float64") and not tensor.astype("bool").any():
         return  # zeros mean the same in every format
     raise Unsupported(
         f"the {role} of parameter {slot.label} was stored as {dtype} {shape}, and other code has "
