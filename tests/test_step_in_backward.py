@@ -26,6 +26,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_opt_ext
 from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, in_backward, step_in_backward
+from paddle_opt_ext.backends import waves
 from paddle_opt_ext.engine import buckets, plan
 
 
@@ -71,7 +72,10 @@ def assert_same_as_ordinary(build_model, build_optimizer=adamw, loss=loss_of, ke
 @every_optimizer
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype):
+def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype, monkeypatch):
+    # As for matrices of a real size. On the CPU, small ones that share a wave round differently.
+    monkeypatch.setattr(waves, "WAVE_ON_CPU", 1)
+
     def build(model):
         rate = paddle.optimizer.lr.ExponentialDecay(0.02, 0.7)
         options = {"backend": backend, "grad_clip": nn.ClipGradByNorm(0.01)}

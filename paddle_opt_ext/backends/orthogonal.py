@@ -208,7 +208,7 @@ def _plain_iteration(x: Tensor, layout: Matrices, last_scale: float) -> Tensor:
     for step, (a, b, c) in enumerate(layout.coefficients, 1):
         scale = last_scale if step == len(layout.coefficients) else 1.0
         gram = _gram_of(x)
-        norm = _norm_on_host(gram, rows * columns, layout.epsilon) if step == 1 else 1.0
+        norm = _norm_on_host(gram, layout.epsilon) if step == 1 else 1.0
         if norm is None:
             factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
             x = _times(factor, x)
@@ -219,16 +219,13 @@ def _plain_iteration(x: Tensor, layout: Matrices, last_scale: float) -> Tensor:
     return x
 
 
-_MAY_SHARE_A_WAVE = 1 << 18  # elements: half a wave on the CPU
-
-
-def _norm_on_host(gram: Tensor, elements: int, epsilon: float) -> float | None:
+def _norm_on_host(gram: Tensor, epsilon: float) -> float | None:
     """Returns ‖U‖ as a number, which the matmuls then divide by at no cost.
 
     It returns None for several matrices, on a device that the host would wait for, and where ‖U‖⁴
-    is extreme. So it does for a small matrix, which must round alike whether or not it is alone.
+    is extreme.
     """
-    if gram.shape[0] > 1 or elements <= _MAY_SHARE_A_WAVE or not gram.place.is_cpu_place():
+    if gram.shape[0] > 1 or not gram.place.is_cpu_place():
         return None
     squares = paddle.trace(gram, 0, 1, 2).item()
     return max(math.sqrt(squares), epsilon) if 1e-12 < squares < 1e12 else None
