@@ -57,6 +57,7 @@ def check_main_loops(cubin, kernels, compiler, architecture):
     assert grown == {}
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_registers_spills_accesses_and_instructions(compiler, architecture, tmp_path):
