@@ -63,10 +63,10 @@ def _kinds_of(saved: Saved, settings: Settings) -> Iterator[_Kind]:
 
 def _screen(kind: _Kind, members: list[Saved]) -> tuple[Tensor | bool, Tensor | bool]:
     """Returns two flags: whether all values are surely sound, and whether any may not be zero."""
-    place = compat.default_place()
     stored_as = formats.moment_format_storing(kind.dtype)
     if stored_as.group_size == 1:
         sources = [each.entries[kind.role].source(whole=False) for each in members]
+        place = _place_to_screen(sources[0])
         is_sound = compat.full([], True, "bool", place)
         has_nonzero = compat.full([], False, "bool", place)
         for part in convert.joined_parts(sources, place):
@@ -79,8 +79,17 @@ def _screen(kind: _Kind, members: list[Saved]) -> tuple[Tensor | bool, Tensor | 
     if any(each.has_old_code for each in members):
         return False, True
     sources = [each.entries[scale_role(kind.role)].source() for each in members]
-    parts = convert.joined_parts(sources, place)
+    parts = convert.joined_parts(sources, _place_to_screen(sources[0]))
     return all(stored_as.allow_only_sound_values(part, kind.signed) for part in parts), True
+
+
+def _place_to_screen(source: convert.Source) -> compat.Place:
+    """What is in host memory is looked at there, since offloaded state may not fit the device."""
+    if isinstance(source, paddle.Tensor):
+        place = compat.place_of(source)
+        if not (place.is_cpu_place() or place.is_cuda_pinned_place()):
+            return place
+    return compat.host_place()
 
 
 def _are_sound(values: Tensor, signed: bool) -> Tensor:
