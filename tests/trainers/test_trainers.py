@@ -304,7 +304,7 @@ def test_the_launcher_keeps_gradients_in_bfloat16(result_of):
 
 
 def test_a_unified_checkpoint_that_would_mix_up_slices_is_refused(result_of, folder):
-    with pytest.raises(AssertionError, match="ValueError: with split_param"):
+    with pytest.raises(AssertionError, match="Unsupported: with split_param"):
         result_of("merged")
     assert not (folder / "merged/checkpoint-3").exists()
 
