@@ -59,10 +59,12 @@ test-op: .venv/ready
 test-ranks: .venv/ready
 	.venv/$(PYTEST) -n 2 --dist loadgroup -m ranks tests/ranks
 
-# The simulated device of tests/second_device is the default place.
+# The simulated device of tests/second_device is the default place. It has no float16 matmul, which
+# the samples of mixed-precision.md need, so only `make test` runs those.
 test-device: .venv/ready
 	SECOND_DEVICE=1 SAMPLE= .venv/$(PYTEST) -n 2 -m device
-	SECOND_DEVICE=1 .venv/$(PYTEST) -n 2 --dist loadgroup $(CORE_TESTS)
+	SECOND_DEVICE=1 .venv/$(PYTEST) -n 2 --dist loadgroup $(CORE_TESTS) \
+		--deselect "tests/test_docs.py::test_each_sample_does_what_it_shows[mixed-precision.md]"
 
 test-slow: .venv/ready
 	.venv/$(PYTEST) -m slow
