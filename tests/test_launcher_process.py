@@ -28,6 +28,7 @@ COUNTS_SIGNALS = """
 import os, signal, sys
 if sys.argv[2] == "True":
     os.setpgid(0, 0)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which ends the test, also under nohup
 awaited = [int(sys.argv[1]), signal.SIGUSR2]
 signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 print("ready", flush=True)
