@@ -28,7 +28,7 @@ test: .venv/ready
 
 .venv/ready: $(SOURCES)
 	$(PYTHON) -m venv .venv
-	.venv/$(PIP) $(PADDLE) setuptools
+	.venv/$(PIP) $(PADDLE) "setuptools>=77"
 	@echo "Compiling the kernels, which takes a minute or two."
 	.venv/$(PIP) --editable ".[test,examples]"
 	touch $@
