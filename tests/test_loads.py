@@ -1,6 +1,7 @@
 """Loads that could go wrong without a word, and saves that could change something."""
 
 import copy
+import pickle
 import re
 import warnings
 from pathlib import Path
@@ -260,10 +261,13 @@ def test_a_checkpoint_with_steps_and_only_zero_moments_gets_a_warning(is_damaged
 
 
 @needs_paddle(3, 3)
-@pytest.mark.parametrize("call", ["set_lr_first", "partial_load_after", "with_a_scheduler"])
-def test_a_sharded_load_survives_other_calls(call, tmp_path):
+@pytest.mark.parametrize(
+    "call", ["set_lr_first", "save_first", "pickle_first", "partial_load_after", "with_a_scheduler"]
+)
+@pytest.mark.parametrize("stock_keys", [False, True])
+def test_a_sharded_load_survives_other_calls(call, stock_keys, tmp_path):
     saved_model, saver = started(3)
-    entries = saver.sharded_state_dict(write.sharded(saved_model))
+    entries = saver.sharded_state_dict(write.sharded(saved_model), stock_keys=stock_keys)
     paddle.distributed.save_state_dict(entries, str(tmp_path))
 
     model, optimizer = started(0, moment_format="bfloat16")
@@ -272,6 +276,10 @@ def test_a_sharded_load_survives_other_calls(call, tmp_path):
     entries = optimizer.sharded_state_dict(write.sharded(model), saved_at=tmp_path)
     if call == "set_lr_first":
         optimizer.set_lr(saver.get_lr())
+    if call == "save_first":
+        optimizer.state_dict()
+    if call == "pickle_first":
+        pickle.dumps(optimizer)
     paddle.distributed.load_state_dict(entries, str(tmp_path))
     if call == "partial_load_after":
         optimizer.set_state_dict({}, strict=False)
@@ -283,6 +291,21 @@ def test_a_sharded_load_survives_other_calls(call, tmp_path):
     expected = first_moment(saver, saved_model)
     assert expected.any()
     np.testing.assert_allclose(first_moment(optimizer, model), expected, rtol=2**-7)
+    assert stored_state(optimizer, model.parameters())[0]["step"] == 3
+
+
+@needs_paddle(3, 3)
+def test_unused_sharded_entries_do_not_undo_a_later_load_in_place():
+    model, optimizer = started(1, moment_format="bfloat16")
+    twin, saver = started(3, moment_format="bfloat16")
+    optimizer.sharded_state_dict(write.sharded(model), stock_keys=True)  # which are copies
+    for own, saved in zip(optimizer.state_dict().values(), saver.state_dict().values()):
+        if own.dtype != paddle.uint8:  # the records have the names of their own keys
+            own.copy_(saved, True)
+    model.set_state_dict(twin.state_dict())
+    train(model, optimizer, [3])
+    train(twin, saver, [3])
+    assert_same_weights(model, twin)
 
 
 @pytest.mark.parametrize(("cls", "option"), [(RMSProp, "centered"), (AdamWCustom, "amsgrad")])

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
@@ -28,11 +28,22 @@ _NOT_STATE = (
 )
 
 
-class Entry(NamedTuple):
+class Entry:
     """A tensor or NumPy array in a checkpoint. `value` is None if it is missing."""
 
-    key: str
-    value: Any
+    __slots__ = ("dtype", "key", "shape", "value")
+
+    def __init__(self, key: str, value: Any) -> None:
+        self.key = key
+        self.value = value
+        # Every check asks for these two, and Paddle is slow to answer.
+        self.shape: list[int] = []
+        self.dtype = ""  # of what is neither a tensor nor an array
+        if isinstance(value, paddle.Tensor):
+            self.shape, self.dtype = list(value.shape), compat.dtype_name(value)
+        elif isinstance(value, np.ndarray):
+            self.shape = list(value.shape)
+            self.dtype = "bfloat16" if value.dtype.name == "uint16" else value.dtype.name
 
     @classmethod
     def of(cls, key: str, value: Any) -> Entry:
@@ -43,24 +54,13 @@ class Entry(NamedTuple):
     def check_present(self) -> None:
         if self.value is None:
             raise Unsupported(f"checkpoint entry {self.key!r} is missing")
-        if not isinstance(self.value, (paddle.Tensor, np.ndarray)):
+        if not self.dtype:
             raise self.mismatch("a tensor", type(self.value).__name__)
         if isinstance(self.value, paddle.Tensor) and not compat.has_storage(self.value):
             raise self.mismatch("a tensor with data", "one without")
 
     def mismatch(self, expected: object, found: object) -> Unsupported:
         return Unsupported(f"checkpoint entry {self.key!r}: expected {expected}, found {found}")
-
-    @property
-    def shape(self) -> list[int]:
-        return list(getattr(self.value, "shape", ()))
-
-    @property
-    def dtype(self) -> str:
-        if isinstance(self.value, paddle.Tensor):
-            return compat.dtype_name(self.value)
-        name = self.value.dtype.name
-        return "bfloat16" if name == "uint16" else name
 
     def numpy(self) -> np.ndarray:
         self.check_present()
@@ -71,7 +71,7 @@ class Entry(NamedTuple):
 
     def number(self) -> float:
         self.check_present()
-        if math.prod(self.value.shape) != 1:
+        if math.prod(self.shape) != 1:
             raise self.mismatch("one number", f"shape {self.shape}")
         return (self.numpy() if self.dtype == "bfloat16" else self.value).item()
 

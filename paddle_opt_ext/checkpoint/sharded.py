@@ -50,6 +50,10 @@ class Loan(NamedTuple):
     entry: Any  # a dist.ShardedWeight
     owner: Tensor
 
+    def present_bytes(self) -> bytes:
+        tensor = self.entry.local_tensor
+        return tensor.numpy().tobytes() if tensor._is_initialized() else b""
+
     def take_back(self) -> None:
         """Copies the entry's values to the owner, unless they are there already."""
         loaded, dtype = self.entry.local_tensor, compat.dtype_name(self.owner)
@@ -83,10 +87,11 @@ class HandedOut(NamedTuple):
     before: Marks
     loans: list[Loan]
     as_saved: State  # for a checkpoint in other formats, what was handed out in place of the state
+    witnesses: list[tuple[Loan, bytes]]  # small entries that only a load into these can change
 
     @property
     def was_filled(self) -> bool:
-        return Marks.of(self.slot, self.record, self.power) != self.before
+        return any(loan.present_bytes() != at_first for loan, at_first in self.witnesses)
 
 
 def sharded_state_dict(
@@ -228,9 +233,13 @@ def _hand_out(
     if not stock_keys:
         parts[_RECORD] = Part.replicated(own_record)
 
-    loans = [_lend(inventory, f"{key}.{name}", part, saved) for name, part in parts.items()]
+    loans = {name: _lend(inventory, f"{key}.{name}", part, saved) for name, part in parts.items()}
+    not_state = {_RECORD, *powers, "step_0"} if as_saved else {_RECORD, *powers}
+    witnesses = [(loans[name], loans[name].present_bytes()) for name in not_state & loans.keys()]
     before = Marks.of(slot, own_record, power)
-    return HandedOut(slot, facts, own_record, stock, power, before, loans, as_saved)
+    return HandedOut(
+        slot, facts, own_record, stock, power, before, [*loans.values()], as_saved, witnesses
+    )
 
 
 def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:

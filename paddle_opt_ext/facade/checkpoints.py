@@ -21,6 +21,10 @@ from ..paddle_api import discovery
 class PendingLoad(Protocol):
     """A load that cannot be finished when it is made, and so is before the state is next used."""
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether anything shows that it was made. If not, it may be still to come."""
+
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
         """Returns what has been loaded, checked and converted, or None if nothing was."""
 
@@ -30,6 +34,10 @@ class _EarlyLoad(NamedTuple):
 
     state: dict[str, Any]
     strict: bool
+
+    @property
+    def has_arrived(self) -> bool:
+        return True
 
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded:
         return load.prepare(checkpoints.current_run(), self.state, self.strict)
@@ -42,26 +50,36 @@ class _InitialEntries(NamedTuple):
     made_from: object  # while that stays the same, they can be handed out again
 
     @property
-    def need_converting(self) -> bool:
+    def has_arrived(self) -> bool:
         """Whether a stock or an older file was loaded. Today's format fills the state itself."""
         return self.entries["format_version"].item() != record.VERSION
 
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
-        if not self.need_converting:
+        if not self.has_arrived:
             return None
         run = checkpoints.current_run()
         return load.prepare(run, save.with_extras(dict(self.entries), {}, run.rate), strict=True)
 
 
-class _ShardedEntries(NamedTuple):
+class _ShardedEntries:
     """A `sharded_state_dict()`, which `dist.load_state_dict` may have filled."""
 
-    handed_out: list[sharded.HandedOut]
+    def __init__(self, handed_out: list[sharded.HandedOut]) -> None:
+        self._handed_out = handed_out
+        self._was_taken_back = False
 
-    def prepare(self, checkpoints: Checkpoints) -> load.Loaded:
+    @property
+    def has_arrived(self) -> bool:
+        return any(each.was_filled for each in self._handed_out)
+
+    def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
+        if self._was_taken_back and not self.has_arrived:
+            return None  # the state may have been changed since, and old copies would undo that
         inventory = checkpoints.inventory
         groups = checkpoints.groups.resolve(inventory.adapter)
-        return sharded.finish_loads(inventory, groups, self.handed_out)
+        loaded = sharded.finish_loads(inventory, groups, self._handed_out)
+        self._was_taken_back = True
+        return loaded
 
 
 class _StockEntries(NamedTuple):
@@ -71,6 +89,10 @@ class _StockEntries(NamedTuple):
     """
 
     powers: list[stock_powers.HandedOut]
+
+    @property
+    def has_arrived(self) -> bool:
+        return any(each.were_filled for each in self.powers)
 
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
         store = checkpoints.inventory.store
@@ -105,7 +127,7 @@ class Checkpoints:
                 "in a static graph the state is in the program: use paddle.static.save"
             )
         with paddle.no_grad(), self._engine.lock:
-            self.finish_pending_load()
+            self.finish_load_so_far()
             yield self.current_run()
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,7 +179,7 @@ class Checkpoints:
         with paddle.no_grad(), self._engine.lock:
             if isinstance(self.pending, _InitialEntries):
                 state = read.without_appended_defaults(state, self.pending.entries)
-                if not self.pending.need_converting:
+                if not self.pending.has_arrived:
                     self.pending = None  # so that their memory can go before the new state is made
             if not strict:  # what this load leaves out keeps the values of the earlier one
                 self.finish_pending_load()
@@ -176,14 +198,18 @@ class Checkpoints:
             else:
                 self._commit(loaded)
 
+    def finish_load_so_far(self) -> None:
+        """Finishes the load for a reader of the state, and goes on watching if none has shown."""
+        pending = self.pending
+        may_still_come = pending is not None and not pending.has_arrived
+        self.finish_pending_load()
+        if may_still_come:
+            self.pending = pending
+
     def finish_load_before_new_rate(self) -> None:
         """Finishes a load whose rate would otherwise replace the new one later."""
-        pending = self.pending
-        if isinstance(pending, _ShardedEntries):
-            was_filled = any(each.was_filled for each in pending.handed_out)
-            if not was_filled:
-                return  # the load may be still to come
-        self.finish_pending_load()
+        if self.pending is not None and self.pending.has_arrived:
+            self.finish_pending_load()
 
     def refresh_rate(self) -> None:
         if self.inventory.config.capturable:

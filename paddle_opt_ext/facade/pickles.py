@@ -21,7 +21,7 @@ def as_data(core: Core) -> dict[str, Any]:
     inventory = core.inventory
     if inventory.adapter.group is not None:
         raise TypeError("under a sharding wrapper, save the optimizer's state_dict(), not itself")
-    core.checkpoints.finish_pending_load()
+    core.checkpoints.finish_load_so_far()
     config = inventory.config
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     return {

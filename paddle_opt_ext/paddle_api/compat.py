@@ -32,8 +32,9 @@ _names_by_id: dict[int, str] = {}  # of the dtype objects that the dict above ke
 def dtype_name(tensor: Tensor) -> str:
     """Returns the dtype as a string. Asking Paddle for its name would cost 10 µs."""
     dtype = tensor.dtype
-    if id(dtype) in _names_by_id:  # before Paddle 3.3, each access makes a new object
-        return _names_by_id[id(dtype)]
+    name = _names_by_id.get(id(dtype))
+    if name is not None:  # before Paddle 3.3, each access makes a new object
+        return name
     key = type(dtype), int(dtype)
     if key not in _known_dtypes:
         name = dtype.name.lower()
@@ -111,7 +112,7 @@ def _general(special: Place) -> Place:
 
 def moved(tensor: Tensor, place: Place) -> Tensor:
     """Returns the tensor itself if it is on `place`, and else a copy there."""
-    if 0 in tensor.shape or tensor.place._equals(place):
+    if tensor.place._equals(place) or 0 in tensor.shape:
         return tensor
     return tensor._copy_to(place, True)
 
