@@ -105,7 +105,7 @@ OPTEXT_INLINE double root(double x) { return __builtin_sqrt(x); }
 // These define root(), widen(), narrow(), absolute(), the float16 conversions, and
 //   times_sign(x, of)    x, negated where `of` is negative; x must be 0 where `of` is
 //   max_across(lane)     its largest element
-//   max_of_pairs(a, b)   the larger of each two neighbours: first those of a, and then those of b
+//   max_of_each(lanes)   of kWidth lanes, a lane whose element i is the largest of lanes[i]
 #if OPTEXT_WIDTH == 16
 #include "cpu/lanes_avx512.h"
 #elif OPTEXT_WIDTH == 8
@@ -187,17 +187,6 @@ OPTEXT_INLINE Lane<int32_t> max_of_parts(const Group<int32_t>& pack) {
 
 OPTEXT_INLINE int32_t group_max(const Group<int32_t>& pack) {
   return max_across(max_of_parts(pack));
-}
-
-// Element i of the result is the largest of lanes[i], for kWidth lanes.
-template <int kCount = kWidth>
-OPTEXT_INLINE Lane<int32_t> max_of_each(const Lane<int32_t>* lanes) {
-  if constexpr (kCount == 1) {
-    return lanes[0];
-  } else {
-    constexpr int kHalf = kCount / 2;
-    return max_of_pairs(max_of_each<kHalf>(lanes), max_of_each<kHalf>(lanes + kHalf));
-  }
 }
 
 }  // namespace

@@ -48,11 +48,20 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return _mm_cvtsi128_si32(peak);
 }
 
-OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
-  const __m256 even = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b10001000);
-  const __m256 odd = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b11011101);
-  const __m256i peaks = _mm256_max_epi32(bit_cast<__m256i>(even), bit_cast<__m256i>(odd));
-  return bit_cast<Lane<int32_t>>(_mm256_permute4x64_epi64(peaks, 0b11011000));
+// Moving between the 128-bit halves is slow, so only the last round does.
+OPTEXT_INLINE Lane<int32_t> max_of_each(const Lane<int32_t>* lanes) {
+  auto max_of_neighbours = [](auto a, auto b) OPTEXT_LAMBDA {
+    const __m256 even = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b10001000);
+    const __m256 odd = _mm256_shuffle_ps(bit_cast<__m256>(a), bit_cast<__m256>(b), 0b11011101);
+    return _mm256_max_epi32(bit_cast<__m256i>(even), bit_cast<__m256i>(odd));
+  };
+  auto max_of_halves = [&](const Lane<int32_t>* four) OPTEXT_LAMBDA {
+    return max_of_neighbours(max_of_neighbours(four[0], four[1]),
+                             max_of_neighbours(four[2], four[3]));
+  };
+  const __m256i first = max_of_halves(lanes), second = max_of_halves(lanes + 4);
+  return bit_cast<Lane<int32_t>>(_mm256_max_epi32(_mm256_blend_epi32(first, second, 0xf0),
+                                                  _mm256_permute2x128_si256(first, second, 0x21)));
 }
 
 OPTEXT_INLINE Lane<int32_t> absolute(Lane<int32_t> x) {

@@ -41,13 +41,21 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return bit_cast<Lane<int32_t>>(peak)[0];
 }
 
-OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
-  auto pick = [&](Lane<uint32_t> places) OPTEXT_LAMBDA {
-    return _mm512_permutex2var_epi32(bit_cast<__m512i>(a), bit_cast<__m512i>(places),
-                                     bit_cast<__m512i>(b));
-  };
-  const Lane<uint32_t> even = 2 * lane_index();
-  return bit_cast<Lane<int32_t>>(_mm512_maskz_max_epi32(kAll, pick(even), pick(even + 1)));
+// Each round keeps the larger of two neighbours, and so joins two lanes into one.
+template <int kCount = kWidth>
+OPTEXT_INLINE Lane<int32_t> max_of_each(const Lane<int32_t>* lanes) {
+  if constexpr (kCount == 1) {
+    return lanes[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const __m512i first = bit_cast<__m512i>(max_of_each<kHalf>(lanes));
+    const __m512i second = bit_cast<__m512i>(max_of_each<kHalf>(lanes + kHalf));
+    auto pick = [&](Lane<uint32_t> places) OPTEXT_LAMBDA {
+      return _mm512_permutex2var_epi32(first, bit_cast<__m512i>(places), second);
+    };
+    const Lane<uint32_t> even = 2 * lane_index();
+    return bit_cast<Lane<int32_t>>(_mm512_maskz_max_epi32(kAll, pick(even), pick(even + 1)));
+  }
 }
 
 OPTEXT_INLINE Lane<int32_t> absolute(Lane<int32_t> x) {

@@ -36,9 +36,13 @@ OPTEXT_INLINE int32_t max_across(Lane<int32_t> lane) {
   return std::max({lane[0], lane[1], lane[2], lane[3]});
 }
 
-OPTEXT_INLINE Lane<int32_t> max_of_pairs(Lane<int32_t> a, Lane<int32_t> b) {
-  const Lane<int32_t> even{a[0], a[2], b[0], b[2]}, odd{a[1], a[3], b[1], b[3]};
-  return even > odd ? even : odd;
+OPTEXT_INLINE Lane<int32_t> max_of_each(const Lane<int32_t>* lanes) {
+  auto max_of_neighbours = [](Lane<int32_t> a, Lane<int32_t> b) OPTEXT_LAMBDA {
+    const Lane<int32_t> even{a[0], a[2], b[0], b[2]}, odd{a[1], a[3], b[1], b[3]};
+    return even > odd ? even : odd;
+  };
+  return max_of_neighbours(max_of_neighbours(lanes[0], lanes[1]),
+                           max_of_neighbours(lanes[2], lanes[3]));
 }
 
 OPTEXT_INLINE Lane<int32_t> times_sign(Lane<int32_t> x, Lane<int32_t> of) {

@@ -61,10 +61,9 @@ struct Stretch {
 // The noise of each group in a stretch, which the weights and the moments share.
 class StretchNoise {
  public:
-  OPTEXT_INLINE void draw(uint64_t key, const Stretch& stretch) {
-    const uint64_t first = stretch.start.index / kGroup, count = stretch.groups();
-    for (uint64_t group = 0; group < count; ++group)
-      hashes_[group] = Noise::hash_of(key, first + group);
+  // Draws that of the group which begins at element `index` of the tensor.
+  OPTEXT_INLINE void draw(uint64_t key, uint64_t index, uint64_t stretch_begin) {
+    hashes_[(index - stretch_begin) / kGroup] = Noise::hash_of(key, index / kGroup);
   }
   OPTEXT_INLINE Noise operator[](uint64_t group) const { return Noise(hashes_[group]); }
 
@@ -167,21 +166,28 @@ template <bool kSecond>
   });
 }
 
+// The grids that fit the values in a tile.
+template <bool kSecond>
+OPTEXT_INLINE Grids grids_for(const Stretch& stretch, const Tile& tile) {
+  // A loop of its own: unrolled among the grids' arithmetic, it would run out of registers.
+  Ints largest[kTileGroups], last[kTileGroups];
+  const uint64_t groups = round_up(stretch.groups(), kWidth);
+  for (uint64_t group = 0; group < groups; ++group) {
+    auto values = tile.get(group);
+    largest[group] = max_of_parts(patterns(Whole{}, values));
+    if (kSecond) last[group] = max_of_parts(reversed_patterns(Whole{}, values));
+  }
+  return Grids(stretch, [&](uint64_t first) OPTEXT_LAMBDA {
+    if (!kSecond) return first_grid_for(max_of_each(largest + first));
+    return second_grid_for(max_of_each(largest + first), reversed(max_of_each(last + first)));
+  });
+}
+
 template <bool kSecond, int kIndex>
 [[gnu::noinline]] void encode_int8(const Stretch& stretch, const Tile& tile,
                                    const StretchNoise& noise) {
   constexpr int kRole = kFirstBuffer + 2 * kIndex;
-  const Grids grids(stretch, [&](uint64_t first) OPTEXT_LAMBDA {
-    Ints largest[kWidth], last[kWidth];
-    OPTEXT_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      auto values = tile.get(first + i);
-      largest[i] = max_of_parts(patterns(Whole{}, values));
-      last[i] = max_of_parts(reversed_patterns(Whole{}, values));
-    }
-    if (!kSecond) return first_grid_for(max_of_each(largest));
-    return second_grid_for(max_of_each(largest), reversed(max_of_each(last)));
-  });
+  const Grids grids = grids_for<kSecond>(stretch, tile);
   void* data = stretch.start.address(kRole, 1);
   uint16_t* headers = stretch.start.headers(kRole);
   stretch.for_each_group([&](auto at, uint64_t group) OPTEXT_LAMBDA {
