@@ -61,7 +61,9 @@ def main():
     beside_stock()
     int8_state()
     growth("10,000 tensors", uniform(1000, [32, 32]), uniform(10_000, [32, 32]))
-    growth("131M elements", uniform(20, [640, 1024]), uniform(20, [6400, 1024]))
+    # Above 32 MB, glibc takes new pages for every tensor. Below, a repeated load would reuse the
+    # last one's, which no real load can, and touching new pages is half of a load's time.
+    growth("100M elements", uniform(1, [10_000, 1000]), uniform(1, [100_000, 1000]))
 
 
 if __name__ == "__main__":

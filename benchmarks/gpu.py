@@ -55,6 +55,9 @@ ROWS = {
     "Momentum": Row(
         20, "momentum", peers=(("torch.optim", "SGD", {"momentum": 0.9, "fused": True}),)
     ),
+    "SGD": Row(12, "sgd", peers=(("torch.optim", "SGD", {"fused": True}),)),
+    "RMSProp": Row(28, "rmsprop", peers=(("torch.optim", "RMSprop", {"momentum": 0.9}),)),
+    "bfloat16 weights and gradients": Row(30, "adamw", BF16),
     "bfloat16 moments, split32": Row(18, "adamw", BF16, SPLIT32),
     "int8, split24": Row(12.25, "adamw", BF16, SPLIT24, EIGHT_BITS),
     "the same, float32 gradients": Row(14.25, "adamw", "bfloat16 float32", SPLIT24),

@@ -72,8 +72,8 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         _refuse_empty(run, state)
     report = LoadReport(unexpected=unused_keys)
     found = _find_owners(run, saved, strict, report)
-    first_record = saved[0].record if saved else {}
-    is_stock = not first_record
+    run_facts = saved[0].record if saved else {}  # every record names the rule and the rate
+    is_stock = not run_facts
 
     # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
     records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
@@ -84,7 +84,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         unsaved_trainable = [slot.label for slot in unsaved if not slot.param.stop_gradient]
         if not is_stock:
             report.missing += unsaved_trainable
-        rate = _checked_rate(run, state, first_record, strict, report)
+        rate = _checked_rate(run, state, run_facts, strict, report)
         peak_rate = _checked_peak_rate(state)
         if strict:
             _refuse_leftovers(report)
@@ -92,7 +92,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
             _note_unsaved_by_stock(unsaved_trainable, strict, report)
 
         _free_initial_state(inventory, checked)
-        is_foreign = _is_foreign(inventory, state, first_record)
+        is_foreign = _is_foreign(inventory, state, run_facts)
         states = converted(inventory, run.groups, checked, is_foreign)
 
     states |= {slot: {} for slot, each in found.items() if not each.entries}

@@ -27,7 +27,7 @@ PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a co
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 
-_as_json = json.JSONEncoder(separators=(",", ":")).encode
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def as_bytes(record: dict[str, Any]) -> bytes:

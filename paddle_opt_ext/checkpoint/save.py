@@ -53,6 +53,7 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     masters: State = {}
     small = SmallEntries()
     host = compat.host_place()
+    rate = run.constant_rate
     for slot, state, settings, steps in _parameters(run):
         keys = {}
         for role, tensor in state.items():
@@ -67,12 +68,12 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
             _add_powers(small, settings, steps, prefix)
             if formats.moment_format(settings.moments).is_plain:
                 entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
-        facts = _facts(run, slot, settings, keys)
+        facts = _facts(run.inventory, slot, settings, keys, rate)
         small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
     entries |= small.tensors()
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
-    if run.constant_rate and any(group.get("corrected_weight_decay") for group in run.groups):
+    if rate and any(group.get("corrected_weight_decay") for group in run.groups):
         entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
     return with_extras(entries, masters, run.rate)
 
@@ -196,7 +197,8 @@ def _parameters(
 
 def _in_use(state: State, settings: Settings) -> State:
     """Leaves out a buffer whose option, such as `centered`, was turned off during the run."""
-    return {role: tensor for role, tensor in state.items() if role in settings.roles}
+    roles = settings.roles
+    return {role: tensor for role, tensor in state.items() if role in roles}
 
 
 def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str) -> None:
@@ -206,20 +208,26 @@ def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str
         small.add(f"{prefix}{name}_0", power, real)
 
 
-def _facts(run: Run, slot: Slot, settings: Settings | None, keys: dict[str, str]) -> dict[str, Any]:
+def _facts(
+    inventory: Inventory,
+    slot: Slot,
+    settings: Settings | None,
+    keys: dict[str, str],
+    rate: str | None,
+) -> dict[str, Any]:
     """Returns the record of a parameter whose state has those keys."""
     facts: dict[str, Any] = {
-        "rule": run.inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
+        "rule": inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
         "name": slot.structured_name,
         "position": slot.position,
         "shape": slot.piece.state_shape,
     }
     if slot.piece.location:
         facts["location"] = slot.piece.location
-    facts["rate"] = run.constant_rate
+    facts["rate"] = rate
     if settings is not None:
         facts["blocks"] = record.listed(settings.blocks)
-        facts |= carried_facts(run.inventory, slot, settings)
+        facts |= carried_facts(inventory, slot, settings)
         facts["entries"] = dict(sorted(keys.items()))
     return facts
 

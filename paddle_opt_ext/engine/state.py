@@ -158,6 +158,8 @@ class StateStore:
         specs = settings.specs(shape)
         if slot.name in self.config.quantized:
             specs["master"] = ("float32", shape)
+        if self._is_ready(slot, old, specs):
+            return old
 
         new: State = {}
         for buffer in settings.buffers:
@@ -187,6 +189,13 @@ class StateStore:
                 placed[role] = _on_mesh(tensor, slot.piece, settings.is_elementwise(role), place)
         return placed
 
+    def _is_ready(self, slot: Slot, state: State, specs: dict[str, Spec]) -> bool:
+        """Returns whether plain state, on its parameter's device, needs no change at all."""
+        if self.config.offload or slot.piece.mesh is not None or state.keys() != specs.keys():
+            return False
+        place = compat.place_of(slot.weight)
+        return all(_is_dense_as(state[role], spec, place) for role, spec in specs.items())
+
     def _master(self, slot: Slot, old: Tensor | None, spec: Spec) -> Tensor:
         dtype, shape = spec
         if old is not None:
@@ -206,6 +215,13 @@ class StateStore:
         if not compat.has_storage(weight):
             raise Unsupported(f"parameter {slot.label} has no storage to make its master from")
         return convert.master(dist_tensors.whole(weight.detach()), old, dtype, place)
+
+
+def _is_dense_as(tensor: object, spec: Spec, place: compat.Place) -> bool:
+    if not (isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor._is_initialized()):
+        return False
+    has_spec = (compat.dtype_name(tensor), list(tensor.shape)) == spec
+    return has_spec and tensor.is_contiguous() and tensor.place._equals(place)
 
 
 def _dense_on(tensor: Tensor, place: compat.Place) -> Tensor:
