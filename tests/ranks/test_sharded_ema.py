@@ -1,8 +1,5 @@
 """EMA under Paddle's real group-sharded wrappers. Each rank runs this file as a script."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import paddle
 import pytest
@@ -15,10 +12,8 @@ from paddle_opt_ext import EMA, AdamWCustom
 pytestmark = pytest.mark.ranks
 
 
-def test_whole_weights_are_averaged_and_slices_are_refused(tmp_path):
-    # Not by exit code: on a busy machine a rank may crash while it shuts down.
-    second_device.launch(__file__, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["passed-0", "passed-1"]
+def test_whole_weights_are_averaged_and_slices_are_refused():
+    assert second_device.launch(__file__) == [0, 0]
 
 
 def check_stage_2():
@@ -60,5 +55,4 @@ if __name__ == "__main__":
     paddle.distributed.init_parallel_env()
     check_stage_2()
     check_stage_3()
-    Path(sys.argv[1], f"passed-{paddle.distributed.get_rank()}").touch()
-    paddle.distributed.barrier()
+    paddle.distributed.barrier()  # rank 0 serves the store, so it must not leave first
