@@ -51,10 +51,10 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
     const Position next = stretch.next;
     tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
       if (at.kWhole || kDouble) fetch(next.data, next.index + (at.index - begin));
-      if (needs_noise) noise.draw(noise_key, at.index, begin);  // while the integer units are idle
       body(tensor, at);
     });
 
+    if (needs_noise) noise.draw(noise_key, stretch);
     for_each_buffer<Rule>(kind, [&](auto b) OPTEXT_LAMBDA {
       if (!encodes_moments) return;
       encode_int8<b.kBuffer == kNonnegative, b.kIndex>(stretch, moments[b.kIndex], noise);

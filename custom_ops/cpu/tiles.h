@@ -61,9 +61,10 @@ struct Stretch {
 // The noise of each group in a stretch, which the weights and the moments share.
 class StretchNoise {
  public:
-  // Draws that of the group which begins at element `index` of the tensor.
-  OPTEXT_INLINE void draw(uint64_t key, uint64_t index, uint64_t stretch_begin) {
-    hashes_[(index - stretch_begin) / kGroup] = Noise::hash_of(key, index / kGroup);
+  OPTEXT_INLINE void draw(uint64_t key, const Stretch& stretch) {
+    const uint64_t first = stretch.start.index / kGroup, count = stretch.groups();
+    for (uint64_t group = 0; group < count; ++group)
+      hashes_[group] = Noise::hash_of(key, first + group);
   }
   OPTEXT_INLINE Noise operator[](uint64_t group) const { return Noise(hashes_[group]); }
 
