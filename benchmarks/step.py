@@ -196,9 +196,8 @@ def main():
     results = {name: measure(shapes, heats, arguments.seconds) for name, shapes in workloads}
     print(table(results), flush=True)
     if not arguments.quick:
-        sweep = {
-            name: measure(shapes, [ours], arguments.seconds / 2) for name, shapes in SWEEP.items()
-        }
+        heats, seconds = [ours, half_steps], arguments.seconds / 2
+        sweep = {name: measure(shapes, heats, seconds) for name, shapes in SWEEP.items()}
         print("\n" + table(sweep))
         results |= sweep
     if arguments.chart:

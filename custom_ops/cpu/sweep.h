@@ -34,7 +34,7 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
   };
 
   // A stretch is also how far ahead memory is fetched. Only int8 gains from a long one.
-  const int64_t length = tiled_moments ? kTile : kTile / 2, chunk_end = item.end();
+  const int64_t length = tiled_moments ? kTile : kTile / 4, chunk_end = item.end();
   for (int64_t begin = item.begin(); begin < chunk_end; begin += length) {
     const int64_t end = smaller(begin + length, chunk_end);
     const Stretch stretch(item, begin, end);
