@@ -58,12 +58,12 @@ def growth(what, small, large):
 
 def main():
     print("| | ms | Against | ms | Ratio |\n|---|---|---|---|---|")
+    # Touching new pages is half of a large load, and a real load always gets new ones. A repeated
+    # one does only for a tensor above 32 MB, and only while the heap has no holes. So it is first.
+    growth("100M elements", uniform(1, [10_000, 1000]), uniform(1, [100_000, 1000]))
+    growth("10,000 tensors", uniform(1000, [32, 32]), uniform(10_000, [32, 32]))
     beside_stock()
     int8_state()
-    growth("10,000 tensors", uniform(1000, [32, 32]), uniform(10_000, [32, 32]))
-    # Above 32 MB, glibc takes new pages for every tensor. Below, a repeated load would reuse the
-    # last one's, which no real load can, and touching new pages is half of a load's time.
-    growth("100M elements", uniform(1, [10_000, 1000]), uniform(1, [100_000, 1000]))
 
 
 if __name__ == "__main__":
