@@ -9,6 +9,8 @@ import warnings
 
 # Before the imports, or Paddle sets this to 1 and its own optimizers run on one thread.
 THREADS = int(os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count())))
+# Paddle's OpenMP threads would spin for 200 ms after its turn, and slow the next contender.
+os.environ.setdefault("KMP_BLOCKTIME", "10")
 
 import numpy as np  # noqa: E402
 import numpy.random  # noqa: E402  # after Paddle 2.6, this import can crash
