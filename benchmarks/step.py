@@ -165,10 +165,10 @@ def chart(results, path):
     for axis, (workload, rows) in zip(axes, results.items()):
         others = ("torch", "stock", "DeepSpeed", FLOOR)
         colors = ["#aaaaaa" if name.startswith(others) else "#2166ac" for name in rows]
-        bars = axis.barh(list(rows), [row["ms"] for row in rows.values()], color=colors)
-        axis.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
-        axis.set(title=workload, xlabel="ms a step")
-        axis.margins(x=0.12)
+        bars = axis.barh(list(rows), [row["ratio"] for row in rows.values()], color=colors)
+        axis.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axis.set(title=workload, xlabel="A step's time over that of torch's counterpart")
+        axis.margins(x=0.15)
     axes[0].invert_yaxis()
     plt.savefig(path, dpi=100)
 
