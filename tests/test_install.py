@@ -8,7 +8,16 @@ import sys
 
 import paddle
 import pytest
-from helpers import Net, assert_same_weights, loss_of, make_clip, needs_paddle, parameter, train
+from helpers import (
+    Net,
+    assert_same_weights,
+    loss_of,
+    make_clip,
+    needs_paddle,
+    parameter,
+    run_python,
+    train,
+)
 from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, RMSProp, install
@@ -270,6 +279,26 @@ def test_a_train_step_under_to_static_stays_ours():
         train_step(step)
     assert isinstance(optimizer, AdamWCustom)
     assert_same_weights(model, trained("AdamW")[0], atol=1e-5)
+
+
+def test_an_optimizer_that_is_built_after_the_profiler_has_run_is_taken_over():
+    """Paddle's profiler wraps the `step` of every class in paddle.optimizer, once in a process."""
+    code = """
+        import paddle
+        from helpers import assert_same_weights
+        from op_counts import ops_issued_by
+        from test_install import AdamWCustom, build, install, train
+
+        expected, stock = build("AdamW")
+        train(expected, stock, range(3))
+        with install():
+            ops_issued_by(lambda: paddle.ones([1]))
+            model, optimizer = build("AdamW")
+        train(model, optimizer, range(3))
+        assert isinstance(optimizer, AdamWCustom) and optimizer.last_step is not None
+        assert_same_weights(model, expected, atol=1e-5)
+    """
+    run_python(code)
 
 
 def test_a_static_graph_stays_stock():

@@ -52,7 +52,7 @@ def assert_as_stock(program, left_because=None):
 # Loads in place.
 
 
-@needs_paddle(3, 0)
+@needs_paddle(3, 2)  # the loader of 3.0 ends the process if there is no GPU
 @pytest.mark.parametrize(
     ("name", "beta2", "left_because"),
     [("AdamW", 0.999, None), ("Lamb", 0.999, None), ("Adam", 0.9, "no power of")],

@@ -68,7 +68,16 @@ def replacement_of(stock: Any) -> type:
 def added_to(cls: type) -> set[str]:
     """Returns the names that a class defines. Of a replacement, those patched in by a program."""
     as_made = vars(cls).get("_as_made", {})
-    return {name for name, value in vars(cls).items() if as_made.get(name, cls) is not value}
+    defined = {name: _without_profiler(value) for name, value in vars(cls).items()}
+    return {name for name, value in defined.items() if as_made.get(name, cls) is not value}
+
+
+def _without_profiler(value: Any) -> Any:
+    """Returns the method that Paddle's profiler has wrapped only to time it, or else the value."""
+    module_globals = getattr(value, "__globals__", {})
+    if module_globals.get("__name__") == "paddle.profiler.utils":
+        return value.__wrapped__
+    return value
 
 
 def _forwarding(cls: type, name: str) -> Callable[..., Any]:
