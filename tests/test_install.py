@@ -284,6 +284,7 @@ def test_a_train_step_under_to_static_stays_ours():
 def test_an_optimizer_that_is_built_after_the_profiler_has_run_is_taken_over():
     """Paddle's profiler wraps the `step` of every class in paddle.optimizer, once in a process."""
     code = """
+        import numpy.random  # after Paddle 2.6, this import can crash
         import paddle
         from helpers import assert_same_weights
         from op_counts import ops_issued_by
