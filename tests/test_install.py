@@ -287,13 +287,14 @@ def test_an_optimizer_that_is_built_after_the_profiler_has_run_is_taken_over():
         import numpy.random  # after Paddle 2.6, this import can crash
         import paddle
         from helpers import assert_same_weights
-        from op_counts import ops_issued_by
         from test_install import AdamWCustom, build, install, train
 
         expected, stock = build("AdamW")
         train(expected, stock, range(3))
         with install():
-            ops_issued_by(lambda: paddle.ones([1]))
+            step = paddle.optimizer.AdamW.step
+            with paddle.profiler.Profiler(timer_only=True):  # which needs no CUDA driver
+                assert paddle.optimizer.AdamW.step is not step
             model, optimizer = build("AdamW")
         train(model, optimizer, range(3))
         assert isinstance(optimizer, AdamWCustom) and optimizer.last_step is not None
