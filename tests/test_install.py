@@ -293,7 +293,8 @@ def test_an_optimizer_that_is_built_after_the_profiler_has_run_is_taken_over():
         train(expected, stock, range(3))
         with install():
             step = paddle.optimizer.AdamW.step
-            with paddle.profiler.Profiler(timer_only=True):  # which needs no CUDA driver
+            host = [paddle.profiler.ProfilerTarget.CPU]
+            with paddle.profiler.Profiler(targets=host, timer_only=True):  # needs no driver
                 assert paddle.optimizer.AdamW.step is not step
             model, optimizer = build("AdamW")
         train(model, optimizer, range(3))
