@@ -117,6 +117,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     def state_dict(self) -> dict[str, Any]:
         """Returns the state of every trainable parameter, in the format of docs/checkpoints.md.
 
+        State that does not exist yet is created, so a call before the first step takes its memory.
         As in Paddle, the tensors are views that later steps change; save or copy them first.
         A Trainer that asks gets stock Paddle's format, the only one that it can take apart.
         """

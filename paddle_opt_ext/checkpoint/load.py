@@ -65,7 +65,10 @@ class Loaded(NamedTuple):
 
 
 def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
-    """Returns the checkpoint ready to commit, or raises and leaves the optimizer as it was."""
+    """Returns the checkpoint ready to commit, or raises and leaves the optimizer as it was.
+
+    The caller must commit it, because the router already follows the checkpoint's layouts.
+    """
     inventory = run.inventory
     saved, unused_keys = read(state, inventory.store.prefix, inventory.algorithm)
     if strict and not saved:

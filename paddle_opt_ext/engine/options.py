@@ -103,7 +103,7 @@ def check_across_groups(groups: Iterable[Group]) -> None:
 
 
 def peak_of(rate: float | lr.LRScheduler) -> float:
-    """Returns the highest rate of a schedule, or a constant rate itself."""
+    """Returns a constant rate itself, a known schedule's highest, or another's base rate."""
     if not isinstance(rate, lr.LRScheduler):
         return float(rate)
     if isinstance(rate, lr.LinearWarmup):

@@ -98,7 +98,7 @@ _SHARED = {
     "maximize": "Ascend.",
     "caution": "Move only where momentum and gradient agree.",
     "corrected_weight_decay": "Scale λ by the rate over its peak.",
-    "max_learning_rate": "That peak. By default the constructor's rate, or its schedule's highest.",
+    "max_learning_rate": "That peak. By default it is read from the rate or its scheduler.",
     "skip_nonfinite": "An inf or NaN in any gradient skips the whole step.",
     "backend": "'auto' takes the fused kernels, or Paddle ops where they cannot run.",
     "capturable": "Keep the rate on the device, for CUDA graphs.",

@@ -19,7 +19,11 @@ from ..paddle_api import discovery
 
 
 class PendingLoad(Protocol):
-    """A load that cannot be finished when it is made, and so is before the state is next used."""
+    """A load that is finished later than it is made, before the state is next used.
+
+    A save can leave one too: `dist.load_state_dict` loads by filling the entries of a save, and
+    does not tell the optimizer.
+    """
 
     @property
     def has_arrived(self) -> bool:
@@ -83,7 +87,7 @@ class _ShardedEntries:
 
 
 class _StockEntries(NamedTuple):
-    """A `stock_state_dict()`, which `dist.load_state_dict` may have filled.
+    """A `fillable_stock_state_dict()`, which `dist.load_state_dict` may have filled.
 
     Its buffers are the state itself. Its powers of β are not, and only they tell the step count.
     """
@@ -139,7 +143,7 @@ class Checkpoints:
         with self.saving() as run:
             return save.state_dict(run, self.groups.first_rate)
 
-    def stock_state_dict(self, keep_blocks: bool) -> dict[str, Any]:
+    def fillable_stock_state_dict(self, keep_blocks: bool) -> dict[str, Any]:
         """Returns stock Paddle's checkpoint, which like stock's own can be loaded in place."""
         earlier = self.pending
         with self.saving() as run:

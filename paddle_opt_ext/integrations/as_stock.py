@@ -100,7 +100,7 @@ class AsStock(FusedOptimizer):
         if not groups.is_plain:
             return super().state_dict()
         try:
-            state = own_core(self).checkpoints.stock_state_dict(groups.keeps_blocks)
+            state = own_core(self).checkpoints.fillable_stock_state_dict(groups.keeps_blocks)
         except Unsupported as refusal:
             return _give_up(self, refusal).state_dict(self)
         return groups.key_numbers.renumbered(state)
