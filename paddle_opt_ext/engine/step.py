@@ -3,7 +3,8 @@
 Most steps hand the tensors to the kernels as they are. The kernels check every one, and if they
 refuse, nothing has changed. The step is then taken again with validation: state is created or
 converted, unusual tensors are staged, and what is still wrong is reported. The first step always
-has validation, and so does every step of a backend that cannot check cheaply, such as the composite.
+has validation, and so does every step of a backend that cannot check cheaply, such as the
+composite.
 """
 
 from __future__ import annotations
