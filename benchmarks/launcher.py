@@ -6,7 +6,6 @@ import functools
 import runpy
 import statistics
 import time
-from unittest import mock
 
 import timing  # isort: skip
 import paddle
@@ -75,7 +74,7 @@ def time_iterations():
         print_row(title, *map(statistics.median, steps), *whole[:2])
 
 
-# The scaler, the step and the average.
+# Weight averages.
 
 
 def ppyoloe():
@@ -108,33 +107,19 @@ AVERAGED = {
 }
 
 
-def after_backward(network, make_average):
-    """Returns the average's update, and all the work. Both keep the functions of this moment."""
-    model = with_gradients(network())
-    optimizer = paddle.optimizer.Momentum(1e-4, parameters=model.parameters(), weight_decay=5e-4)
-    # Without the mock a scaler turns itself off on the CPU. At 1, gradients serve again and again.
-    with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):
-        scaler = paddle.amp.GradScaler(init_loss_scaling=1.0)
-    step, update_average = scaler.step, make_average(model)
-
-    def everything():
-        step(optimizer)
-        scaler.update()
-        update_average()
-
+def average_update(network, make_average):
+    update = make_average(network())
     for _ in range(3):  # the first updates are taken both ways
-        everything()
-    return update_average, everything
+        update()
+    return update
 
 
 def time_averages():
-    columns = ("stock", "launcher", "times as fast")
-    print_head(*(f"{work}, {each}" for work in ("EMA", "Unscale, step, EMA") for each in columns))
+    print_head("EMA, stock", "EMA, launcher", "times as fast")
     for title, recipe in AVERAGED.items():
-        stock = after_backward(*recipe)
+        stock = average_update(*recipe)
         with paddle_opt_ext.install():
-            launched = after_backward(*recipe)
-            print_row(title, *compare(stock[0], launched[0], 3), *compare(stock[1], launched[1], 4))
+            print_row(title, *compare(stock, average_update(*recipe), 3))
 
 
 # Layer-wise rates.

@@ -1,15 +1,13 @@
-"""Paddle's GradScaler under install(): stock's results, without its pass where that is the same."""
-
-import contextlib
+"""Paddle's GradScaler under install(): stock's weights, skips, scales and gradients."""
 
 import numpy as np
 import paddle
 import pytest
 from helpers import Net, assert_same_weights, loss_of, make_clip, scaler_on_cpu
+from programs import NAMES
 
 from paddle_opt_ext import install
-
-LINE = "paddle_opt_ext: GradScaler"
+from paddle_opt_ext.optimizer import core_of
 
 
 @pytest.fixture(autouse=True)
@@ -84,45 +82,39 @@ def trained(make_optimizer, finish, scale=1000.0, overflow_at=2):
 
 @pytest.mark.filterwarnings("ignore:paddle_opt_ext")
 @pytest.mark.parametrize(
-    ("make_optimizer", "finish", "options", "is_folded"),
+    ("make_optimizer", "finish", "options"),
     [
-        (adamw, by_step, {}, True),
-        (adamw, by_step, {"scale": 1e30}, True),
-        (clipped_momentum, by_step, {}, True),
-        (adamw, by_minimize, {}, True),
-        (adamw, with_a_new_beta, {}, True),
-        (adamw, with_a_new_beta, {"overflow_at": 1}, True),
-        (adamw, unscaled_first, {}, False),
-        (adamw, with_main_grad, {}, False),
-        (reading_gradients, by_step, {}, False),
-        (adagrad, by_step, {}, False),
+        (adamw, by_step, {}),
+        (adamw, by_step, {"scale": 1e30}),
+        (clipped_momentum, by_step, {}),
+        (adamw, by_minimize, {}),
+        (adamw, with_a_new_beta, {}),
+        (adamw, with_a_new_beta, {"overflow_at": 1}),
+        (adamw, unscaled_first, {}),
+        (adamw, with_main_grad, {}),
+        (reading_gradients, by_step, {}),
+        (adagrad, by_step, {}),
     ],
 )
-def test_weights_skips_and_scales_are_stocks(make_optimizer, finish, options, is_folded, capsys):
+def test_weights_skips_and_scales_are_stocks(make_optimizer, finish, options):
     expected, stocks_history = trained(make_optimizer, finish, **options)
     with install():
         model, history = trained(make_optimizer, finish, **options)
-    assert capsys.readouterr().err.count(LINE) == is_folded
     assert history == stocks_history and sum(skipped for skipped, _ in history) == 1
     assert_same_weights(model, expected, atol=3e-6)
 
 
-@pytest.mark.parametrize(("installed", "factor"), [(True, 8), (False, 1)])
-def test_the_pass_over_the_gradients_is_saved_only_inside_the_block(installed, factor):
-    with install():
-        model = Net()
-        optimizer = adamw(model.parameters())
-    scaler = scaler_on_cpu(paddle.amp.GradScaler, 8.0)
-    model.first.bias.grad = paddle.full([40], 8.0)
-    with install() if installed else contextlib.nullcontext():
-        adamw(model.parameters())
-        scaler.step(optimizer)
-    assert model.first.bias.grad.tolist() == [factor] * 40
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("finish", [by_step, by_minimize])
+def test_the_gradients_are_unscaled_after_the_step(name, finish):
+    def gradients():
+        model, scaler = Net(), scaler_on_cpu(paddle.amp.GradScaler, 1024.0)
+        optimizer = getattr(paddle.optimizer, name)(0.05, parameters=model.parameters())
+        loss = scaler.scale(loss_of(model, 0))
+        loss.backward()
+        finish(scaler, optimizer, loss)
+        return [param.grad.tolist() for param in model.parameters()], optimizer
 
-
-def test_half_weights_keep_paddles_pass(capsys):
     with install():
-        model = Net("float16")
-        optimizer = adamw(model.parameters())
-        scaler_on_cpu(paddle.amp.GradScaler, 8.0).step(optimizer)
-    assert LINE not in capsys.readouterr().err and optimizer.last_step is not None
+        found, optimizer = gradients()
+    assert core_of(optimizer) and found == gradients()[0]

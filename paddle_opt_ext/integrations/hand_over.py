@@ -9,7 +9,7 @@ from paddle.base import unique_name
 
 from ..common.errors import Unsupported
 from ..facade.core import Core
-from ..paddle_api.optimizers import create_accumulators, forget_our_state, get_auxiliary
+from ..paddle_api.optimizers import create_accumulators, forget_our_state
 from .stock_groups import StockGroups
 
 
@@ -33,10 +33,6 @@ def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
         params = [slot.param for slot in core.inventory.registry.slots if slot.state]
         with unique_name.guard(numbers.generator()):
             create_accumulators(optimizer, params)
-
-    unscale = get_auxiliary(optimizer, "unscale")
-    if unscale:  # a GradScaler had left that to our step
-        unscale()
 
 
 def warn_of_stock(optimizer: object, cause: Unsupported) -> None:

@@ -141,7 +141,7 @@ def install(
 ) -> Installation:
     """Replaces AdamW, Adam, Momentum, SGD, RMSProp and Lamb in paddle.optimizer. Supplies Muon.
 
-    It also folds GradScaler's pass into the step, and fuses the suites' weight averages.
+    It also fuses the suites' weight averages.
     Without options, the results and the checkpoints are stock Paddle's, and what cannot be served
     stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini,
     and `muon` turns it into Muon.

@@ -1,8 +1,8 @@
-"""What `install` replaces around the step: GradScaler's pass, and the suites' weight averages.
+"""What `install` replaces around the step: the updates of the suites' weight averages.
 
-The classes stay Paddle's and the suites', so names that were imported earlier, `isinstance` and
-pickles are not affected. Our own modules are imported only at the first call, since the launcher
-runs this in the midst of any `import paddle`.
+The classes stay the suites', so names that were imported earlier, `isinstance` and pickles are not
+affected. Our own modules are imported only at the first call, since the launcher runs this in the
+midst of any `import paddle`.
 """
 
 from __future__ import annotations
@@ -14,8 +14,6 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-import paddle
 
 from .startup.paddle_opt_ext_startup import AfterImport
 
@@ -33,10 +31,8 @@ class LoopPatches:
     """They hold from construction until `undo`, also for a suite that is imported in between."""
 
     def __init__(self) -> None:
-        self._is_on, self._has_announced_scaler = True, False
+        self._is_on = True
         self._undos: list[Callable[[], None]] = []
-        for method in ("step", "minimize"):
-            self._replace_method(paddle.amp.GradScaler, method, self._step_with_scaler)
         for name in _AVERAGES.keys() & sys.modules.keys():
             self._patch_suite(sys.modules[name])
         self._finder = AfterImport(_AVERAGES, self._patch_suite)
@@ -69,17 +65,6 @@ class LoopPatches:
         replacement = self._wrapped(original, action)
         _rebind(package, name, original, replacement)
         self._undos.append(lambda: _rebind(package, name, replacement, original))
-
-    def _step_with_scaler(
-        self, original: Function, scaler: Any, /, optimizer: Any, *arguments: Any, **keywords: Any
-    ) -> Any:
-        amp = importlib.import_module("..amp", __package__)
-        with amp.folded_into_step(scaler, optimizer) as is_folded:
-            if is_folded and not self._has_announced_scaler:
-                self._has_announced_scaler = True
-                line = "paddle_opt_ext: GradScaler leaves unscaling and its check to the step"
-                print(line, file=sys.stderr, flush=True)
-            return original(scaler, optimizer, *arguments, **keywords)
 
     def _patch_suite(self, module: ModuleType) -> None:
         for name in _AVERAGES[module.__name__]:

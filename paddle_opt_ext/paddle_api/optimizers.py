@@ -138,15 +138,6 @@ def stock_masters(optimizer: AnyOptimizer) -> dict[str, Tensor]:
     return getattr(innermost(optimizer), "_master_weights", {})
 
 
-def get_auxiliary(optimizer: AnyOptimizer, name: str) -> Any:
-    return optimizer._get_auxiliary_var(name)
-
-
-def set_auxiliary(optimizer: AnyOptimizer, name: str, value: object) -> None:
-    """Leaves a value for the step, as a GradScaler does with `found_inf`."""
-    optimizer._set_auxiliary_var(name, value)
-
-
 def sharding_stage_of(wrapper: AnyOptimizer) -> object:
     """Returns the stage that `dist.shard_optimizer` was given."""
     return wrapper._shard_fn
