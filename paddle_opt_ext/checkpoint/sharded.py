@@ -19,7 +19,6 @@ from paddle import Tensor
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Settings, State, is_scale_role
-from ..distributed import patches
 from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
 from ..engine.state import entry_name
@@ -104,8 +103,6 @@ def sharded_state_dict(
         folders = [saved_at] if isinstance(saved_at, (str, os.PathLike)) else saved_at
         for folder in folders:
             saved |= saved_entries(folder)
-        if any(parts[0].dtype == "int16" for parts in saved.values()):
-            patches.let_broadcast_take_int16()
         records = {key: parts for key, parts in saved.items() if key.endswith(f".{_RECORD}")}
         stock_keys = not records
         _follow_saved_routes(run, keys, folders[0], records, saved)
@@ -260,9 +257,6 @@ def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Pa
 def _lend(inventory: Inventory, key: str, part: Part, saved: Metadata) -> Loan:
     owner = part.values
     dtype = compat.dtype_name(owner)
-    if dtype == "int16" and dist.get_world_size() > 1:
-        patches.let_broadcast_take_int16()
-
     if compat.place_of(owner).is_cuda_pinned_place() and not inventory.config.capturable:
         # Every op of Paddle's would move a pinned tensor to the GPU, until all of them are there.
         # Not under a CUDA graph, whose replays would leave the copy behind.

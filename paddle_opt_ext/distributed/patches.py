@@ -1,4 +1,4 @@
-"""Two of Paddle's collectives, extended to tensors of ours that NCCL would reject.
+"""Two places where Paddle sends tensors, extended to those of ours that NCCL would reject.
 
 Paddle makes these calls itself, and offers no hook. Each patch is applied only once an optimizer
 needs it, and passes on unchanged every call that worked without it.
@@ -6,30 +6,74 @@ needs it, and passes on unchanged every call that worked without it.
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import functools
+import sys
 from typing import Any
 
 import paddle.distributed as dist
 from paddle import Tensor
 
 from ..paddle_api import compat
+from . import dist_tensors
 
 
 @functools.cache
-def let_broadcast_take_int16() -> None:
-    """Makes `dist.broadcast` send an int16 tensor as float16, which has the same size.
+def let_checkpoints_carry_int16() -> None:
+    """Makes `dist.load_state_dict` send int16, as split32 masters are, as the bits of float16.
 
-    `dist.load_state_dict` broadcasts what a checkpoint holds, and split32 masters are int16.
+    Whichever `comm_method` it is given, all that it sends between ranks passes one function.
     """
-    original = dist.broadcast
+    module: Any = sys.modules[dist.load_state_dict.__module__]
+    original = getattr(module, "_load_state_dict", None)
+    if original is None:  # Paddle 2.6 has none
+        return
 
     @functools.wraps(original)
-    def broadcast(tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(tensor, Tensor) and compat.dtype_name(tensor) == "int16":
-            tensor = tensor.view("float16")
-        return original(tensor, *arguments, **keywords)
+    def load(
+        target_state_dict: Any, source_state_dict: Any, metadata_list: Any, *more: Any, **named: Any
+    ) -> None:
+        targets = [getattr(each, "local_tensor", each) for each in target_state_dict.values()]
+        sources = [each for file in source_state_dict.values() for each in file.values()]
+        described = [_described_as_float16(each) for each in metadata_list]
+        with contextlib.ExitStack() as stack:
+            for tensor in filter(_is_int16, targets):
+                _retype(tensor, "float16")
+                stack.callback(_retype, tensor, "int16")
+            for tensor in filter(_is_int16, sources):  # which Paddle drops afterwards
+                _retype(tensor, "float16")
+            original(target_state_dict, source_state_dict, described, *more, **named)
 
-    dist.broadcast = broadcast
+    module._load_state_dict = load
+
+
+def _is_int16(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and compat.dtype_name(tensor) == "int16"
+
+
+def _retype(tensor: Tensor, dtype: str) -> None:
+    """Makes this very tensor take its bits for another dtype of the same size."""
+    bits = dist_tensors.local(tensor)
+    if bits._is_initialized():
+        bits = bits.view(dtype)
+    else:  # Paddle would have allocated it when the first values came
+        bits = compat.zeros(list(bits.shape), dtype, compat.default_place())
+    if tensor.is_dist():
+        layout = {"process_mesh": tensor.process_mesh, "placements": tensor.placements}
+        bits = Tensor(bits, dims=list(tensor.shape), place=bits.place, **layout)
+    tensor.get_tensor()._share_data_with(bits.get_tensor())
+
+
+def _described_as_float16(metadata: Any) -> Any:
+    """Returns a copy of a checkpoint's description, by which Paddle makes its buffers."""
+    described = copy.copy(metadata)
+    described.state_dict_metadata = entries = copy.copy(metadata.state_dict_metadata)
+    for key, parts in entries.items():
+        if parts and getattr(parts[0], "dtype", None) == "int16":
+            entries[key] = [dataclasses.replace(part, dtype="float16") for part in parts]
+    return described
 
 
 @functools.cache

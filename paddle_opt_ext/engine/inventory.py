@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import formats
@@ -45,6 +46,8 @@ class Inventory:
         self._has_checked_decay_function = False
         if config.offload:
             patches.let_fleet_sync_offloaded_state()
+        if dist.get_world_size() > 1:  # whatever the options are, a checkpoint may have int16
+            patches.let_checkpoints_carry_int16()
         self.adapt(Adapter, None)
 
     @property
