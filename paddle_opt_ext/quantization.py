@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -80,14 +81,19 @@ class _PaddleFormersCodec:
     weight_name: str
     scale_dtype: str
 
-    def quantize(self, master: Tensor) -> tuple[Tensor, Tensor]:
-        from paddleformers.quantization.qat_utils import quantize
+    def _functions(self) -> Any:
+        """Returns the module `qat_utils` of the package that the config's class comes from."""
+        modules = (base.__module__ for base in type(self.config).__mro__)
+        homes = [name for name in modules if name.endswith(".quantization.quantization_config")]
+        package = homes[-1].rpartition(".")[0] if homes else "paddleformers.quantization"
+        return importlib.import_module(f"{package}.qat_utils")
 
+    def quantize(self, master: Tensor) -> tuple[Tensor, Tensor]:
         # Which ranks share a scale is PaddleFormers' rule, told by the layer's name.
         algorithm = self.config.weight_quantize_algo
         own_scale = "row" in self.weight_name and algorithm != "fp8linear"
         shared = "parallel_quantization_linear" in self.weight_name and not own_scale
-        return quantize(
+        return self._functions().quantize(
             master.astype(self.scale_dtype),
             algorithm,
             "weight",
@@ -98,8 +104,7 @@ class _PaddleFormersCodec:
         )
 
     def dequantize(self, weight: Tensor, scale: Tensor) -> Tensor:
-        from paddleformers.quantization.qat_utils import dequantize
-
+        dequantize = self._functions().dequantize
         algorithm, hadamard = self.config.weight_quantize_algo, self.config.apply_hadamard
         return dequantize(weight, scale, "weight", algorithm, self.config, hadamard, side="left")
 

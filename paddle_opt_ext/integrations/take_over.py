@@ -136,6 +136,8 @@ def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
     amsgrad = _option(optimizer, "amsgrad")
     if paddleformers and amsgrad:
         raise Unsupported("PaddleFormers' class ignores amsgrad")
+    if given.get("accuracy_target"):
+        raise Unsupported("with accuracy_target, it rounds as another framework does")
 
     if ours is AdamWCustom and options.muon:
         if amsgrad or _option(optimizer, "lazy_mode"):
@@ -216,9 +218,9 @@ def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:
 
 
 def _calling_trainer() -> Any:
-    """Returns the Trainer of PaddleFormers or PaddleNLP that is building its optimizer, or None."""
+    """Returns the Trainer that is building its optimizer, or None."""
     callers = discovery.callers_running("create_optimizer")
-    return next((caller for caller in callers if hasattr(caller, "_wrap_model")), None)
+    return next((caller for caller in callers if discovery.is_trainer(type(caller))), None)
 
 
 def _trainer_offloads() -> bool:

@@ -1,4 +1,4 @@
-"""Using these optimizers in the Trainers of PaddleFormers and PaddleNLP."""
+"""Using these optimizers in the Trainers of PaddleFormers and PaddleNLP, and in their copies."""
 
 from __future__ import annotations
 

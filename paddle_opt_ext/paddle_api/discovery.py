@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -38,17 +39,31 @@ def arguments_of_constructors(instance: object) -> dict[str, Any]:
     return arguments
 
 
-def is_asked_by_a_trainer() -> bool:
-    """Returns whether the nearest caller beyond Paddle and this package is a Trainer.
+def is_trainer(kind: object) -> bool:
+    """Returns whether a class is PaddleNLP's Trainer, any copy of it, or a subclass."""
+    return hasattr(kind, "_wrap_model") and hasattr(kind, "create_optimizer")
 
-    The Trainers of PaddleFormers and PaddleNLP parse the keys of `state_dict()`, and know only
-    stock Paddle's. One that was handed a ready-made optimizer shows itself in no other way.
+
+def is_asked_by_a_trainer() -> bool:
+    """Returns whether the nearest caller beyond Paddle and this package is a Trainer's own code.
+
+    That code parses the keys of `state_dict()`, and knows only stock Paddle's. A Trainer that was
+    handed a ready-made optimizer shows itself in no other way. A user's callback or subclass does
+    not count, since it may load by filling the entries, which only our own format allows.
     """
     for frame in _calling_frames():
-        package, _, module = frame.f_globals.get("__name__", "").partition(".")
-        if package not in ("paddle", "paddle_opt_ext", "decorator"):
-            return package in ("paddleformers", "paddlenlp") and module.startswith("trainer.")
+        names = frame.f_globals.get("__name__", "").split(".")
+        if names[0] not in ("paddle", "paddle_opt_ext", "decorator"):
+            return any(_defines_a_trainer(".".join(names[:n])) for n in range(1, len(names)))
     return False
+
+
+def _defines_a_trainer(package: str) -> bool:
+    """Returns whether the package has a whole Trainer, and does not just import or extend one."""
+    kind = getattr(sys.modules.get(package), "Trainer", None)
+    if not (isinstance(kind, type) and is_trainer(kind)) or any(map(is_trainer, kind.__bases__)):
+        return False
+    return kind.__module__.rpartition(".")[0] == package
 
 
 def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
