@@ -60,10 +60,11 @@ class Muon(FusedOptimizer):
         muon_extra_scale_factor: A factor on s.
         muon_param_info_map: By either name of a parameter, an object whose `use_muon` decides, and
             whose `split_concat_func(matrix, orthogonalize)`, if it has one, does the splitting.
-        ns_matmul_dtype: float32 keeps the iteration out of bfloat16, which only GPUs use.
+        ns_matmul_dtype: float32 keeps the iteration out of half precision. Otherwise GPUs from
+            sm_70 on take float16, also for bfloat16, which is no faster and rounds more.
         ns_method: "gram" takes the same steps on the small matrix XXᵀ, which saves flops if X is
-            far from square; "plain" takes them as above. "auto" is "gram" where one side is at
-            least twice the other, unless the iteration is in bfloat16.
+            far from square; "plain" takes them as above. "auto" takes the one with fewer flops.
+        ns_per_matrix: Iterate on one matrix at a time, so that no batch has a say in its rounding.
 
     Example:
         >>> import paddle
@@ -103,6 +104,7 @@ class Muon(FusedOptimizer):
         name: str | None = None,
         *,
         ns_method: Literal["auto", "plain", "gram"] = "auto",
+        ns_per_matrix: bool = False,
         maximize: bool = False,
         skip_nonfinite: bool = False,
         backend: BackendName = "auto",
@@ -116,6 +118,7 @@ class Muon(FusedOptimizer):
         routing = {
             "muon_exclude_patterns": patterns,
             "in_float32": _checked_matmul_dtype(ns_matmul_dtype) == "float32",
+            "per_matrix": checks.flag("ns_per_matrix", ns_per_matrix),
             "layers": model.layers,
             "orders": orders,
         }
@@ -230,8 +233,8 @@ def _checked_patterns(patterns: Sequence[str] | None) -> tuple[str, ...]:
 
 
 def _checked_matmul_dtype(dtype: str | paddle.dtype | None) -> str:
-    name = str(dtype or "bfloat16").removeprefix("paddle.")
-    return checks.choice("ns_matmul_dtype", name, ("float32", "bfloat16"))
+    name = str(dtype or "float16").removeprefix("paddle.")
+    return checks.choice("ns_matmul_dtype", name, ("float32", "float16", "bfloat16"))
 
 
 def _check_matches(slots: list[Slot], patterns: Sequence[str], orders: Mapping[str, Any]) -> None:

@@ -23,7 +23,6 @@ from helpers import (
     scaler_on_cpu,
     step_with,
     stored_state,
-    tensor,
     train,
     values,
 )
@@ -132,14 +131,14 @@ def counting_flops(monkeypatch):
 
 @pytest.mark.parametrize(
     ("method", "ratio", "takes_gram"),
-    [("plain", 4, False), ("gram", 1, True), ("auto", 2, True), ("auto", 1.75, False)],
+    [("plain", 4, False), ("gram", 1, True), ("auto", 1.625, True), ("auto", 1.5, False)],
 )
 def test_the_flops_of_each_method_are_as_planned(method, ratio, takes_gram, monkeypatch):
     flops, layouts, real = counting_flops(monkeypatch), [], waves.orthogonalized
     monkeypatch.setattr(waves, "orthogonalized", lambda x, y: layouts.append(y) or real(x, y))
     direction(RANDOM.standard_normal((int(8 * ratio), 8)), ns_method=method)
     assert sum(flops) == 8**3 * (8 * ratio + 28 if takes_gram else 20 * ratio + 10)
-    assert orthogonal.flops_of(layouts[0], "float32") == sum(flops)
+    assert orthogonal.flops_of(layouts[0]) == sum(flops)
 
 
 def test_custom_coefficients_repeat():
@@ -239,7 +238,7 @@ def test_paddles_patterns_and_map():
         ({"ns_coeffs": [(1, 2, 3)]}, "needs ns_coeff_type"),
         ({"ns_coeff_type": "custom", "ns_coeffs": [1, 2, 3]}, r"list of \(a, b, c\)"),
         ({"muon_exclude_patterns": "bias"}, "list of strings"),
-        ({"ns_matmul_dtype": "float16"}, "ns_matmul_dtype"),
+        ({"ns_matmul_dtype": "int8"}, "ns_matmul_dtype"),
         ({"muon_param_info_map": {"w": types.SimpleNamespace(use_hyperball=True)}}, "hyperball"),
         ({"parameters": [{"params": [parameter([1.0])], "caution": True}]}, "caution"),
     ],
@@ -509,85 +508,6 @@ def test_each_wave_clips_by_its_own_tensors_norms(backend, monkeypatch):
     step_with(optimizer, params, grads)
     for state, grad in zip(stored_state(optimizer, params), grads):
         np.testing.assert_allclose(state["moment1"], 0.05 * grad / reference.norm(grad), rtol=1e-5)
-
-
-def multiplying_as_a_gpu(monkeypatch):
-    """Returns the dtypes that are multiplied from now on.
-
-    The CPU has no half-precision products or sums, so those are rounded from float32 ones.
-    """
-    dtypes = set()
-
-    def rounded(function):
-        def run(*arguments, **keywords):
-            dtypes.update(compat.dtype_name(x) for x in arguments if paddle.is_tensor(x))
-            wide = [x.astype("float32") if paddle.is_tensor(x) else x for x in arguments]
-            result = function(*wide, **keywords).numpy()
-            # Not by astype, which truncates on the CPU of Paddle 2.6.
-            return tensor(reference.to_stored(result, compat.dtype_name(arguments[0])))
-
-        return run
-
-    matmul, add = paddle.matmul, rounded(paddle.add)
-    monkeypatch.setattr(compat, "has_bfloat16_matmul", lambda place: True)
-    monkeypatch.setattr(orthogonal, "_norm_on_host", lambda *_: None)
-    monkeypatch.setattr(paddle, "matmul", rounded(matmul))
-    monkeypatch.setattr(
-        compat, "add_product", rounded(lambda c, a, b, beta, alpha: beta * c + alpha * matmul(a, b))
-    )
-    monkeypatch.setattr(paddle.Tensor, "add_", lambda x, y: x.copy_(add(x, y), True))
-    return dtypes
-
-
-def largest_singular_value(kind):
-    """Of those that five exact steps can give."""
-    sizes = np.linspace(0, 1, 10001)
-    for a, b, c in (COEFFICIENTS[kind] * 5)[:5]:
-        sizes = a * sizes + b * sizes**3 + c * sizes**5
-    return sizes.max()
-
-
-SPECTRA = {
-    "flat": np.linspace(0.5, 1, 64),
-    "ill-conditioned": np.logspace(0, -6, 64),
-    "rank four": [1, 0.5, 0.2, 0.1],
-    "rank one": [1],
-}
-
-
-@pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
-@pytest.mark.parametrize("spectrum", SPECTRA)
-@pytest.mark.parametrize("kind", ["simple", "polar_express"])
-def test_the_gram_iteration_in_float16_is_as_near_as_the_plain_one_in_bfloat16(
-    shape, spectrum, kind, monkeypatch
-):
-    dtypes = multiplying_as_a_gpu(monkeypatch)
-    for size in (1e-6, 1e6):  # which float16 cannot hold
-        grad = size * with_singular_values(shape, SPECTRA[spectrum])
-        wanted = reference.orthogonalized(grad, 1, (COEFFICIENTS[kind] * 5)[:5])
-        dtypes.clear()
-        gram = direction(grad, ns_method="gram", ns_coeff_type=kind)
-        assert dtypes == {"float16"}
-        plain = direction(grad, ns_method="plain", ns_coeff_type=kind)
-        errors = [reference.norm(each - wanted) / reference.norm(wanted) for each in (gram, plain)]
-        assert errors[0] < errors[1]
-        scale = 0.2 * np.sqrt(max(1, shape[1] / shape[0]))
-        assert np.linalg.norm(gram, 2) < 1.03 * scale * largest_singular_value(kind), "unstable"
-        assert (gram * grad).sum() > 0.9 * (wanted * grad).sum()
-
-
-@every_backend
-@pytest.mark.parametrize("shape", [(96, 32), (32, 96), (1, 40)])
-def test_the_iteration_as_a_gpu_takes_it(shape, backend, monkeypatch):
-    dtypes = multiplying_as_a_gpu(monkeypatch)
-    random = np.random.default_rng(0)
-    grads = [size * random.standard_normal(shape) for size in (1e-6, 1, 1e6)]
-    params = [parameter(np.zeros(shape)) for _ in grads]
-    step_with(Muon(1.0, params, weight_decay=0, backend=backend), params, grads)
-    assert dtypes == {"bfloat16"}
-    for param, grad in zip(params, grads):
-        wanted = reference.orthogonalized(grad)
-        assert reference.norm(values(param) + wanted) < 0.03 * reference.norm(wanted)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_tensor_parallel_ranks_have_equal_work_on_llama_1b(ranks, method):
         if "proj" in name:
             layout = Matrices((1, *shape), coefficients=((1, 1, 1),) * 5, method=method)
             runs = tuple(Run(rank, 0, math.prod(shape) // ranks) for rank in range(ranks))
-            parameters.append((CutMatrix(runs, flops_of(layout, "float32")),))
+            parameters.append((CutMatrix(runs, flops_of(layout)),))
     plan = schedule(tuple(parameters), WAVE)
     flops = flops_by_rank(parameters, plan, range(len(parameters)))
     mean = sum(flops.values()) / ranks

@@ -170,11 +170,7 @@ struct Checker {
     const BuffersInUse in_use = rule->buffers_in_use(s);
     expect_buffer_choice(*rule, s, in_use);
     const Dtype direction = rule->needs == kOrthogonal ? views[kDirection].dtype : Dtype::kAbsent;
-    if (direction != Dtype::kAbsent) {
-      expect_role(kDirection,
-                  direction == Dtype::kBfloat16 && real == Dtype::kFloat32 ? direction : real,
-                  size);
-    }
+    if (direction != Dtype::kAbsent) expect_role(kDirection, real, size);
     for (int place = 0; place < kMostBuffers; ++place) {
       const int role = kFirstBuffer + 2 * place;
       if (role == kDirection && direction != Dtype::kAbsent) continue;

@@ -216,7 +216,7 @@ struct Descend {
     const auto s = item.scalars<Rule, Real>();
     const Access access{false, false, true, false};
     sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
-      auto r = load_gradient<Real>(item.kind.direction, tensor.data[kDirection], at);
+      auto r = load<Real>(tensor.data[kDirection], at);
       auto w = tensor.weight(at);
       w = each(at,
                [&](int k) OPTEXT_LAMBDA { return w[k] - s.step_size * (r[k] + s.decay * w[k]); });

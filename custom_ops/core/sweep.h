@@ -157,9 +157,6 @@ struct Operands {
 
   template <class At>
   OPTEXT_INLINE void set_direction(At at, const Pack<Real, At>& r) const {
-    if constexpr (!kDouble) {
-      if (kind.direction == Dtype::kBfloat16) return store_nearest(data[kDirection], at, r);
-    }
     store<Real>(data[kDirection], at, r);
   }
 

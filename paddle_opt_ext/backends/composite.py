@@ -54,8 +54,7 @@ def _measure(batch: Batch, sums: Tensor) -> None:
     for update, own in zip(batch.updates, squares):
         by_clip.setdefault(update.settings.clip.group, []).append(own)
     for clip_group, members in by_clip.items():
-        # A running sum adds in a fixed order on the CPU.
-        write_sums(sums, Batch.CLIP_TOTALS + clip_group, paddle.stack(members).cumsum(0)[-1])
+        write_sums(sums, Batch.CLIP_TOTALS + clip_group, compat.ordered_sum(paddle.stack(members)))
 
 
 def _gradient_squares(update: Update) -> Tensor:

@@ -1,7 +1,8 @@
 """Muon's Newton-Schulz iteration, on Paddle's batched matmul.
 
-The plain iteration multiplies the whole matrix X twice in every step. The Gram iteration gives the
-same result from products of the small, square matrix XXᵀ, which pays if X is far from square.
+The steps are taken in stretches. A stretch forms the small, square matrix XXᵀ, takes its steps on
+that, and multiplies X by the outcome. The plain iteration has one step in each stretch. The Gram
+iteration has several, which pays if X is far from square.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ from ..common.request import Matrices
 from ..paddle_api import compat
 
 WRONG_SPLIT = "its split_concat_func must keep its shape, and split it into matrices"
-_GRAM_FROM_RATIO = 2  # of the long side to the short one
 # Rounding gives XXᵀ negative eigenvalues, which grow in every step. So the Gram iteration starts
 # anew from X after its first two steps, and after every three that follow.
 _FIRST_STRETCH, _STRETCH = 2, 3
+# A stretch magnifies its rounding errors by the product of its a. Three "simple" steps give 41.
+_MOST_GROWTH = 42
+_SMALLEST_NORM = 1e-18  # whose square float32 still holds
 
 Triples = tuple[tuple[float, ...], ...]
 
@@ -32,27 +35,15 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
     return _iterated(directions, layout)
 
 
-def direction_dtype(layout: Matrices, real: str, place: compat.Place) -> str:
-    """Returns the dtype in which `orthogonalized` takes the directions."""
-    if layout.method != "gram" and _multiplies_halves(layout, real, place):
-        return "bfloat16"
-    return real
-
-
-def flops_of(layout: Matrices, dtype: str) -> int:
+def flops_of(layout: Matrices) -> int:
     """Returns the flops of the matmuls for one parameter. A user's function counts as no split."""
     count, rows, columns = layout.shape
     outputs, inputs = (rows, columns) if layout.outputs_first else (columns, rows)
     widths = [sum(layout.widths[at] for at in own) for own in layout.turns_of_weights] or [outputs]
-    steps = len(layout.coefficients)
     total = 0
     for width in widths:
         short, long = sorted([inputs, outputs * width // sum(widths)])
-        if _takes_gram(layout, short, long, dtype):
-            stretches = len(_stretches(layout.coefficients))
-            total += 4 * stretches * short**2 * long + (8 * steps - 6 * stretches) * short**3
-        else:
-            total += steps * (4 * short**2 * long + 2 * short**3)
+        total += _flops(_stretches(layout, short, long), short, long)
     return count * total
 
 
@@ -112,50 +103,59 @@ def _by_fused_parts(directions: Tensor, layout: Matrices) -> Tensor:
 
 def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     """Runs the iteration on a stack of matrices, and scales the result."""
-    _, rows, columns = x.shape
+    count, rows, columns = x.shape
     inputs, outputs = (columns, rows) if layout.outputs_first else (rows, columns)
     scale = layout.scale * update_scale(layout.version, inputs, outputs)
-    if _takes_gram(layout, min(rows, columns), max(rows, columns), compat.dtype_name(x)):
-        return _gram_iteration(x, layout, scale)
-    return _plain_iteration(x, layout, scale)
+    stretches = _stretches(layout, min(rows, columns), max(rows, columns))
+    epsilon = max(layout.epsilon, _SMALLEST_NORM)
+
+    may_use_halves = compat.dtype_name(x) == "float32" and not layout.in_float32
+    uses_halves = may_use_halves and compat.has_float16_matmul(x.place)
+    iterate = _in_float16 if uses_halves else _at_full_precision
+    if layout.batch == "alone" and count > 1:
+        return paddle.concat([iterate(each, stretches, epsilon, scale) for each in x.split(count)])
+    return iterate(x, stretches, epsilon, scale)
 
 
-def _takes_gram(layout: Matrices, short: int, long: int, dtype: str) -> bool:
-    if layout.method == "auto":
-        return long >= _GRAM_FROM_RATIO * short and dtype != "bfloat16"
-    return layout.method == "gram"
+def _stretches(layout: Matrices, short: int, long: int) -> list[Triples]:
+    """Returns the steps from each start to the next, for a matrix with those sides."""
+    steps = layout.coefficients
+    plain: list[Triples] = [(step,) for step in steps]
+    later_starts = range(_FIRST_STRETCH, len(steps), _STRETCH)
+    gram = [steps[:_FIRST_STRETCH], *(steps[start : start + _STRETCH] for start in later_starts)]
+    if layout.method != "auto":
+        return gram if layout.method == "gram" else plain
+
+    growth = max(math.prod(a for a, _, _ in stretch) for stretch in gram)
+    is_faster = _flops(gram, short, long) < _flops(plain, short, long)
+    return gram if is_faster and growth <= _MOST_GROWTH else plain
 
 
-def _multiplies_halves(layout: Matrices, real: str, place: compat.Place) -> bool:
-    return real == "float32" and not layout.in_float32 and compat.has_bfloat16_matmul(place)
+def _flops(stretches: list[Triples], short: int, long: int) -> int:
+    return sum(4 * short**2 * long + (8 * len(steps) - 6) * short**3 for steps in stretches)
 
 
-# The Gram iteration.
-
-
-def _gram_iteration(x: Tensor, layout: Matrices, scale: float) -> Tensor:
+def _at_full_precision(x: Tensor, stretches: list[Triples], epsilon: float, scale: float) -> Tensor:
     """Divides by ‖U‖ and scales the result by way of the small matrices, at no pass over X."""
-    if _multiplies_halves(layout, compat.dtype_name(x), x.place):
-        return _gram_iteration_in_float16(x, layout, scale)
-    stretches = _stretches(layout.coefficients)
-    for number, coefficients in enumerate(stretches, 1):
+    for number, steps in enumerate(stretches, 1):
         gram = _gram_of(x)
         size = compat.scalar_like(x, scale if number == len(stretches) else 1.0)
         if number == 1:
-            inverse = _inverse_norms(gram, layout.epsilon)
+            inverse = _traces(gram).sqrt().clip(min=epsilon).reciprocal()
             gram.multiply_(inverse.square())
             size = inverse * size
-        x = _times(_factor_of_steps(gram, coefficients).multiply_(size), x)
+        x = _times(_factor_of_steps(gram, steps).multiply_(size), x)
     return x
 
 
-def _gram_iteration_in_float16(x: Tensor, layout: Matrices, scale: float) -> Tensor:
-    """It is not stable in bfloat16. Since float16 has little range, U is normalized before."""
-    norms = x.square().sum([1, 2], keepdim=True).sqrt().clip(min=max(layout.epsilon, 1e-18))
+def _in_float16(x: Tensor, stretches: list[Triples], epsilon: float, scale: float) -> Tensor:
+    """Normalizes U first and scales the result last, since float16 has little range."""
+    norms = x.square().sum([1, 2], keepdim=True).sqrt().clip(min=epsilon)
     x = (x / norms).astype("float16")
-    for coefficients in _stretches(layout.coefficients):
-        x = _times(_factor_of_steps(_gram_of(x), coefficients), x)
-    return compat.scaled(x.astype("float32"), scale)
+    with compat.summing_products_in_float32(x.place):
+        for steps in stretches:
+            x = _times(_factor_of_steps(_gram_of(x), steps), x)
+    return x.astype("float32").scale_(scale)
 
 
 def _gram_of(x: Tensor) -> Tensor:
@@ -168,13 +168,6 @@ def _times(factor: Tensor, x: Tensor) -> Tensor:
     """Multiplies X on its short side, which saves transposing a tall one."""
     is_tall = x.shape[1] > x.shape[2]
     return paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
-
-
-def _stretches(coefficients: Triples) -> list[Triples]:
-    """Returns the steps from each start to the next."""
-    later_starts = range(_FIRST_STRETCH, len(coefficients), _STRETCH)
-    later = [coefficients[start : start + _STRETCH] for start in later_starts]
-    return [coefficients[:_FIRST_STRETCH], *later]
 
 
 def _factor_of_steps(r: Tensor, coefficients: Triples) -> Tensor:
@@ -199,53 +192,8 @@ def _add_to_diagonal(matrices: Tensor, value: float) -> Tensor:
     return matrices
 
 
-# The plain iteration.
-
-
-def _plain_iteration(x: Tensor, layout: Matrices, last_scale: float) -> Tensor:
-    _, rows, columns = x.shape
-    is_tall = rows > columns  # it is then multiplied from the right, which saves transposing it
-    for step, (a, b, c) in enumerate(layout.coefficients, 1):
-        scale = last_scale if step == len(layout.coefficients) else 1.0
-        gram = _gram_of(x)
-        norm = _norm_on_host(gram, layout.epsilon) if step == 1 else 1.0
-        if norm is None:
-            factor = _first_factor(gram, (a, b, c), layout.epsilon, scale)
-            x = _times(factor, x)
-        else:
-            factor = compat.add_product(gram, gram, gram, b / norm**2, c / norm**4)
-            pair = (x, factor) if is_tall else (factor, x)
-            x = compat.add_product(x, *pair, a * scale / norm, scale / norm)
-    return x
-
-
-def _norm_on_host(gram: Tensor, epsilon: float) -> float | None:
-    """Returns ‖U‖ as a number, which the matmuls then divide by at no cost.
-
-    It returns None for several matrices, on a device that the host would wait for, and where ‖U‖⁴
-    is extreme.
-    """
-    if gram.shape[0] > 1 or not gram.place.is_cpu_place():
-        return None
-    squares = paddle.trace(gram, 0, 1, 2).item()
-    return max(math.sqrt(squares), epsilon) if 1e-12 < squares < 1e12 else None
-
-
-def _first_factor(gram: Tensor, abc: tuple[float, ...], epsilon: float, scale: float) -> Tensor:
-    """Returns (a + bA + cA²) / ‖U‖."""
-    a, b, c = abc
-    inverse = _inverse_norms(gram, epsilon)
-    gram.multiply_(inverse.square().astype(gram.dtype))
-    factor = _add_to_diagonal(compat.add_product(gram, gram, gram, b, c), a)
-    return factor.multiply_(compat.scaled(inverse, scale).astype(gram.dtype))
-
-
-def _inverse_norms(gram: Tensor, epsilon: float) -> Tensor:
-    """Returns each 1 / ‖U‖. The norm is in the trace of UUᵀ, so U takes no pass to normalize."""
-    real = "float64" if compat.dtype_name(gram) == "float64" else "float32"
-    size = gram.shape[1]
-    rows = compat.arange(size, gram.place)
-    on_diagonal = rows * compat.scalar_like(rows, size + 1)
-    squares = paddle.gather(gram.reshape([-1, size * size]), on_diagonal, 1).astype(real)
-    norms = squares.sum(1).sqrt().clip(min=max(epsilon, 1e-18))
-    return norms.reciprocal().reshape([-1, 1, 1])
+def _traces(matrices: Tensor) -> Tensor:
+    """Returns each trace, shaped to broadcast. Paddle's own copies its strides to the device."""
+    count, size, _ = matrices.shape
+    diagonals = matrices.reshape([count, size * size])[:, :: size + 1]
+    return diagonals.sum(1).reshape([count, 1, 1])

@@ -121,10 +121,10 @@ class TensorStep:
             return
         if Stage.NORM in stages:
             proposed = self.rule.direction(self.g, self.state, self.scalars)
-            compat.overwrite(direction, proposed.astype(direction.dtype))
+            compat.overwrite(direction, proposed)
             self._store_state(self.state)
         if Stage.APPLY in stages:
-            r = compat.cast(direction, self.settings.real).reshape(self.w.shape)
+            r = direction.reshape(self.w.shape)
             u = r + scaled(self.w, self.settings.weight_decay)
             self._finish(scaled(u, self.scalars.rate))
 

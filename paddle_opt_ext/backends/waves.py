@@ -26,7 +26,7 @@ from ..common.request import (
 )
 from ..paddle_api import compat
 from .base import Backend
-from .orthogonal import WRONG_SPLIT, direction_dtype, orthogonalized, splits_rightly
+from .orthogonal import WRONG_SPLIT, orthogonalized, splits_rightly
 
 # The elements in a wave, unless one parameter has more. A GPU needs many to be busy, and the CPU
 # few to keep them in cache.
@@ -144,8 +144,7 @@ def _cut_into_waves(
             alike.setdefault((each.matrices, each.real), []).append(row)
 
     waves = []
-    for (layout, real), rows in alike.items():
-        dtype = direction_dtype(layout, real, place)
+    for (layout, dtype), rows in alike.items():
         if not splits_rightly(layout, dtype):
             raise Refused(rows[0], WRONG_SPLIT)
         most_rows = max(1, most_elements(place) // math.prod(layout.shape))

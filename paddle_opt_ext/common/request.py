@@ -210,10 +210,13 @@ class Matrices(NamedTuple):
     scale: float = 1.0
     coefficients: tuple[tuple[float, ...], ...] = ()  # of each Newton-Schulz step
     epsilon: float = 0.0
-    in_float32: bool = False  # also on a GPU that has bfloat16
+    in_float32: bool = False  # also on a GPU that has float16
     method: str = "plain"  # or "gram" or "auto"
     # For each of the widths, the number of its weight, if any weight comes twice in a turn.
     weights: tuple[int, ...] = ()
+    # cuBLAS rounds differently in another batch, so replicas stay equal only in equal batches.
+    # Matrices share one only with those of the same word here, and "alone" ones with none.
+    batch: str = "model"
 
     @property
     def turns_of_weights(self) -> list[list[int]]:

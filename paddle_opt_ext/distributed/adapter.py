@@ -14,7 +14,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from .pieces import Piece, on_mesh
-from .topology import Ranks, data_group, hybrid_group, leads, tied_copies
+from .topology import Ranks, data_group, hybrid_group, leads, tied_weights
 
 _FLEET_CLIP = "HybridParallelClipGrad"
 _SHARDING_CLIPS = (_FLEET_CLIP, "MoEHybridParallelClipGrad", "GroupShardedClipGrad")
@@ -79,7 +79,7 @@ class Adapter:
         if dist.get_world_size() < 2:
             return Piece.whole(shape)
         piece = _tensor_parallel_piece(param) or Piece.whole(shape)
-        return piece._replace(counted=self._counts_in_norm(param))
+        return piece._replace(counted=self._counts_in_norm(param), replicas=self._replicas(param))
 
     def placements_of(self, param: Tensor) -> list[dist.Placement]:
         """Returns how a DistTensor's state is laid out on its mesh."""
@@ -132,7 +132,7 @@ class Adapter:
 
     def _counts_in_norm(self, param: Tensor) -> bool:
         """Returns whether this is the one rank, of all with this part, that adds it to a norm."""
-        if id(param) in self._tied_copies or not getattr(param, "is_firstly_shared", True):
+        if not (self._tied.get(id(param), True) and getattr(param, "is_firstly_shared", True)):
             return False
         own_group = experts_group(param)
         if own_group:
@@ -145,9 +145,14 @@ class Adapter:
             and (is_split or leads(hybrid_group("model")))
         )
 
+    def _replicas(self, param: Tensor) -> str:
+        if id(param) in self._tied or hasattr(param, "is_firstly_shared"):
+            return "tied"
+        return "experts" if _is_expert(param) or experts_group(param) else "model"
+
     @cached_property
-    def _tied_copies(self) -> set[int]:
-        return tied_copies() if hybrid_group("pipe") else set()
+    def _tied(self) -> dict[int, bool]:
+        return tied_weights() if hybrid_group("pipe") else {}
 
     @cached_property
     def _mesh_ranks(self) -> Ranks | None:
@@ -173,8 +178,7 @@ def _tensor_parallel_piece(param: Tensor) -> Piece | None:
     if not (group and local_shape and getattr(param, "is_distributed", False)):
         return None
     has_axis = hasattr(param, "split_axis")
-    is_expert = getattr(param, "is_moe_param", False) or getattr(param, "no_sync", False)
-    if is_expert and not has_axis:  # experts are marked as distributed too, but are whole
+    if _is_expert(param) and not has_axis:  # experts are marked as distributed too, but are whole
         return None
     axis = getattr(param, "split_axis", 0)
     shape = list(local_shape)
@@ -183,6 +187,10 @@ def _tensor_parallel_piece(param: Tensor) -> Piece | None:
     offsets[axis] = local_shape[axis] * group.rank
     axis_known = has_axis or len(shape) == 1
     return Piece(shape, offsets, local_shape, groups=(group,), axis_known=axis_known)
+
+
+def _is_expert(param: Tensor) -> bool:
+    return getattr(param, "is_moe_param", False) or getattr(param, "no_sync", False)
 
 
 def experts_group(param: Tensor) -> Ranks | None:

@@ -31,7 +31,7 @@ class Holders(NamedTuple):
     assembly: Assembly
 
 
-def holders_of(piece: Piece, layout: Matrices, dtype: str) -> Holders:
+def holders_of(piece: Piece, layout: Matrices) -> Holders:
     """Returns where the matrices of a parameter are, given this rank's piece of it."""
     slices = _slices_of(piece)
     if len(slices) == 1 and not (piece.held and dist.get_rank() in slices):
@@ -49,7 +49,7 @@ def holders_of(piece: Piece, layout: Matrices, dtype: str) -> Holders:
     size = math.prod(piece.local_shape) // in_a_shard
 
     matrices = []
-    flops = flops_of(layout, dtype)
+    flops = flops_of(layout)
     for number in range(count):
         shard, position = divmod(number, in_a_shard)
         own_shards = [shard] if is_cut_between_matrices else range(shards)

@@ -51,6 +51,7 @@ class Piece(NamedTuple):
     placements: list[dist.Placement] | None = None  # of the state
     axis_known: bool = True  # false if a tensor-parallel layer does not say where it cuts
     deal: Deal | None = None  # which tells the other ranks' slices
+    replicas: str = "model"  # its copies are with those of the "model", the "experts" or "tied"
 
     @classmethod
     def whole(cls, shape: list[int]) -> Piece:

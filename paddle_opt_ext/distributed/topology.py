@@ -106,18 +106,17 @@ def own_device() -> compat.Place:
     return place
 
 
-def tied_copies() -> set[int]:
-    """Returns the ids of the weights that this pipeline stage shares with an earlier one.
+def tied_weights() -> dict[int, bool]:
+    """Returns, by its id, whether this is the first pipeline stage with each weight that is shared.
 
     Paddle 3.3 fails to mark them, and no optimizer is shown the model, so it is looked up.
     """
-    copies = set()
+    is_first = {}
     for model in discovery.live_layers(dist.fleet.meta_parallel.PipelineLayer):
         for tie in getattr(model, "shared_comm", {}).values():
-            if dist.get_rank() != min(tie["ranks"]):
-                names = np.atleast_1d(tie["weight_attr"])  # one name in Paddle 2.6
-                copies |= {id(getattr(tie["layer"], name)) for name in names}
-    return copies
+            for name in np.atleast_1d(tie["weight_attr"]):  # one name in Paddle 2.6
+                is_first[id(getattr(tie["layer"], name))] = dist.get_rank() == min(tie["ranks"])
+    return is_first
 
 
 @contextlib.contextmanager

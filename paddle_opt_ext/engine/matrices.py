@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle.distributed as dist
 
-from ..backends.orthogonal import WRONG_SPLIT, direction_dtype, splits_rightly
+from ..backends.orthogonal import WRONG_SPLIT, splits_rightly
 from ..backends.waves import Waves
 from ..common.errors import Unsupported
 from ..common.request import SettingsColumn
@@ -55,7 +55,7 @@ def plan_waves(
                 continue
             inventory.refresh_slot(slot)
         with naming(slot):
-            parameter = _as_cut(inventory, key, slot, rows.get(slot), place)
+            parameter = _as_cut(inventory, key, slot, rows.get(slot))
             if parameter and parameter.ranks and not with_other_ranks:
                 raise Unsupported("its matrix is cut among ranks, so it cannot be stepped alone")
         if parameter and (parameter.ranks or slot in rows):
@@ -69,9 +69,7 @@ def _may_have_cut_matrices(inventory: Inventory) -> bool:
     return dist.get_world_size() > 1 or inventory.adapter.group is not None
 
 
-def _as_cut(
-    inventory: Inventory, key: PlanKey, slot: Slot, row: int | None, place: compat.Place
-) -> CutParameter | None:
+def _as_cut(inventory: Inventory, key: PlanKey, slot: Slot, row: int | None) -> CutParameter | None:
     """Returns None if the parameter has no matrices, or if ordinary waves serve."""
     piece = slot.piece
     if not piece.groups and not (piece.slice and piece.slice.padding):
@@ -79,8 +77,8 @@ def _as_cut(
     layout = matrices_of(inventory.route(slot), key.groups[slot.group], piece)
     if layout is None:
         return None
-    dtype = direction_dtype(layout, "float64" if slot.dtype == "float64" else "float32", place)
+    dtype = "float64" if slot.dtype == "float64" else "float32"
     if not splits_rightly(layout, dtype):
         raise Unsupported(WRONG_SPLIT)
-    holders = None if piece.mesh else holders_of(piece, layout, dtype)
+    holders = None if piece.mesh else holders_of(piece, layout)
     return CutParameter(piece, layout, dtype, holders, row)

@@ -88,7 +88,9 @@ def matrices_of(route: Route, group: Group, piece: Piece) -> Matrices | None:
         return None
     if not piece.axis_known:
         raise Unsupported("it is_distributed, and needs the attribute split_axis for its matrices")
-    return cast(WithMatrices, route.rule).matrices(route.matrices, group)
+    layout = cast(WithMatrices, route.rule).matrices(route.matrices, group)
+    is_alone = layout.batch == "alone" or piece.replicas == "tied"  # stages hold different layers
+    return layout._replace(batch="alone" if is_alone else piece.replicas)
 
 
 def check_fused_buffer(algorithm: Algorithm, inputs: Inputs, lost_options: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -211,9 +211,20 @@ def scalar_like(like: Tensor, value: float) -> Tensor:
 
 
 def arange(count: int, place: Place) -> Tensor:
-    """Returns 0 to count - 1 as int64. Paddle's own makes the host wait three times."""
-    ones = full([count], 1, "int64", place)
-    return ones.cumsum(0) - ones
+    """Returns 0 to count - 1 as int64, without a wait for the device.
+
+    Paddle's own waits, and on a GPU so does `cumsum` along a tensor's only long axis.
+    """
+    side = math.isqrt(count) + 2
+    ones = full([side, side], 1, "int64", place)
+    columns = ones.cumsum(1) - ones
+    rows = ones.cumsum(0) - ones
+    return flat_view(flattened(scaled(rows, side) + columns), 0, count)
+
+
+def ordered_sum(values: Tensor) -> Tensor:
+    """Adds up a vector, on the CPU from first to last. Two rows spare a GPU the wait of one."""
+    return paddle.stack([values, values]).cumsum(1)[0, -1]
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -249,11 +260,23 @@ def add_product(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> T
     return times(c, beta) + times(paddle.matmul(a, b), alpha)
 
 
-def has_bfloat16_matmul(place: Place) -> bool:
+def has_float16_matmul(place: Place) -> bool:
+    """Returns whether `place` has tensor cores, which came with sm_70."""
     return (
         place.is_gpu_place()
-        and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
+        and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 7
     )
+
+
+@contextlib.contextmanager
+def summing_products_in_float32(place: Place) -> Iterator[None]:
+    """Suspends a flag under which cuBLAS adds up in float16, and baddbmm misreads its factors."""
+    flag = "FLAGS_gemm_use_half_precision_compute_type"  # which only GPU builds have
+    with contextlib.ExitStack() as stack:
+        if place.is_gpu_place():
+            stack.callback(paddle.set_flags, paddle.get_flags(flag))
+            paddle.set_flags({flag: False})
+        yield
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

@@ -50,6 +50,9 @@ COEFFICIENTS: dict[str, Triples] = {
 }
 # The first row of "aol" turns singular values above 0.88 negative, and those of X reach 1.
 _AOL_SHRINK = 0.8
+_MOST_STEPS_IN_FLOAT16 = 10  # more would raise its rounding to the size of the update
+_FLOAT16_MARGIN = 1.005  # ten of its roundings
+_LARGEST_IN_FLOAT16 = 3.0  # singular value; the products hold its fourth power
 
 
 class MuonRule(Rule, WithMatrices):
@@ -72,10 +75,12 @@ class MuonRule(Rule, WithMatrices):
         return state["moment1"]
 
     def matrices(self, layout: Matrices, group: Group) -> Matrices:
+        coefficients = _coefficients(group)
         return layout._replace(
             version=group["muon_version"],
             scale=group["muon_extra_scale_factor"],
-            coefficients=_coefficients(group),
+            coefficients=coefficients,
+            in_float32=layout.in_float32 or not _suit_float16(coefficients),
             epsilon=group["muon_epsilon"] or group["adam_epsilon"],
             method=group["ns_method"],
         )
@@ -129,6 +134,18 @@ def _check_downhill(steps: Triples) -> None:
             f"{start[is_bad][-1]:.3g} to {values[is_bad][-1]:.3g}, so the update would not lead "
             "downhill. Change ns_coeffs or ns_steps."
         )
+
+
+@lru_cache(maxsize=64)
+def _suit_float16(steps: Triples) -> bool:
+    """Returns whether the steps are few, and keep the singular values small despite rounding."""
+    largest = 1.0
+    for a, b, c in steps:
+        values = np.linspace(0, largest * _FLOAT16_MARGIN, 4097)
+        largest = np.abs(a * values + b * values**3 + c * values**5).max()
+        if largest > _LARGEST_IN_FLOAT16:
+            return False
+    return len(steps) <= _MOST_STEPS_IN_FLOAT16
 
 
 def _check_triples(name: str, value: Any) -> Triples | None:

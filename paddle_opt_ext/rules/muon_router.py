@@ -27,6 +27,7 @@ class MuonRouter(Router):
 
     muon_exclude_patterns: tuple[str, ...] = ()
     in_float32: bool = False
+    per_matrix: bool = False
     layers: dict[str, tuple] = field(default_factory=dict)  # by generated name: a LayerInfo
     # By either name, what muon_param_info_map says: use_muon, and split_concat_func.
     orders: dict[str, tuple] = field(default_factory=dict)
@@ -41,7 +42,8 @@ class MuonRouter(Router):
         _, layout = self.explain(named, shape)
         if layout is None:
             return Route(adamw)
-        return Route(muon, matrices=layout._replace(in_float32=self.in_float32))
+        batch = "alone" if self.per_matrix else layout.batch
+        return Route(muon, matrices=layout._replace(in_float32=self.in_float32, batch=batch))
 
     def explain(self, named: Named, shape: list[int]) -> tuple[str, Matrices | None]:
         """Returns the reason for the parameter's route, and its matrices if it goes to Muon."""

@@ -203,7 +203,7 @@ class Runner:
         if any(each.matrices for each in self.batch.table.settings):
             self.take_muons_passes()
 
-    def take_muons_passes(self, dtype=None):
+    def take_muons_passes(self):
         """With the reference's iteration between them, and only Muon's tensors in the table."""
         whole, device, o = self.batch, self.device, self.options
         rows = [row for row, update in enumerate(whole.updates) if update.settings.matrices]
@@ -214,9 +214,7 @@ class Runner:
         )
         for update in updates:
             empty = np.full(update.settings.matrices.shape, np.nan)
-            update.state["direction"] = device.put(
-                reference.to_stored(empty, dtype or update.settings.real)
-            )
+            update.state["direction"] = device.put(reference.to_stored(empty, update.settings.real))
         self.batch = dataclasses.replace(whole, table=request.Table.of(updates))
         own = [*range(whole.index_of(0)), *(whole.index_of(0, row) for row in rows)]
         self.sums = device.put(np.append(sums[own], np.zeros(self.batch.sums_size)))
@@ -225,11 +223,10 @@ class Runner:
         for update, direction in zip(updates, directions):
             x = reference.orthogonalized(reference.from_stored(direction), o.muon_version)
             device.assign(
-                update.state.pop("direction"), reference.to_stored(x, dtype or update.settings.real)
+                update.state.pop("direction"), reference.to_stored(x, update.settings.real)
             )
         self.launch(3, 3)
         self.batch, self.sums = whole, all_sums
-        return directions
 
     def read(self):
         buffers = [{"param": update.param, **update.state} for update in self.batch.updates]

@@ -9,7 +9,6 @@ import cases
 import driver
 import numpy as np
 import pytest
-import reference
 
 
 @pytest.fixture
@@ -36,19 +35,6 @@ def test_matches_the_reference(case, rule, reverse, simulator):
 )
 def test_flat_slices_match_the_reference(case, rule, simulator):
     cases.check(case, rule, driver.SlicedRunner(case, rule, simulator), steps=2)
-
-
-def test_muon_hands_out_and_takes_back_bfloat16(simulator):
-    case = named("matrices-heavy-ball")
-    runner = driver.Runner(case, "muon", simulator)
-    runner.set_gradients(cases.gradients(case, 0))
-    runner.launch()
-    directions = runner.take_muons_passes("bfloat16")
-    for direction, stored, start in zip(directions, runner.read(), cases.initial_weights(case)):
-        np.testing.assert_array_equal(direction, reference.to_stored(stored["moment1"], "bfloat16"))
-        x = reference.orthogonalized(reference.from_stored(direction), 2)
-        x = reference.from_stored(reference.to_stored(x, "bfloat16"))
-        np.testing.assert_allclose(stored["param"], start - 0.01 * (x + 0.1 * start), atol=2e-7)
 
 
 @pytest.mark.parametrize("case", cases.WITHOUT_REDUCTIONS, ids=lambda case: case.name)

@@ -15,7 +15,7 @@ import paddle.distributed as dist
 import pytest
 import reference
 import second_device
-from helpers import values
+from helpers import parameter, step_with, values
 from paddle import nn
 from setups import topology
 
@@ -286,3 +286,35 @@ def cut_matrices_are_refused(setup, folder):
 
     with mock.patch.dict(m.OPTIMIZERS, muon=Hooked), pytest.raises(ValueError, match="nor join"):
         setup("muon", m.VARIANTS["main_grad"]).step(0)
+
+
+def rounding_by_the_batch():
+    """As cuBLAS does, which picks its algorithm by the number of matrices."""
+    matmul = paddle.matmul
+    return mock.patch.object(
+        paddle, "matmul", lambda x, y, **how: matmul(x, y, **how) * (1 + x.shape[0] * 2**-20)
+    )
+
+
+def assert_replicas_stay_equal(replica, others):
+    """Steps a matrix that all ranks have, with some of its shape that only this one has."""
+    params = [replica, *others]
+    orders = {param.name: types.SimpleNamespace(use_muon=True) for param in params}
+    optimizer = Muon(1.0, params, muon_param_info_map=orders)
+    replica.set_value(np.zeros(replica.shape, "float32"))
+    with rounding_by_the_batch():
+        step_with(optimizer, params, [gradient("replica", replica.shape, 0)] * len(params))
+    first, second = from_all_ranks(values(replica))
+    assert first.any() and (first == second).all()
+
+
+def replicas_beside_an_idle_expert(setup, folder):
+    replica, expert = (parameter(np.zeros((8, 8))) for _ in range(2))
+    expert.no_sync = True
+    assert_replicas_stay_equal(replica, [expert] * RANK)
+
+
+def replicas_on_two_stages(setup, folder):
+    model = setup.layers()
+    replica = model.shared_layers["embed"].weight
+    assert_replicas_stay_equal(replica, [nn.Embedding(*replica.shape).weight] * RANK)

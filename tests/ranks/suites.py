@@ -85,6 +85,7 @@ TOPOLOGIES = {
             bfloat16_gradients="DataParallel DataParallelExperts",
             bfloat16_gradients_are_refused="Stage2",
             step_in_backward_is_refused="DataParallel",
+            replicas_beside_an_idle_expert="DataParallel",
         ),
     ),
     "meshes": Topology(
@@ -173,7 +174,10 @@ TOPOLOGIES = {
         {"pp_degree": 2},
         {"Pipeline": plan("groups-main_grad", "adamw:compact", muon=True)},
         faults(
-            overflow_on_one_rank="Pipeline", clip_is_fused="Pipeline", bfloat16_gradients="Pipeline"
+            overflow_on_one_rank="Pipeline",
+            clip_is_fused="Pipeline",
+            bfloat16_gradients="Pipeline",
+            replicas_on_two_stages="Pipeline",
         ),
     ),
     "sharding-pipeline": Topology(

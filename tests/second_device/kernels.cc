@@ -73,6 +73,25 @@ using Concat = Uncounted<std::vector<const DenseTensor*>, const phi::Scalar&, De
 using Split =
     Uncounted<DenseTensor, const phi::IntArray&, const phi::Scalar&, std::vector<DenseTensor*>>;
 
+// A GPU hands a running sum along the only long axis to Thrust, which waits for the device.
+void cumsum(const phi::DeviceContext& context, const DenseTensor& x, const phi::Scalar& axis,
+            bool flatten, bool exclusive, bool reverse, DenseTensor* out);
+std::map<phi::DataType, decltype(&cumsum)> cpu_cumsums;
+
+void cumsum(const phi::DeviceContext& context, const DenseTensor& x, const phi::Scalar& axis,
+            bool flatten, bool exclusive, bool reverse, DenseTensor* out) {
+  const int rank = x.dims().size();
+  if (flatten || rank == 0 || x.numel() == x.dims()[(axis.to<int>() + rank) % rank]) {
+    ++counters.waits;
+  }
+  cpu_cumsums.at(x.dtype())(context, x, axis, flatten, exclusive, reverse, out);
+}
+
+phi::Kernel with_cumsum(const phi::Kernel& cpu, phi::DataType dtype) {
+  cpu_cumsums[dtype] = cpu.GetVariadicKernelFn<decltype(&cumsum)>();
+  return wrapped(cpu, cumsum);
+}
+
 // The CPU cannot add half precision, which accumulating gradients needs. This does not broadcast.
 template <class Half>
 void add_halves(const phi::DeviceContext& context, const DenseTensor& x, const DenseTensor& y,
@@ -112,6 +131,7 @@ void lend(const std::string& name, phi::KernelKeyMap& kernels, phi::Backend devi
     if (key.backend() != phi::Backend::CPU) continue;
     phi::Kernel kernel = moved_to(device, cpu_kernel);
     if (name == "multiply_grad") kernel = with_multiply_grad(kernel, key.dtype());
+    if (name == "cumsum") kernel = with_cumsum(kernel, key.dtype());
     if (name == "concat") kernel = Concat::wrap(kernel, key.dtype());
     if (name == "split") kernel = Split::wrap(kernel, key.dtype());
     lent.emplace_back(phi::KernelKey(device, key.layout(), key.dtype()), kernel);
