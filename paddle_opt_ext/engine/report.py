@@ -72,6 +72,10 @@ class JoinedReport(NamedTuple):
 
     parts: Sequence[PendingReport]
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for part in self.parts for slot in part.slots]
+
     def read(self, with_trust_ratios: bool) -> StepReport:
         reports = [part.read(with_trust_ratios) for part in self.parts]
         norms = [report.grad_norm for report in reports if report.grad_norm is not None]

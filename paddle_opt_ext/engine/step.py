@@ -10,6 +10,7 @@ composite.
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import paddle
@@ -30,6 +31,7 @@ from .gradients import ParamsGrads
 from .inventory import Inventory
 from .key import PlanKey, attributes_of, read_key
 from .matrices import frozen_flags, has_cut_matrices
+from .parameters import Slot
 from .plan import Gathered, Planner, StepPlan
 from .report import JoinedReport, PendingReport, StepReport
 from .staging import Stager
@@ -129,6 +131,10 @@ class Engine:
     def skipped(self) -> Tensor:
         """Returns whether the last step was skipped, as a flag on the device."""
         return self.pending_report().skipped()
+
+    def stepped_slots(self) -> Sequence[Slot]:
+        """Returns the parameters that had a gradient in the last step."""
+        return self._report.slots if self._report else []
 
     def pending_report(self) -> PendingReport:
         assert isinstance(self._report, PendingReport)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from ..checkpoint import load, read, record, save, sharded, stock_powers
+from ..checkpoint import load, read, record, save, sharded
 from ..common.errors import Unsupported
 from ..engine.groups import ParameterGroups
 from ..engine.state import complete_despite_interrupt
@@ -86,29 +86,6 @@ class _ShardedEntries:
         return loaded
 
 
-class _StockEntries(NamedTuple):
-    """A `fillable_stock_state_dict()`, which `dist.load_state_dict` may have filled.
-
-    Its buffers are the state itself. Its powers of β are not, and only they tell the step count.
-    """
-
-    powers: list[stock_powers.HandedOut]
-
-    @property
-    def has_arrived(self) -> bool:
-        return any(each.were_filled for each in self.powers)
-
-    def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
-        store = checkpoints.inventory.store
-        filled = [each for each in self.powers if each.were_filled]
-        states = {each.slot: each.state_with_their_count(store.get(each.slot)) for each in filled}
-        return load.Loaded(load.LoadReport(), states, {}) if states else None
-
-    @property
-    def tensors(self) -> dict[str, paddle.Tensor]:
-        return {key: tensor for each in self.powers for key, tensor in each.tensors.items()}
-
-
 class Checkpoints:
     def __init__(self, engine: Engine, groups: ParameterGroups) -> None:
         self.inventory = engine.inventory
@@ -142,28 +119,6 @@ class Checkpoints:
             return self._initial_state_dict()
         with self.saving() as run:
             return save.state_dict(run, self.groups.first_rate)
-
-    def fillable_stock_state_dict(self, keep_blocks: bool) -> dict[str, Any]:
-        """Returns stock Paddle's checkpoint, which like stock's own can be loaded in place."""
-        earlier = self.pending
-        with self.saving() as run:
-            entries = save.stock_state_dict(run, False, create=False, keep_blocks=keep_blocks)
-            if isinstance(earlier, _StockEntries):  # a load into either dict must show
-                entries |= {key: each for key, each in earlier.tensors.items() if key in entries}
-            self.pending = _StockEntries(stock_powers.handed_out(run, entries))
-        return entries
-
-    def last_stock_state_dict(self, keep_blocks: bool) -> dict[str, Any]:
-        """Returns all state for stock Paddle to go on with, whatever powers were loaded."""
-        powers = {}
-        if isinstance(self.pending, _StockEntries):
-            powers, self.pending = self.pending.tensors, None
-        with paddle.no_grad(), self._engine.lock:
-            self.finish_pending_load()
-            slots = [slot for slot in self.inventory.registry.all_slots if slot.state]
-            groups = self.groups.resolve(self.inventory.adapter)
-            run = save.Run(self.inventory, slots, groups, self._attributes.rate)
-            return save.stock_state_dict(run, False, keep_blocks=keep_blocks) | powers
 
     def sharded_state_dict(
         self, model: Mapping[str, Any], stock_keys: bool, saved_at: sharded.Folders | None

@@ -45,6 +45,7 @@ class Core:
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
         self.before_first_step: Callable[[Core], None] | None = None  # a check of the launcher's
+        self.around_step: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self.before_step: Callable[[], None] | None = None  # which may refuse the step
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
@@ -60,8 +61,8 @@ class Core:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
-        with self.engine.lock:
-            self.refuse_inside_backward("a step")
+        self.refuse_inside_backward("a step")
+        with self.engine.lock, self.around_step():
             if self.before_step is not None:
                 self.before_step()
             self.checkpoints.finish_pending_load()

@@ -7,10 +7,13 @@ and checkpoints are stock's, and at the first thing that we cannot serve it chan
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast
 
 import paddle
@@ -26,9 +29,10 @@ from ..muon import Muon
 from ..optimizer import FusedOptimizer, own_core
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
-from .hand_over import hand_over, warn_of_stock
+from .hand_over import forget_us, hand_over, warn_of_stock
 from .layerwise import LayerwiseRates, is_layerwise
-from .replacements import replacement_of
+from .renames import follow_renames, restore_pickled_names
+from .replacements import listeners, replacement_of
 from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
 
 # The attributes that our constructor sets, and that stock's values must not replace.
@@ -40,11 +44,23 @@ _OURS_ALONE = {
     "_parameter_list",
     "_param_groups",
 }
+# The code that is known to ask `_accumulators` only for what we keep there.
+_KNOWN_READERS = ("paddle", "paddleformers", "paddlenlp", "paddle_opt_ext", "inspect")
 _always = always  # as the pickles of version 0.2.0 name it
 
 
 class AsStock(FusedOptimizer):
     stock_class: Any
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """Runs only when a program calls it again, which starts afresh with a stock optimizer."""
+        groups, stock = _groups_of(self), self.stock_class
+        if not (groups.is_plain or listeners):
+            raise Unsupported(
+                "this optimizer would lose its options: build it anew under install()"
+            )
+        forget_us(self, own_core(self), groups)
+        stock.__init__(self, *arguments, **keywords)
 
     # Steps.
 
@@ -61,10 +77,12 @@ class AsStock(FusedOptimizer):
     def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
         return _step(self, "_apply_optimize", *arguments, **keywords)
 
-    def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
-        if own_core(self).queue:  # Paddle's own pass, which calls neither of the above
-            _ask_for_layerwise_rates(self)
-        super()._finish_update(block, parameters_and_grads)
+    def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        core = own_core(self)
+        if not core.engine.steps:
+            _follow_renames(self)
+        _groups_of(self).entries.start(core)
+        super()._create_accumulators(block, parameters)
 
     def set_lr(self, value: float) -> None:
         _ours_or_stocks(self, "set_lr", without_rounding_error(value))
@@ -93,31 +111,59 @@ class AsStock(FusedOptimizer):
         _give_up(self, Unsupported(f"it adds the accumulator {name!r}, which we would not save"))
         return self._add_accumulator(name, *arguments, **keywords)
 
+    @property
+    def _accumulators(self) -> dict[str, Any]:
+        """Ours lack the powers of β and `mean_grad`, so a program that looks here gets stock's."""
+        reader = sys._getframe(1)
+        if reader.f_code.co_name.startswith("_get_accumulator"):
+            reader = reader.f_back or reader
+        if reader.f_globals.get("__name__", "").partition(".")[0] not in _KNOWN_READERS:
+            algorithm = own_core(self).inventory.algorithm
+            if _groups_of(self).is_plain and (algorithm.powers or algorithm.saved_when_unused):
+                _give_up(self, Unsupported("the program reads its _accumulators"))
+        return self.__dict__["_accumulators"]
+
+    @_accumulators.setter
+    def _accumulators(self, accumulators: dict[str, Any]) -> None:
+        self.__dict__["_accumulators"] = accumulators
+
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
         groups = _groups_of(self)
-        if not groups.is_plain:
-            return super().state_dict()
         try:
-            state = own_core(self).checkpoints.fillable_stock_state_dict(groups.keeps_blocks)
+            _follow_renames(self)
+            if not groups.is_plain:
+                return super().state_dict()
+            state = groups.entries.state_dict(own_core(self), groups.keeps_blocks)
         except Unsupported as refusal:
             return _give_up(self, refusal).state_dict(self)
         return groups.key_numbers.renumbered(state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Stock keeps its own constant rate, and takes some checkpoints that we would not."""
-        groups, rate = _groups_of(self), self._learning_rate
+        core, groups, rate = own_core(self), _groups_of(self), self._learning_rate
+        inventory = core.inventory
         is_stocks = "format_version" not in state_dict
-        has_state = bool(state_dict.keys() - {"LR_Scheduler"})
+        is_empty = not state_dict.keys() - {"LR_Scheduler"}
         try:
+            _follow_renames(self)
+            groups.entries.take_fills(core)
             if groups.is_plain and is_stocks:
-                _refuse_half_state(own_core(self))
+                _refuse_half_state(core)
+            if strict and is_empty:
+                _start_afresh(self)
+            before = {
+                s: inventory.store.get(s)
+                for s in inventory.registry.all_slots
+                if s.state and groups.is_plain
+            }
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "the checkpoint's learning rate")
                 if groups.is_plain:
                     warnings.filterwarnings("ignore", "the checkpoint was saved with other betas")
-                report = super().set_state_dict(state_dict, strict and has_state)
+                report = super().set_state_dict(state_dict, strict and not is_empty)
+            groups.entries.after_load(core, before)
             if groups.is_plain and is_stocks:
                 _after_stock_load(self, state_dict)
         except Unsupported as refusal:
@@ -134,6 +180,8 @@ class AsStock(FusedOptimizer):
         groups = _groups_of(self)
         keywords.setdefault("stock_keys", groups.is_plain and not groups.keeps_blocks)
         try:
+            _follow_renames(self)
+            groups.entries.take_fills(own_core(self))
             return super().sharded_state_dict(model, **keywords)
         except Unsupported as refusal:
             if "saved_at" in keywords or not hasattr(self.stock_class, "sharded_state_dict"):
@@ -144,6 +192,8 @@ class AsStock(FusedOptimizer):
     # Pickles.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        _follow_renames(self)
+        _groups_of(self).entries.take_fills(own_core(self))
         users_class, serving_class = type(self).__bases__
         _, ours, *_ = serving_class.__bases__
         fused = hooks.fused_methods(self)
@@ -162,7 +212,9 @@ class AsStock(FusedOptimizer):
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         make_groups = _groups_factory(self.stock_class, {})
         self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
-        _watch_betas(self)
+        restore_pickled_names(own_core(self).inventory)
+        _follow_renames(self)
+        _watch(self)
 
 
 def _groups_of(optimizer: AsStock) -> StockGroups:
@@ -173,17 +225,12 @@ def _groups_of(optimizer: AsStock) -> StockGroups:
 
 
 def _step(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
-    core, groups = own_core(optimizer), _groups_of(optimizer)
     try:
         _before_step(optimizer)
     except Unsupported as refusal:
         stock = _give_up(optimizer, refusal)
         return getattr(stock, method)(optimizer, *arguments, **keywords)
-    result = _ours_or_stocks(optimizer, method, *arguments, **keywords)
-    is_still_ours = isinstance(optimizer, AsStock)
-    if groups.is_plain and is_still_ours and core.inventory.adapter.wrapper is None:
-        groups.key_numbers.draw(core.inventory)
-    return result
+    return _ours_or_stocks(optimizer, method, *arguments, **keywords)
 
 
 def _before_step(optimizer: AsStock) -> None:
@@ -197,14 +244,37 @@ def _before_step(optimizer: AsStock) -> None:
             raise Unsupported(f"its {patched[0]} was replaced")
         if not core.inventory.is_validated:
             _refuse_half_state(core)
+
+
+@contextlib.contextmanager
+def _around_step(reference: Callable[[], Any]) -> Iterator[None]:
+    """Surrounds every step, also under `step_in_backward` and in Paddle's own pass."""
+    optimizer = reference()
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if groups.steps_by_name or not core.engine.steps:  # other steps need not look at the names
+        _follow_renames(optimizer)
     _ask_for_layerwise_rates(optimizer)
+    groups.entries.before_step(core)
+    try:
+        yield
+    except BaseException:
+        groups.entries.read_counts(core)
+        raise
+    groups.entries.after_step(core)
+    if groups.is_plain:
+        groups.key_numbers.draw(core.inventory)
+
+
+def _follow_renames(optimizer: AsStock) -> None:
+    if follow_renames(own_core(optimizer).inventory):
+        _groups_of(optimizer).layerwise = None  # which goes by name
 
 
 def _ask_for_layerwise_rates(optimizer: AsStock) -> None:
     groups = _groups_of(optimizer)
     if not groups.has_layerwise_rates:
         return
-    if groups.layerwise is None:  # after unpickling
+    if groups.layerwise is None:  # after unpickling, or a change of names
         users_class = type(optimizer).__bases__[0]
         groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
     groups.layerwise.before_step(optimizer)
@@ -243,10 +313,23 @@ def _refuse_half_state(core: Core) -> None:
             raise Unsupported("without multi_precision, stock keeps its state in half precision")
 
 
+def _start_afresh(optimizer: AsStock) -> None:
+    """Drops an earlier checkpoint for an empty one. Once it has stepped, stock raises instead."""
+    core = own_core(optimizer)
+    slots = [slot for slot in core.inventory.registry.all_slots if slot.state]
+    if not core.inventory.algorithm.declared:
+        return
+    if slots and (core.engine.steps or core.inventory.adapter.released()):
+        raise Unsupported("the checkpoint is empty: to start afresh, build a new optimizer")
+    core.checkpoints.pending = None
+    for slot in slots:
+        core.inventory.store.drop(slot)
+
+
 def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
     """Takes over the keys' numbers, and raises unless we hold the very powers that were saved."""
     core, groups = own_core(optimizer), _groups_of(optimizer)
-    if core.inventory.adapter.wrapper is None and not groups.key_numbers.drawn_for:
+    if not groups.key_numbers.drawn_for:
         groups.key_numbers.take_from(state)
     if core.inventory.algorithm.powers and core.checkpoints.pending is None:
         held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.current_run()))
@@ -291,14 +374,15 @@ def rebuild_as(
 
     groups = _groups_of(optimizer)
     groups.is_plain, groups.has_layerwise_rates = is_plain, has_layerwise_rates
-    _watch_betas(optimizer)
+    _watch(optimizer)
 
 
 def _groups_factory(stock: type, attributes: Mapping[str, Any]) -> Callable[..., StockGroups]:
     return functools.partial(StockGroups, stock_name=stock.__name__, stock_attributes=attributes)
 
 
-def _watch_betas(optimizer: AsStock) -> None:
+def _watch(optimizer: AsStock) -> None:
+    own_core(optimizer).around_step = functools.partial(_around_step, weakref.ref(optimizer))
     groups, inventory = _groups_of(optimizer), own_core(optimizer).inventory
     if groups.is_plain:
         groups.betas_are_fixed = lambda: not inventory.is_fresh

@@ -2,37 +2,68 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from typing import Any
 
-from paddle.base import unique_name
+import paddle
 
+from ..checkpoint import save
 from ..common.errors import Unsupported
+from ..engine.parameters import Slot
 from ..facade.core import Core
-from ..paddle_api.optimizers import create_accumulators, forget_our_state
+from ..paddle_api import compat
+from ..paddle_api.optimizers import forget_our_state, give_accumulator
+from .renames import follow_renames
+from .stock_entries import Accumulator, key_of
 from .stock_groups import StockGroups
 
 
 def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
     """Gives the optimizer its first class back. It then goes on as if it had always been that."""
     groups.keeps_last_resolved = True  # the present options may be what we cannot serve
-    numbers = groups.key_numbers
-    state = core.checkpoints.last_stock_state_dict(groups.keeps_blocks)
-    if numbers.drawn_for:
-        numbers.draw(core.inventory)
-    state = numbers.renumbered(state)
+    inventory, numbers = core.inventory, groups.key_numbers
+    with contextlib.suppress(Unsupported):  # and so may the names
+        follow_renames(inventory)
+    with paddle.no_grad(), core.engine.lock:
+        core.checkpoints.finish_pending_load()
+        slots = [slot for slot in inventory.registry.all_slots if slot.state]
+        run = save.Run(inventory, slots, core.resolved_groups(), core.attributes.rate)
+        state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
+    state = groups.entries.with_kept_tensors(core, state)
 
-    _restore_attributes(optimizer, core, groups)
-    stock = optimizer.stock_class
-    optimizer.__class__ = type(optimizer).__bases__[0]
-    stock.set_state_dict(optimizer, state)
+    if groups.entries.is_only_loaded or any(slot.piece.mesh is not None for slot in slots):
+        # Stock takes it up at its next step, and only then draws numbers and lays it on the mesh.
+        stock = optimizer.stock_class
+        forget_us(optimizer, core, groups)
+        numbers.give_back()
+        stock.set_state_dict(optimizer, numbers.renumbered(state))
+        return
+    numbers.draw(inventory)
+    forget_us(optimizer, core, groups)
+    for slot in slots:
+        _give_tensors(optimizer, core, groups, slot, state)
 
-    # Stock takes up a loaded state at its next step, and draws its keys' numbers then.
-    # If we have drawn them already, it must do so now, with the same numbers.
-    if core.inventory.adapter.wrapper is None and numbers.drawn_for:
-        params = [slot.param for slot in core.inventory.registry.slots if slot.state]
-        with unique_name.guard(numbers.generator()):
-            create_accumulators(optimizer, params)
+
+def _give_tensors(
+    optimizer: Any, core: Core, groups: StockGroups, slot: Slot, state: dict[str, Any]
+) -> None:
+    """Gives stock the very tensors, so that a `state_dict()` that was kept goes on following."""
+    algorithm, numbers, owner = core.inventory.algorithm, groups.key_numbers, slot.alias
+    master = state.get("master_weights", {}).get(slot.alias)
+    if master is not None:
+        owner = master.name = numbers.key(slot.owner)
+        optimizer._master_weights[slot.alias] = master
+    for role in (*(buffer.name for buffer in algorithm.declared), *algorithm.powers):
+        key = key_of(core, Accumulator(slot, role))
+        if key not in state:
+            continue
+        tensor = state[key]
+        if role in algorithm.saved_when_unused:  # which may have been made on the host
+            moved = compat.moved(tensor, compat.place_of(slot.weight))
+            tensor.get_tensor()._share_data_with(moved.get_tensor())
+        tensor.name = numbers.key(key)
+        give_accumulator(optimizer, core.inventory.store.prefix + role, owner, tensor)
 
 
 def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
@@ -42,7 +73,8 @@ def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
     )
 
 
-def _restore_attributes(optimizer: Any, core: Core, groups: StockGroups) -> None:
+def forget_us(optimizer: Any, core: Core, groups: StockGroups) -> None:
+    """Leaves the optimizer with its first class, stock's attributes, and no state."""
     adapter = core.inventory.adapter
     if adapter.wrapper is not None:
         for name in adapter.takes_over:
@@ -53,3 +85,4 @@ def _restore_attributes(optimizer: Any, core: Core, groups: StockGroups) -> None
         if groups.follows_wrappers_clip(group):
             group["grad_clip"] = core.attributes.clip
     forget_our_state(optimizer)
+    optimizer.__class__ = type(optimizer).__bases__[0]

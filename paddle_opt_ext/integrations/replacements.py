@@ -47,7 +47,10 @@ def replacement_of(stock: Any) -> type:
 
     @functools.wraps(stock.__init__)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
-        stock.__init__(self, *arguments, **keywords)
+        if "_paddle_opt_ext" in vars(self):  # it is called again, and the class must change back
+            super(cls, self).__init__(*arguments, **keywords)
+        else:
+            stock.__init__(self, *arguments, **keywords)
         if listeners:
             listeners[-1](self)
 

@@ -20,9 +20,10 @@ from ..momentum import Momentum
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rmsprop import RMSProp
-from ..rules.base import Algorithm, Group, WithBlocks, WithMatrices
+from ..rules.base import Algorithm, Group, Terms, WithBlocks, WithMatrices
 from ..sgd import SGD
 from .layerwise import LayerwiseRates
+from .stock_entries import StockEntries
 from .stock_keys import KeyNumbers
 
 
@@ -96,6 +97,7 @@ class StockGroups(ParameterGroups):
         self.keeps_last_resolved = False  # while the state is handed back to stock
         self.has_layerwise_rates = False
         self.layerwise: LayerwiseRates | None = None
+        self.entries = StockEntries()
         self.numbers_by_stem: dict[str, int] = {}  # these two are what a pickle keeps of the keys
         self.numbers_drawn_for: set[str] = set()
         # Tells whether stock's result would differ from ours if a beta changed now.
@@ -109,6 +111,11 @@ class StockGroups(ParameterGroups):
     def keeps_blocks(self) -> bool:
         """Whether stock's checkpoint has a moment for each block, as PaddleFormers' AdamWMini's."""
         return self.is_plain and self.algorithm.has(WithBlocks)
+
+    @property
+    def steps_by_name(self) -> bool:
+        """Whether a function of the user's may go by a parameter's name in a step."""
+        return self.has_layerwise_rates or self.attributes.get("_apply_decay_param_fun") is not None
 
     def current_rate(self) -> float:
         rate = without_rounding_error(self.attributes.current_rate())
@@ -147,9 +154,9 @@ class StockGroups(ParameterGroups):
             if changed and self.betas_are_fixed():
                 raise Unsupported(f"{changed[0]} was changed, after which stock's results differ")
         self.last_resolved = groups
-        if self.layerwise is None:
+        if not self.has_layerwise_rates:
             return groups
-        adjusted = {"adjust_terms": self.layerwise.adjusted, "has_functions": True}
+        adjusted = {"adjust_terms": self._with_layerwise_rates, "has_functions": True}
         return [{**group, **adjusted} for group in groups]
 
     def resolve_one(self, index: int, group: Group, defaults: Group) -> Group:
@@ -187,6 +194,9 @@ class StockGroups(ParameterGroups):
     @cached_property
     def _runs_adamw_as_muon(self) -> bool:
         return self.algorithm.has(WithMatrices)
+
+    def _with_layerwise_rates(self, name: str, terms: Terms) -> Terms:
+        return self.layerwise.adjusted(name, terms) if self.layerwise else terms
 
     def _read_by_stock(self, group: Group) -> dict[str, Any]:
         own = {}

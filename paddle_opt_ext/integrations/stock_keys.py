@@ -31,8 +31,8 @@ class KeyNumbers:
         if store.revision == self._seen_revision:
             return
         self._seen_revision = store.revision
-        for slot in inventory.registry.slots:
-            if slot.state and slot.name not in self.drawn_for:
+        for slot in inventory.registry.all_slots:
+            if slot.state and slot.alias not in self.drawn_for:
                 self._draw_for(slot, inventory)
 
     def take_from(self, state: Mapping[str, Any]) -> None:
@@ -46,47 +46,47 @@ class KeyNumbers:
         """Returns a checkpoint whose keys all end in 0 with the keys that stock would have."""
         if not any(self.by_stem.values()):
             return state
-        result = {self._key(key): value for key, value in state.items()}
+        result = {self.key(key): value for key, value in state.items()}
         if "master_weights" in state:
             masters = state["master_weights"].items()
             result["master_weights"] = {name: self._renamed(master) for name, master in masters}
         return result
 
-    def generator(self) -> Any:
-        """Returns a counter of Paddle's that gives these numbers once more."""
-        generator = unique_name.UniqueNameGenerator()
-        generator.ids.update(self.by_stem)
-        return generator
+    def give_back(self) -> None:
+        """Sets Paddle's counters back, for stock to draw the same numbers again."""
+        if self.drawn_for:
+            unique_name.generator.ids.update(self.by_stem)
 
     def _draw_for(self, slot: Slot, inventory: Inventory) -> None:
         state, algorithm = inventory.store.get(slot), inventory.algorithm
-        owner = slot.name
+        owner = slot.alias
         if formats.is_plain_master(state.get("master")):
             if owner + _MASTER not in self.by_stem:  # a loaded master keeps its name
                 self._draw(owner + _MASTER)
-            owner = self._key(f"{owner}{_MASTER}_0")
+            owner = self.key(f"{owner}{_MASTER}_0")
         buffers = [buffer.name for buffer in algorithm.declared if buffer.name in state]
         for role in {*buffers, *algorithm.saved_when_unused, *algorithm.powers}:
             self._draw(f"{owner}_{inventory.store.prefix}{role}")
-        self.drawn_for.add(slot.name)
+        self.drawn_for.add(slot.alias)
 
     def _draw(self, stem: str) -> None:
         _, _, number = unique_name.generate(stem).rpartition("_")
         self.by_stem[stem] = int(number)
 
-    def _key(self, key: str) -> str:
+    def key(self, key: str) -> str:
+        """Returns a key that ends in 0 with the number that stock would give it."""
         if not key.endswith("_0"):
             return key
         stem = key.removesuffix("_0")
         name, has_master, rest = stem.partition(f"{_MASTER}_0_")
         if has_master:
-            stem = f"{self._key(f'{name}{_MASTER}_0')}_{rest}"
+            stem = f"{self.key(f'{name}{_MASTER}_0')}_{rest}"
         return f"{stem}_{self.by_stem.get(stem, 0)}"
 
     def _renamed(self, master: Any) -> Any:
         """Returns a view under the name from which stock derives its accumulators' keys."""
         view = master.detach()
-        view.name = self._key(master.name)
+        view.name = self.key(master.name)
         return view
 
 

@@ -87,7 +87,7 @@ class PaddleAttributes:
 
     @property
     def accumulators(self) -> dict[str, TensorsByName]:
-        return self._optimizer._accumulators
+        return self._optimizer.__dict__["_accumulators"]
 
     @property
     def masters(self) -> TensorsByName:
@@ -160,13 +160,10 @@ def forget_our_state(optimizer: AnyOptimizer) -> None:
     del attributes["_paddle_opt_ext"]
 
 
-def create_accumulators(optimizer: AnyOptimizer, params: list[Tensor]) -> None:
-    """Makes a stock optimizer create its state now, from whatever it has loaded."""
-    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
-    block = paddle.static.default_main_program().global_block()
-    with paddle.no_grad():
-        optimizer._create_accumulators(block, params)
-    optimizer._accumulators_holder = {}
+def give_accumulator(optimizer: AnyOptimizer, name: str, owner: str, tensor: Tensor) -> None:
+    """Makes a stock optimizer go on with that very tensor, as if it had created it."""
+    optimizer._accumulators[name][owner] = tensor
+    optimizer._opti_name_list.append(tensor.name)
 
 
 def needs_paddles_own_pass() -> bool:
