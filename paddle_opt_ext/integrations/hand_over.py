@@ -53,7 +53,7 @@ def _give_tensors(
     master = state.get("master_weights", {}).get(slot.alias)
     if master is not None:
         owner = master.name = numbers.key(slot.owner)
-        optimizer._master_weights[slot.alias] = master
+        core.attributes.masters[slot.alias] = master
     for role in (*(buffer.name for buffer in algorithm.declared), *algorithm.powers):
         key = key_of(core, Accumulator(slot, role))
         if key not in state:
