@@ -79,6 +79,20 @@ def test_muon_turns_adamw_into_muon_version_3(grouped, capsys):
     assert_same_weights(model, twin)
 
 
+@pytest.mark.parametrize("option", ["mini", "muon"])
+@pytest.mark.parametrize("name", ["Adam", "Momentum", "SGD", "RMSProp", "Lamb"])
+def test_a_rule_that_replaces_nothing_is_an_error_before_any_weight_changes(option, name):
+    model = Net()
+    with install(**{option: True}):
+        optimizer = getattr(paddle.optimizer, name)(0.1, parameters=model.parameters())
+        with pytest.raises(ValueError, match=f"{option} replaces only AdamW.*with {name} "):
+            train(model, optimizer, [0])
+        assert_same_weights(model, Net())
+        paddle.optimizer.AdamW(parameters=(other := Net()).parameters())
+        train(model, optimizer, [0])
+    assert not model.first.weight.equal_all(other.first.weight)
+
+
 def test_muon_refuses_what_it_cannot_honour(capsys):
     with pytest.raises(ValueError, match="choose one"):
         install(mini=True, muon=True)

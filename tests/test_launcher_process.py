@@ -95,6 +95,22 @@ def test_what_is_no_command_gets_a_message(words, message, tmp_path):
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
 
 
+def test_an_option_that_is_not_served_fails_the_command(tmp_path):
+    code = TRAIN.replace("AdamW", "Adam") + ".step()"
+    command = [*LAUNCHER[:-1], "--muon", "--", sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "muon replaces only AdamW" in done.stderr
+
+
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--mini"], 1)])
+def test_an_interpreter_without_the_package_fails_only_with_options(options, status, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (tmp_path / "paddle.py").touch()
+    command = [*LAUNCHER[:-1], *options, "--", tmp_path / "bare/bin/python", "-c", "import paddle"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status and "paddle_opt_ext is not installed" in done.stderr
+
+
 @pytest.fixture(scope="module")
 def installed_python(tmp_path_factory):
     """An environment with the files that setup.py puts beside the package, and this one's paths."""

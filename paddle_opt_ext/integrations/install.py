@@ -67,15 +67,21 @@ class Installation:
     def _take_over(self, optimizer: Any) -> None:
         self._has_seen_any = True  # one that stays stock has said why
         if _late("take_over").take_over(optimizer, optimizer.stock_class, self.options):
-            self.count()
+            self.count(optimizer)
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         self._before.append((owner, name, vars(owner).get(name)))
         setattr(owner, name, value)
 
-    def count(self) -> None:
+    def count(self, optimizer: Any) -> None:
         self.replaced += 1
         _tell_launcher()
+        if self.options.mini or self.options.muon:
+            self._rule_option.watch(optimizer)
+
+    @functools.cached_property
+    def _rule_option(self) -> Any:
+        return _late("rule_option").RuleOption("mini" if self.options.mini else "muon")
 
     def warn_if_idle(self) -> None:
         if not (self.replaced or self._has_seen_any):
@@ -113,7 +119,7 @@ def _noticing(constructor: Callable[..., None]) -> Callable[..., None]:
         if installation is None or hasattr(type(self), "stock_class"):
             return
         if _late("take_over").notice_unreplaced(self, installation.options):
-            installation.count()
+            installation.count(self)
 
     return initialize
 
@@ -144,7 +150,7 @@ def install(
     It also fuses the suites' weight averages.
     Without options, the results and the checkpoints are stock Paddle's, and what cannot be served
     stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini,
-    and `muon` turns it into Muon.
+    and `muon` turns it into Muon; with either, a step before any AdamW is built is an error.
     `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
     """
     options = launch.Options(

@@ -24,7 +24,7 @@ _HINTS = (  # on how to compute the same result
 
 
 @functools.cache
-def muon_class(options: Options, count: Callable[[], None]) -> type:
+def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
     """Returns our Muon with those options, and with the keywords of Paddle's."""
 
     class Supplied(Muon):
@@ -39,7 +39,7 @@ def muon_class(options: Options, count: Callable[[], None]) -> type:
             with showing(model):
                 super().__init__(learning_rate, parameters, *more, **keywords)
             announce(self, options)
-            count()
+            count(self)
 
     Supplied.__name__ = Supplied.__qualname__ = "Muon"
     Supplied.__module__ = "paddle.optimizer"

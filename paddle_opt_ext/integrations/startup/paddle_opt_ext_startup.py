@@ -7,6 +7,8 @@ paddle_opt_ext.pth, beside which setup.py puts a copy of this file. It imports n
 from __future__ import annotations
 
 import importlib.util
+import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Collection
@@ -58,7 +60,11 @@ def await_paddle() -> None:
 
 
 def _install(paddle: Any) -> None:
-    if importlib.util.find_spec("paddle_opt_ext") is None:
-        warnings.warn(f"paddle_opt_ext is not installed for {sys.executable}", stacklevel=1)
-    else:
+    if importlib.util.find_spec("paddle_opt_ext") is not None:
         importlib.import_module("paddle_opt_ext.integrations.install").install_for_launcher()
+        return
+    message = f"paddle_opt_ext is not installed for {sys.executable}"
+    options = json.loads(os.environ.get("PADDLE_OPT_EXT_RUN", "{}")).get("options", {})
+    if any(value not in (False, "float32") for value in options.values()):
+        raise RuntimeError(f"{message}, so the launcher's options cannot take effect: install it")
+    warnings.warn(message, stacklevel=1)
