@@ -25,6 +25,7 @@ _AVERAGES = {  # by module: its classes, or its function
     "paddleclas.ppcls.utils.ema": ("ExponentialMovingAverage",),
     "paddleseg.utils.ema": ("update_ema_model",),
 }
+_AVERAGES_OF_MODEL_EMA = "state_dict"  # an attribute, and no method
 
 
 class LoopPatches:
@@ -73,27 +74,43 @@ class LoopPatches:
                 self._replace_function(module, name, average.update)
             elif isinstance(target, type) and hasattr(target, "update"):
                 self._replace_method(target, "update", average.update)
-                if name == "ModelEMA" and hasattr(target, "apply"):
-                    self._replace_method(target, "apply", average.apply)
+                if name == "ModelEMA" and not hasattr(target, _AVERAGES_OF_MODEL_EMA):
+                    setattr(target, _AVERAGES_OF_MODEL_EMA, property(average.read, _set_averages))
+                    self._undos.append(functools.partial(delattr, target, _AVERAGES_OF_MODEL_EMA))
 
 
 class _SuiteAverage:
-    """Makes the FusedUpdate at the first call."""
+    """Makes the FusedUpdate at the first call, and tells it when a program has seen the averages.
+
+    ModelEMA makes new tensors at each update, so whatever a program takes from it stays as it is.
+    The kernels write in place, which is the same only for tensors that nobody else can have.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._fused: Any = None
+        self._is_updating = False
 
     def update(self, original: Function, /, *arguments: Any, **keywords: Any) -> Any:
         if self._fused is None:
             module = importlib.import_module(".suite_averages", __package__)
             self._fused = module.FusedUpdate(self._name, original)
-        return self._fused(*arguments, **keywords)
+        self._is_updating = True
+        try:
+            return self._fused(*arguments, **keywords)
+        finally:
+            self._is_updating = False
 
-    def apply(self, original: Function, ema: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if self._fused is not None:
+    def read(self, ema: Any) -> Any:
+        if _AVERAGES_OF_MODEL_EMA not in vars(ema):
+            raise AttributeError(_AVERAGES_OF_MODEL_EMA)
+        if self._fused is not None and not self._is_updating:
             self._fused.hand_out(ema)
-        return original(ema, *arguments, **keywords)
+        return vars(ema)[_AVERAGES_OF_MODEL_EMA]
+
+
+def _set_averages(ema: Any, averages: Any) -> None:
+    vars(ema)[_AVERAGES_OF_MODEL_EMA] = averages
 
 
 def _rebind(package: str, name: str, old: Function, new: Function) -> None:

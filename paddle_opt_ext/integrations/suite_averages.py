@@ -86,6 +86,8 @@ class FusedUpdate:
         result, keep, take = self._run_with_probe(call, averages, weights)
         call.averages.update(averages)
         progress.averager.run(columns, keep, take)
+        if call.is_watched:
+            progress.own = []
         return result
 
     def _take_both_ways(
@@ -184,7 +186,7 @@ def _candidates(call: Call) -> list[str]:
 
 
 def _with_own_averages(call: Call, progress: _Progress, columns: Columns) -> Columns:
-    """Replaces averages that others may hold, from `apply()` or `resume()`, by copies."""
+    """Replaces averages that others may hold by copies."""
     if list(map(id, columns.averages)) != list(map(id, progress.own)):
         progress.own = [average.detach().clone() for average in columns.averages]
         call.averages.update(zip(progress.fused, progress.own))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ class Call:
     averages: Entries
     weights: Entries  # by the same keys
     rebinds = False  # whether the suite makes new tensors, where the kernels write in place
+    is_watched = False  # whether a program holds the dict of averages, and may read it unnoticed
 
     def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
         """Runs the suite's update on these entries alone, and leaves its results in `averages`."""
@@ -54,6 +56,7 @@ class DetectionCall(Call):
     rebinds = True
 
     def __init__(self, ema: Any, model: Any = None) -> None:
+        self.is_watched = sys.getrefcount(ema.state_dict) > 2  # the attribute, and this argument
         self.owner, self.averages = ema, ema.state_dict
         if model is None:
             weights = {key: reference() for key, reference in ema._model_state.items()}

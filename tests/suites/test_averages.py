@@ -194,6 +194,32 @@ def test_an_update_waits_for_nothing_and_issues_no_op_for_each_tensor(kind):
     assert few == many < 8 < ops_for(1)
 
 
+TAKEN = {
+    "the tensors": lambda ema, held: dict(ema.state_dict),
+    "views": lambda ema, held: {key: value.detach() for key, value in ema.state_dict.items()},
+    "from a dict that was held": lambda ema, held: dict(held.pop()),
+}
+
+
+@pytest.mark.parametrize("kind", TAKEN)
+def test_averages_that_are_taken_from_model_ema_stay_while_training_goes_on(kind):
+    def kept_and_last():
+        average = Detection(model := Model())
+        held = [average.ema.state_dict] if "held" in kind else []
+        for step in range(10):
+            model.move(step)
+            average.update(model, step)
+            if step == 5:
+                kept = TAKEN[kind](average.ema, held)
+        states = kept, average.ema.state_dict
+        return [{key: value.tolist() for key, value in state.items()} for state in states]
+
+    with install():
+        found = kept_and_last()
+    assert found == kept_and_last() and found[0] != found[1]
+    assert not hasattr(Detection.target(), "state_dict")
+
+
 def edit_update(kind, old, new, monkeypatch):
     """Changes the suite's source, as a later release or a user's fork may."""
     target = kind.target()
