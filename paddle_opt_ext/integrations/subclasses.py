@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +13,8 @@ from .replacements import added_to
 UPDATE_HOOK = "_append_optimize_op"
 
 # PaddleFormers' own optimizers, with the methods in which they spell out a rule that we have.
-_PADDLEFORMERS_RULES = {"AdamWMini": "adamw_python", "AdamWCustom": "adamw_custom"}
+# Only a copy that is known to have the same rules counts: PaddleNLP's AdamWMini has another.
+_PADDLEFORMERS_MODULES = ("paddleformers.utils.optimizer", "paddlefleet.utils.optimizer")
 _PADDLEFORMERS_METHODS = {
     "AdamWMini": {UPDATE_HOOK, "_add_moments_pows"},
     "AdamWCustom": {
@@ -28,15 +28,10 @@ _PADDLEFORMERS_METHODS = {
 
 
 def paddleformers_name(cls: type) -> str | None:
-    """Returns "AdamWCustom" or "AdamWMini" for those classes of PaddleFormers, and else None.
-
-    PaddleFleet has a copy of their module, so it counts in any package if it has both rules.
-    """
-    if cls.__name__ not in _PADDLEFORMERS_RULES or not cls.__module__.endswith(".utils.optimizer"):
-        return None
-    module, rules = sys.modules[cls.__module__], _PADDLEFORMERS_RULES.items()
-    has_both = all(hasattr(getattr(module, name, None), rule) for name, rule in rules)
-    return cls.__name__ if has_both else None
+    """Returns "AdamWCustom" or "AdamWMini" for those classes of PaddleFormers, and else None."""
+    if cls.__module__ in _PADDLEFORMERS_MODULES and cls.__name__ in _PADDLEFORMERS_METHODS:
+        return cls.__name__
+    return None
 
 
 def paddleformers_methods(cls: type) -> set[str]:

@@ -82,9 +82,12 @@ def test_a_users_callback_and_subclass_get_our_own_format(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["AdamWCustom", "AdamWMini"])
-def test_the_launcher_serves_its_optimizers(name):
+def test_the_launcher_serves_only_those_copies_of_a_rule_that_it_knows(name, monkeypatch):
     cls = getattr(importlib.import_module(f"{COPY}.utils.optimizer"), name)
     first = (None, False) if name == "AdamWCustom" else ()
+    with pytest.warns(UserWarning, match="to stock Paddle"), install():
+        assert core_of(cls(*first, parameters=Net().parameters())) is None
+    monkeypatch.setattr(cls, "__module__", "paddlefleet.utils.optimizer")
     with install(moment_format="int8"):
         optimizer = cls(*first, parameters=Net().parameters())
     assert core_of(optimizer).inventory.algorithm.name == name
