@@ -38,6 +38,8 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     """
 
     _paddle_opt_ext: Core
+    # Or `fully_shard` on a mesh would replace `_finish_update`, in which a queued step is taken.
+    _has_sharded_accumulators = True
 
     def __init__(self, arguments: Arguments) -> None:
         warn_if_untested(paddle.__version__)
@@ -209,6 +211,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     # Paddle's own pass: see facade/hooks.py.
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        self._paddle_opt_ext.inventory.notice_fully_shard()
         hooks.create_state(self._paddle_opt_ext, _params_of(parameters))
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
@@ -309,6 +312,7 @@ def own_core(optimizer: FusedOptimizer) -> Core:
 
 def _take_step(optimizer: FusedOptimizer, params: list[Tensor], grads: list[Tensor | None]) -> None:
     core = own_core(optimizer)
+    core.inventory.notice_fully_shard()
     if hooks.has_own_hooks(optimizer):
         hooks.step_through_hooks(optimizer, core, params, grads)
     else:

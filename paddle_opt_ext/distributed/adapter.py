@@ -93,6 +93,10 @@ class Adapter:
         """Returns the name under which the wrapper expects the state, if it has one of its own."""
         return None
 
+    def may_offload(self, param: Tensor) -> bool:
+        """Returns False for a parameter that is marked to keep its state on the device."""
+        return getattr(param, "is_offload_opt", True)
+
     def original_name(self, stand_in: Tensor) -> str | None:
         """Returns the name of the parameter that a wrapper's slice is of, if it makes slices."""
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import paddle.distributed as dist
@@ -108,6 +109,11 @@ class ShardingV2(Adapter):
             return param
         return compat.flat_view(view._param_buffer, view._param_begin, view._param_end)
 
+    def may_offload(self, param: Tensor) -> bool:
+        """V2 marks slices for offloading until they fill its `offload_opt_buffer_size`."""
+        own_slice = self.wrapper._slice_params.get(param.name)
+        return super().may_offload(param) and super().may_offload(own_slice)
+
     def original_name(self, stand_in: Tensor) -> str:
         return stand_in.name
 
@@ -148,7 +154,12 @@ class Stage2(Adapter):
 class Stage3(Adapter):
     """Group-sharded stage 3. It pads and cuts each large parameter, and replicates small ones."""
 
-    takes_over = ("sharded_state_dict",)
+    takes_over: tuple[str, ...] = ("sharded_state_dict",)
+
+    @cached_property
+    def _ranges(self) -> dict[str, Any]:
+        """Each rank's slice, by parameter name. The wrapper fills this dict while it is built."""
+        return self.wrapper._param2buffer
 
     @property
     def group(self) -> Ranks:
@@ -160,7 +171,7 @@ class Stage3(Adapter):
 
     def _range_of(self, param: Tensor) -> tuple[int, int] | None:
         """Returns where this rank's slice begins and ends, or None for a replica."""
-        ranges = self.wrapper._param2buffer.get(param.name)
+        ranges = self._ranges.get(param.name)
         if not ranges:
             return None
         begin, end = ranges[self.wrapper._rank]

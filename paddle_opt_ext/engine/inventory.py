@@ -14,7 +14,7 @@ from paddle import Tensor
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import NO_CLIP, Settings, SettingsColumn, State
-from ..distributed import patches
+from ..distributed import fsdp, patches
 from ..distributed.adapter import Adapter
 from ..distributed.exchange import Member
 from ..distributed.topology import hybrid_group
@@ -69,6 +69,14 @@ class Inventory:
         """Forgets what it knew of the pieces."""
         self.adapt(type(self.adapter), self.adapter.wrapper)
 
+    def notice_fully_shard(self) -> None:
+        """Paddle's `fully_shard` wraps only the model, so nothing has told the optimizer of it."""
+        fsdp.refuse_fused_buffers(self.registry.by_name)
+        if self.adapter.wrapper is None and not self.is_validated:
+            layers = fsdp.sharded_layers(self.adapter.params)
+            if layers:
+                self.adapt(fsdp.FullyShard, layers[0])
+
     def follow_onto_mesh(self, params: Iterable[Tensor]) -> None:
         """Takes the parameters that `dist.parallelize` has made in place of the old ones."""
         if self.registry.follow_onto_mesh(params):
@@ -113,6 +121,7 @@ class Inventory:
                 "with sharding_comm_overlap the slices are not known yet: first call "
                 "model.register_sharding_comm_overlap_hook(optimizer)"
             )
+        self.notice_fully_shard()
         slots = self._slots_to_save(listed)
         for slot in slots:
             self.refresh_slot(slot)
@@ -251,6 +260,7 @@ class Inventory:
 
     def planned_bytes(self, groups: Sequence[Group]) -> int:
         """Returns the size of the state to come, without calling any of the user's functions."""
+        self.notice_fully_shard()
         total = 0
         for slot in self.registry.slots:
             if not slot.param.stop_gradient:

@@ -22,6 +22,7 @@ from ..distributed.pieces import Piece
 from ..formats import convert
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes, TensorsByName
+from . import offloading
 from .options import Config
 from .parameters import Slot
 
@@ -178,7 +179,10 @@ class StateStore:
     def put_in_place(self, slot: Slot, settings: Settings, state: State) -> State:
         """Returns the state with each tensor on the device and mesh where it belongs."""
         place = compat.place_of(slot.weight)
-        state_place = compat.offload_place(place) if self.config.offload else place
+        if self.config.algorithm.powers and not (self.config.offload or place.is_cpu_place()):
+            offloading.refuse_if_stock_is_patched()
+        is_offloaded = self.config.offload and slot.adapter.may_offload(slot.param)
+        state_place = compat.offload_place(place) if is_offloaded else place
         placed = {}
         for role, tensor in state.items():
             if role == "step":

@@ -13,6 +13,7 @@ from .. import backends
 from ..adamw import AdamWCustom
 from ..adamw_mini import AdamWMini
 from ..common.errors import Unsupported
+from ..engine import offloading
 from ..engine.groups import attribute_of
 from ..facade.core import Core
 from ..facade.from_model import showing
@@ -156,6 +157,8 @@ def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
     if given.get(_OFFLOAD) or _trainer_offloads():
         if choice.ours is not AdamWCustom:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
+        choice.keywords[_OFFLOAD] = True
+    elif choice.ours is AdamWCustom and offloading.is_stock_patched():
         choice.keywords[_OFFLOAD] = True
     return choice
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..adamw_mini import AdamWMini
 from ..checkpoint import sharded
 from ..common import checks
 from ..common.errors import Unsupported
+from ..distributed import fsdp
 from ..distributed.topology import single_rank_topology
 from ..lamb import Lamb
 from ..muon import Muon
@@ -61,10 +63,10 @@ def use_in_trainer(
                 main_grad.watch(trainer.optimizer)
         return trainer.optimizer
 
+    adopt(trainer)
     trainer.create_optimizer = create_optimizer
     if has_bfloat16_grads:
         trainer._wrap_model = main_grad.without_main_grad()(trainer._wrap_model)
-    adopt(trainer)
 
 
 def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
@@ -116,6 +118,7 @@ def _merges_slices(args: Any) -> bool:
 
 def adopt(trainer: Any) -> None:
     """Prepares a Trainer's checks and flex checkpoints for one of our optimizers."""
+    _refuse_fully_shard(trainer)
     original_wrap = trainer._wrap_model
     original_load = getattr(trainer, "_load_flex_checkpoint", None)  # PaddleNLP 3.0 has none
 
@@ -135,6 +138,15 @@ def adopt(trainer: Any) -> None:
     trainer._wrap_model = wrap_model
     if original_load is not None:
         trainer._load_flex_checkpoint = load_flex_checkpoint
+
+
+def _refuse_fully_shard(trainer: Any) -> None:
+    """Raises early for a Trainer that ends its auto-parallel setup with the fused `fully_shard`."""
+    trains = (inspect.unwrap(vars(cls).get("train")) for cls in type(trainer).__mro__)
+    codes = [train.__code__ for train in trains if inspect.isfunction(train)]
+    shards = any("fully_shard" in code.co_names for code in codes)
+    if shards and getattr(trainer.args, "enable_auto_parallel", False):
+        raise Unsupported(f"with enable_auto_parallel, {fsdp.FUSED_REFUSAL}")
 
 
 def _after_wrapping(optimizer: Any, args: Any) -> None:

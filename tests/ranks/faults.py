@@ -11,8 +11,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import second_device
-import test_release_0_2_0
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
+from paddle.distributed.fsdp.fully_shard import fully_shard
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
 from paddle_opt_ext.optimizer import own_core
@@ -71,10 +73,12 @@ def overflow_on_one_rank(setup, folder):
 
 def scaler(setup, folder):
     """Ours, with and without unscale_, and Paddle's, which looks at this rank alone."""
-    expected = trained(setup, [0, 3]).weights()
+    expected = trained(setup, [0, 3], variant=MAIN_GRAD).weights()
     kinds = [(GradScaler, PLAIN, False), (GradScaler, MAIN_GRAD, False)]
     kinds += [(GradScaler, PLAIN, True), (GradScaler, MAIN_GRAD, True)]
     for cls, variant, unscales in kinds:
+        if setup.needs_main_grad and not variant.main_grad:
+            continue
         run, scaler = setup("adamw", variant), make_scaler(cls)
         for step in range(4):
             factor = np.inf if step in (1, 2) and step - 1 == RANK else 1.0
@@ -336,9 +340,75 @@ def device_growth():
         growth[0] = paddle.device.max_memory_allocated() - before
 
 
-def released_checkpoint_with_int16(setup, folder):
-    """One rank reads the file of version 0.2.0, and broadcasts its split32 masters."""
-    test_release_0_2_0.test_a_flex_folder_opens_whole("AdamWCustom-compact")
+def offloading_follows_the_buffer_size(setup, folder):
+    """V2 marks the slices of its first buffers for offloading, until they fill that size."""
+
+    class TwoBuffers(setup):
+        def build(self):
+            model = super().build()
+            model.up.weight.color = {"color": "second"}
+            return model
+
+    class Limited(TwoBuffers):
+        def wrap(self):
+            configs = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+            self.sharding = {**self.sharding, "offload_opt_buffer_size": 1}
+            with mock.patch.object(dygraph_sharding_optimizer, "get_group_size", lambda *_: [1]):
+                super().wrap()  # as if each buffer had a gigabyte of state
+            assert configs.offload_opt_buffer_size == 1
+
+    run = trained(Limited, range(2), variant=m.VARIANTS["offload"])
+    masters = run.inner.state_dict()["master_weights"]
+    on_device = [name for name, master in masters.items() if not master.place.is_cpu_place()]
+    assert on_device == [run.model.up.weight.name] and len(masters) > 1
+    assert_same(run.weights(), trained(TwoBuffers, range(2), variant=BFLOAT16).weights())
+
+
+def fully_shard_skips_together(setup, folder):
+    run = trained(setup, [0], variant=MAIN_GRAD, skip_nonfinite=True)
+    with poison_after_reduction(run, "weight"):
+        run.step(1)
+    assert run.inner.last_step.skipped
+    run.step(2)
+    assert_same(run.weights(), trained(setup, [0, 2], variant=MAIN_GRAD).weights())
+
+
+def fully_shard_under_the_launcher(setup, folder):
+    with install(), mock.patch.dict(m.OPTIMIZERS, stock=paddle.optimizer.AdamW):
+        run = trained(setup, range(3), "stock", MAIN_GRAD)
+    assert own_core(run.inner).engine.steps == 3
+    assert_same(run.weights(), trained(setup, range(3), "stock", MAIN_GRAD).weights(), atol=1e-6)
+
+
+def fully_shard_needs_its_optimizer(setup, folder):
+    """Without it, Paddle's own optimizers step only the small parameters, and say nothing."""
+    run = setup("adamw", PLAIN)
+    before = run.weights()
+    with pytest.raises(ValueError, match="only through MixPrecisionOptimizer"):
+        run.step(0)
+    assert_same(run.weights(), before)
+
+
+def fused_fully_shard_is_refused(setup, folder):
+    """Paddle 3.3 has that form on a mesh. The device can set it up, but cannot run it."""
+    from paddle.distributed.auto_parallel import fully_shard_fusion
+
+    flags = paddle.base.framework.global_var
+    with (
+        mock.patch.object(fully_shard_fusion, "_g_fsdp_context", None),
+        mock.patch.object(flags, "_in_auto_parallel_", True, create=True),
+    ):
+        model = paddle.nn.Linear(4, 4)
+        earlier = AdamWCustom(parameters=model.parameters())
+        mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
+        with mock.patch.object(dist.auto_parallel, "get_mesh", lambda: mesh):
+            fully_shard(model, mesh=mesh)
+        for optimizer in (earlier, AdamWCustom(parameters=model.parameters())):
+            for call in (optimizer.step, optimizer.state_dict):
+                with pytest.raises(ValueError, match="this fully_shard steps fused buffers"):
+                    call()
+        with pytest.warns(UserWarning, match="stock Paddle: this fully_shard"), install():
+            paddle.optimizer.AdamW(parameters=model.parameters())
 
 
 def unknown_stand_ins(setup, folder):

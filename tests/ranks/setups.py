@@ -6,10 +6,13 @@ import model as m
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import second_device
+from helpers import values
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.distributed.fsdp.fully_shard import fully_shard
 from paddle.distributed.sharding import group_sharded_parallel
 
 
@@ -30,6 +33,7 @@ class Setup:
     """With no wrapper, and the whole batch."""
 
     tied = False
+    needs_main_grad = False
     stock_variant = "main_grad"  # in which stock AdamW works here
 
     def __init__(self, rule, variant, weights=None, **options):
@@ -278,6 +282,31 @@ class Stage3Offload(Stage3):
         return [param.master_weight for param in self.model.parameters()]
 
 
+class FullyShard(Fleet):
+    """Paddle's own `fully_shard`, which has no arguments for the device or for what it slices."""
+
+    needs_main_grad = True
+
+    def wrap(self):
+        module = fleet.meta_parallel.sharding.group_sharded_fully_shard
+        module.alignment[second_device.NAME] = module.alignment["gpu"]
+        for cls in (module.FullyShard, module.FullyShardOptimizer):
+            group, sync_buffers, _, _, *rest = cls.__init__.__defaults__
+            cls.__init__.__defaults__ = (group, sync_buffers, second_device.NAME, 100, *rest)
+        self.wrapped = fully_shard(self.model)
+
+    def weights(self):
+        weights = {}
+        for key, param in m.named(self.model).items():
+            if param._is_initialized():
+                weights[key] = values(param)
+            else:
+                dist.all_gather(slices := [], param.fw_storage.detach())
+                flat = np.concatenate([*map(values, slices)])
+                weights[key] = flat[: np.prod(param.shape)].reshape(param.shape)
+        return weights
+
+
 class Parallelize(Setup):
     """It builds `dist.shard_optimizer`."""
 
@@ -304,6 +333,31 @@ class Parallelize(Setup):
     def config(self):
         plan = {"q_proj": dist.ColWiseParallel(), "down": dist.RowWiseParallel()}
         return {"mp_config": {"parallelize_plan": plan}}
+
+
+class FullyShardOnMesh(Setup):
+    """Without tensor fusion, `fully_shard` cuts DistTensors.
+
+    Gloo cannot run their forward pass, so a whole copy of the model works out the gradients.
+    """
+
+    def backward(self, step):
+        with paddle.utils.unique_name.guard():
+            whole = Setup("sgd", m.VARIANTS["clip"], self.weights())
+        whole.backward(step)
+        for param, twin in zip(m.named(self.model).values(), m.named(whole.model).values()):
+            param.grad = dist.shard_tensor(twin.grad, param.process_mesh, param.placements)
+
+    def evaluate(self):
+        pass
+
+    def wrap(self):
+        mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
+        dist.auto_parallel.set_mesh(mesh)
+        dist.shard_layer(self.model, mesh)
+        fully_shard(self.model, mesh=mesh, enable_tensor_fusion_and_overlap=False)
+        self.inner = m.optimizer_for(self.rule, m.VARIANTS["clip"], self.model)
+        self.optimizer = dist.shard_optimizer(self.inner)
 
 
 class ParallelizeStage1(Parallelize):

@@ -80,7 +80,6 @@ TOPOLOGIES = {
             subclass_hooks="Stage3",
             **cut_matrices("Stage3"),
             scratch_is_bounded_by_a_wave="Stage3",
-            released_checkpoint_with_int16="DataParallel",
             unknown_stand_ins="DataParallel",
             bfloat16_gradients="DataParallel DataParallelExperts",
             bfloat16_gradients_are_refused="Stage2",
@@ -98,6 +97,7 @@ TOPOLOGIES = {
                 muon=True,
                 forms=("flex",),
             ),
+            "FullyShardOnMesh": plan("clip", stock=False, forms=("flex",), rules=("adam", "lamb")),
             "ParallelizeStage1": plan("groups", "mini:main_grad", muon=True, forms=("flex",)),
         },
         faults(overflow_on_one_rank="Parallelize"),
@@ -125,6 +125,7 @@ TOPOLOGIES = {
                 "muon:norm",
                 muon=True,
             ),
+            "FullyShard": plan("groups-main_grad", "adamw:bfloat16", "mini:compact", muon=True),
             "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=("mini",)),
             "V2Releasing": plan(
                 "groups-main_grad", "adamw:clip", forms=("files",), rules=("lamb",)
@@ -132,7 +133,12 @@ TOPOLOGIES = {
         },
         faults(
             overflow_on_one_rank="Fleet V2",
-            scaler="Fleet V2",
+            fully_shard_skips_together="FullyShard",
+            fully_shard_under_the_launcher="FullyShard",
+            fully_shard_needs_its_optimizer="FullyShard",
+            fused_fully_shard_is_refused="FullyShard",
+            offloading_follows_the_buffer_size="V2",
+            scaler="Fleet V2 FullyShard",
             clip_is_fused="Fleet V2 Stage2",
             other_ranks_file="Fleet V2",
             only_own_state="Fleet",

@@ -12,7 +12,7 @@ import train_llama
 from helpers import Net, assert_same_weights, train
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
 
-from paddle_opt_ext import install
+from paddle_opt_ext import AdamWCustom, install, use_in_trainer
 from paddle_opt_ext.optimizer import core_of
 
 pytestmark = pytest.mark.paddleformers
@@ -129,3 +129,35 @@ def test_the_trainer_offloads_and_resumes_in_other_formats(tmp_path, monkeypatch
 
     with pytest.raises(ValueError, match="works only with AdamW's rule"), install(mini=True):
         run(tmp_path / "c", **offloaded)
+
+
+@pytest.mark.skipif(not second_device.IS_WANTED, reason="the CPU has nowhere to offload to")
+def test_a_program_that_patches_stock_to_offload_saves_that_memory_or_is_refused(monkeypatch):
+    for owner, name in PATCHED_FOR_OFFLOADING:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    with install():
+        late = paddle.optimizer.AdamW(parameters=(late_model := Net()).parameters())
+        importlib.import_module("paddleformers.trainer.trainer_utils").mock_offload_optimizer()
+        served = paddle.optimizer.AdamW(parameters=(model := Net()).parameters())
+    kept = model.parameters()[0]
+    kept.is_offload_opt = False
+    train(model, served, [0])
+    moments = {key: each for key, each in served.state_dict().items() if "moment1" in key}
+    assert core_of(served).engine.steps == 1 and len(moments) > 1
+    on_device = [key for key, moment in moments.items() if not moment.place.is_cpu_place()]
+    assert on_device == [f"{kept.name}_moment1_0"]
+
+    with pytest.warns(UserWarning, match="to stock Paddle: hack_offload_optimizer"):
+        train(late_model, late, [0])
+    assert all(each.place.is_cpu_place() for each in late._accumulators["moment1"].values())
+    with pytest.raises(ValueError, match="Use AdamWCustom with tensorwise_offload_optimizer=True"):
+        train(model, AdamWCustom(parameters=model.parameters()), [0])
+
+
+def test_a_trainer_that_would_use_the_fused_fully_shard_is_left_to_stock(tmp_path):
+    trainer = train_llama.make_trainer("paddleformers", tmp_path)
+    trainer.args.enable_auto_parallel = True
+    with pytest.raises(ValueError, match="with enable_auto_parallel, this fully_shard"):
+        use_in_trainer(trainer, AdamWCustom)
+    with pytest.warns(UserWarning, match="to stock Paddle: with enable_auto_parallel"), install():
+        assert core_of(trainer.create_optimizer(0.01)) is None
