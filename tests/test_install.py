@@ -2,7 +2,6 @@
 
 import copy
 import os
-import signal
 import subprocess
 import sys
 
@@ -406,28 +405,13 @@ def test_the_launcher_reaches_a_grandchild_and_keeps_the_users_sitecustomize(tmp
     assert done.returncode == 7 and done.stderr.count("paddle_opt_ext") == 1
 
 
-def test_the_launcher_passes_the_environment_on_and_says_if_nothing_was_replaced(tmp_path):
+def test_the_launcher_passes_the_environment_on(tmp_path):
     clean = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
     done = subprocess.run(
         [*LAUNCHER, "--", "env"], env=clean, cwd=tmp_path, capture_output=True, text=True
     )
     names = {line.partition("=")[0] for line in done.stdout.splitlines()} - {"LC_CTYPE"}
     assert names == {"PATH", "PYTHONPATH", "PADDLE_OPT_EXT_RUN"} and done.returncode == 0
-    assert "no optimizer was replaced" in done.stderr
     done = launch("--", "no such command", cwd=tmp_path)
     assert done.returncode == 127 and "cannot run no such command" in done.stderr
     assert "needs a command" in launch("--", cwd=tmp_path).stderr
-
-
-@pytest.mark.parametrize(
-    ("handler", "status"), [("lambda *_: sys.exit(3)", 3), ("signal.SIG_DFL", -15)]
-)
-def test_the_launcher_passes_on_signals(handler, status, tmp_path):
-    code = (
-        f"import signal, sys, time; signal.signal(15, {handler}); print(flush=True); time.sleep(60)"
-    )
-    command = [*LAUNCHER, "--", sys.executable, "-c", code]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as launcher:
-        launcher.stdout.readline()
-        launcher.send_signal(signal.SIGTERM)
-        assert launcher.wait(timeout=30) == status

@@ -23,57 +23,42 @@ def launch(*words, cwd, **environment):
     return subprocess.run([*LAUNCHER, *map(str, words)], cwd=cwd, **options)
 
 
-# The launcher passes signals on in order, so SIGUSR2 comes after any second copy.
-COUNTS_SIGNALS = """
-import os, signal, sys
-if sys.argv[2] == "True":
-    os.setpgid(0, 0)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which ends the test, also under nohup
-awaited = [int(sys.argv[1]), signal.SIGUSR2]
-signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-print("ready", flush=True)
-while True:
-    print(int(signal.sigwait(awaited)), flush=True)
-"""
+@pytest.mark.parametrize(("trap", "status"), [("trap 'exit 3' TERM", 3), (":", -signal.SIGTERM)])
+def test_the_command_takes_the_launchers_place_and_so_gets_its_signals(trap, status, tmp_path):
+    script = f"{trap}; echo $$ $PPID; while :; do sleep 0.01; done"
+    with subprocess.Popen([*LAUNCHER, "sh", "-c", script], stdout=subprocess.PIPE) as launcher:
+        ids = launcher.stdout.readline().split()
+        launcher.terminate()
+    assert list(map(int, ids)) == [launcher.pid, os.getpid()]
+    assert launcher.returncode == status
+
+
+def test_the_command_does_not_ignore_the_signals_that_python_does(tmp_path):
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        done = launch("sh", "-c", f"ulimit -c 0; kill -{int(number)} $$", cwd=tmp_path)
+        assert done.returncode == -number
+
+
+STARTS = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], check=True)"
+FORKS = "import os, sys; os.fork() or sys.exit(); os.wait(); exec(sys.argv[1])"
+BECOMES = "import os, sys; os.execv(sys.executable, [sys.executable, '-c', sys.argv[1]])"
 
 
 @pytest.mark.parametrize(
-    ("number", "to_group", "has_own_group"),
+    ("words", "warnings"),
     [
-        (signal.SIGINT, True, False),
-        (signal.SIGTERM, True, False),
-        (signal.SIGUSR1, True, False),
-        (signal.SIGINT, True, True),
-        (signal.SIGINT, False, False),
+        ([sys.executable, "-c", "raise SystemExit(4)"], 1),
+        ([sys.executable, "-c", STARTS, "import paddle"], 1),
+        ([sys.executable, "-c", BECOMES, "pass"], 1),
+        ([sys.executable, "-c", FORKS, TRAIN], 0),
+        (["sh", "-c", '"$0" -c pass; "$0" -c "import paddle"; true', sys.executable], 1),
     ],
+    ids=["alone", "parent", "exec", "fork", "shell"],
 )
-def test_a_signal_arrives_once(number, to_group, has_own_group, tmp_path):
-    words = [sys.executable, "-c", COUNTS_SIGNALS, str(int(number)), str(has_own_group)]
-    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen([*LAUNCHER, *words], cwd=tmp_path, **options) as launcher:
-
-        def next_signal():
-            return int(launcher.stdout.readline())
-
-        try:
-            launcher.stdout.readline()
-            launcher.send_signal(signal.SIGUSR2)
-            assert next_signal() == signal.SIGUSR2
-            # Held up, the launcher is sure to act after the command has taken its own copy.
-            launcher.send_signal(signal.SIGSTOP)
-            os.waitpid(launcher.pid, os.WUNTRACED)
-            (os.killpg if to_group else os.kill)(launcher.pid, number)
-            arrives_directly = to_group and not has_own_group
-            received = [next_signal()] if arrives_directly else []
-            launcher.send_signal(signal.SIGCONT)
-            for _ in range(2):
-                launcher.send_signal(signal.SIGUSR2)
-                received += iter(next_signal, signal.SIGUSR2)
-            assert received == [number]
-        finally:
-            launcher.send_signal(signal.SIGCONT)
-            launcher.send_signal(signal.SIGHUP)
-    assert launcher.returncode == -signal.SIGHUP
+def test_one_process_warns_if_no_optimizer_was_replaced(words, warnings, tmp_path):
+    done = launch(*words, cwd=tmp_path, TMPDIR=str(tmp_path))
+    assert done.stderr.count("no optimizer was replaced") == warnings, done.stderr
+    assert not list(tmp_path.glob("paddle_opt_ext*"))
 
 
 @pytest.mark.parametrize("by_path", [True, False])

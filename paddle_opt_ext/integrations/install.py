@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import importlib
-import json
-import os
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -19,6 +15,7 @@ from ..common import checks
 from ..common.errors import Unsupported
 from . import launch, replacements
 from .loop_patches import LoopPatches
+from .startup import paddle_opt_ext_startup as startup
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
 
@@ -75,7 +72,7 @@ class Installation:
 
     def count(self, optimizer: Any) -> None:
         self.replaced += 1
-        _tell_launcher()
+        startup.call_off_warning()
         if self.options.mini or self.options.muon:
             self._rule_option.watch(optimizer)
 
@@ -86,7 +83,7 @@ class Installation:
     def warn_if_idle(self) -> None:
         if not (self.replaced or self._has_seen_any):
             warnings.warn(
-                f"paddle_opt_ext: {launch.NOTHING_REPLACED}. Call install() before importing "
+                f"paddle_opt_ext: {startup.NOTHING_REPLACED}. Call install() before importing "
                 "code that names Paddle's classes.",
                 stacklevel=2,
             )
@@ -169,14 +166,4 @@ def install(
 
 
 def install_for_launcher() -> None:
-    settings = os.environ.get(launch.VARIABLE)
-    if settings:
-        Installation(launch.Options(**json.loads(settings)["options"]))
-
-
-def _tell_launcher() -> None:
-    """Tells the launcher's own process that an optimizer was replaced."""
-    settings = os.environ.get(launch.VARIABLE)
-    if settings:
-        with contextlib.suppress(FileNotFoundError):  # it has ended, or is on another machine
-            Path(json.loads(settings)["marker"]).touch()
+    Installation(launch.Options(**startup.settings()["options"]))

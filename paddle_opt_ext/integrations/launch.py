@@ -5,26 +5,25 @@ Nothing here imports Paddle.
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import errno
-import functools
 import json
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from . import signals
+from .startup import paddle_opt_ext_startup as startup
 
 MOMENT_FORMATS = ("float32", "bfloat16", "int8")
 MASTER_FORMATS = ("float32", "split32", "split24", "stochastic")
 GRAD_FORMATS = ("float32", "bfloat16")
-VARIABLE = "PADDLE_OPT_EXT_RUN"
-NOTHING_REPLACED = "no optimizer was replaced"
 
 
 class Options(NamedTuple):
@@ -37,50 +36,65 @@ class Options(NamedTuple):
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:
-    """Ends as the command does."""
-    with tempfile.TemporaryDirectory(prefix="paddle_opt_ext-") as folder:
-        marker = Path(folder, "replaced")
-        paths = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
-        added = {
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            VARIABLE: json.dumps({"options": options._asdict(), "marker": str(marker)}),
-        }
-        if threads := os.environ.get("OMP_NUM_THREADS"):
-            # The user's own, which a rank could not tell from Paddle's: see backends/threads.py.
-            added["PADDLE_OPT_EXT_OMP_NUM_THREADS"] = threads
-        status = _wait_for(command, {**os.environ, **added})
-        if status is not None and not marker.exists():
-            print(f"paddle_opt_ext warning: {NOTHING_REPLACED}", file=sys.stderr, flush=True)
-    if status is not None and status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    sys.exit(127 if status is None else status)
-
-
-def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int | None:
-    """Returns its exit code, or minus the signal that ended it, or None if it did not start."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored one would never come
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
+    """Runs the command in the place of this process."""
+    settings = {"options": options._asdict(), "pid": os.getpid(), "folder": tempfile.gettempdir()}
+    os.environ[startup.SETTINGS] = json.dumps(settings)
+    paths = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        # The user's own, which a rank could not tell from Paddle's: see backends/threads.py.
+        os.environ["PADDLE_OPT_EXT_OMP_NUM_THREADS"] = threads
     try:
-        child = _start(list(command), environment, mask)
+        if sys.platform == "win32":
+            _run_on_windows(command)
+        else:
+            _become(command)
     except OSError as error:
         print(f"error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        return None
-    # Only now, or it would vouch for a signal that came before there was a command to get it.
-    with contextlib.closing(signals.Witness()) as witness:
-        return signals.wait_for(child, witness)
+        startup.call_off_warning()
+        sys.exit(127)
 
 
-def _start(command: list[str], environment: dict[str, str], mask: Iterable[int]) -> int:
-    ignored_by_python = [signal.SIGPIPE, signal.SIGXFSZ]
-    spawn = functools.partial(os.posix_spawnp, setsigmask=mask, setsigdef=ignored_by_python)
+def _become(command: Sequence[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        return spawn(command[0], command, environment)
+        os.execvpe(command[0], list(command), os.environ)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
     # A shell takes an executable file without #! for a script of its own.
     script = shutil.which(command[0]) or command[0]
-    return spawn("/bin/sh", ["sh", "--", script, *command[1:]], environment)
+    os.execv("/bin/sh", ["sh", "--", script, *command[1:]])
+
+
+def _run_on_windows(command: Sequence[str]) -> NoReturn:
+    """Windows cannot replace a process, so this one waits for the command."""
+    # Windows' own search would find the system's python.exe before that of a virtual environment.
+    words = [shutil.which(command[0]) or command[0], *command[1:]]
+    is_batch_file = words[0].lower().endswith((".bat", ".cmd"))
+    startup.warn_at_exit_if_idle(command[0])
+    # The command gets Ctrl-C and Ctrl-Break too, and may need time to save before it ends.
+    for name in ("SIGINT", "SIGBREAK"):
+        signal.signal(getattr(signal, name), lambda *_: None)
+    status = subprocess.run(_batch_line(words) if is_batch_file else words, check=False).returncode
+    sys.exit(ctypes.c_int32(status).value)  # a crash has a code above 2**31
+
+
+def _batch_line(words: Sequence[str]) -> str:
+    """Returns a command line that hands a batch file its words as text.
+
+    Each goes in quotes, inside which cmd.exe acts only on %, and through a variable, in whose value
+    it does not act on that either.
+    """
+    names = [f"PADDLE_OPT_EXT_WORD_{index}" for index in range(len(words))]
+    for name, word in zip(names, words):
+        if "\n" in word or "\r" in word:
+            raise OSError(errno.EINVAL, "a batch file cannot be given a line break")
+        if not re.fullmatch(r"[\w./\\:+-]+", word):
+            # Programs take backslashes before a quote in pairs, and two quotes for one.
+            paired = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
+            word = '"' + paired.replace('"', '""') + '"'
+        os.environ[name] = word
+    line = " ".join(f"%{name}%" for name in names)
+    return f'"{os.environ["COMSPEC"]}" /d /v:off /s /c "{line}"'

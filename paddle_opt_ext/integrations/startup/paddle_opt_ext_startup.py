@@ -6,6 +6,8 @@ paddle_opt_ext.pth, beside which setup.py puts a copy of this file. It imports n
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import importlib.util
 import json
 import os
@@ -13,6 +15,11 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
+
+SETTINGS = "PADDLE_OPT_EXT_RUN"
+# Names the process that gives the closing warning, and a file that exists while that is due.
+IDLE = "PADDLE_OPT_EXT_IDLE"
+NOTHING_REPLACED = "no optimizer was replaced"
 
 
 class AfterImport:
@@ -48,11 +55,18 @@ class AfterImport:
 _is_awaited = False
 
 
+def settings() -> dict[str, Any]:
+    """Returns what the launcher has put into the environment."""
+    return json.loads(os.environ[SETTINGS])
+
+
 def await_paddle() -> None:
     global _is_awaited
-    if _is_awaited:
+    if _is_awaited or SETTINGS not in os.environ:
         return
     _is_awaited = True
+    if settings()["pid"] == os.getpid():
+        warn_at_exit_if_idle()
     if "paddle" in sys.modules:  # another .pth file has imported it
         _install(None)
     else:
@@ -60,11 +74,41 @@ def await_paddle() -> None:
 
 
 def _install(paddle: Any) -> None:
+    if SETTINGS not in os.environ:  # the program has opted out
+        return
+    warn_at_exit_if_idle()  # where the command itself is no Python, as a shell script is not
     if importlib.util.find_spec("paddle_opt_ext") is not None:
         importlib.import_module("paddle_opt_ext.integrations.install").install_for_launcher()
         return
     message = f"paddle_opt_ext is not installed for {sys.executable}"
-    options = json.loads(os.environ.get("PADDLE_OPT_EXT_RUN", "{}")).get("options", {})
-    if any(value not in (False, "float32") for value in options.values()):
+    if any(value not in (False, "float32") for value in settings()["options"].values()):
         raise RuntimeError(f"{message}, so the launcher's options cannot take effect: install it")
     warnings.warn(message, stacklevel=1)
+
+
+def warn_at_exit_if_idle(program: str = "") -> None:
+    """Has this process warn if neither it nor any that it starts replaces an optimizer.
+
+    It does nothing if a process that started this one sees to that.
+    """
+    if IDLE not in os.environ:
+        path = os.path.join(settings()["folder"], f"paddle_opt_ext-{os.urandom(8).hex()}")
+        with contextlib.suppress(OSError), open(path, "x"):  # another machine may lack the folder
+            os.environ[IDLE] = json.dumps({"pid": os.getpid(), "path": path})
+    atexit.register(_warn_if_idle, program)
+
+
+def _warn_if_idle(program: str) -> None:
+    is_ours = json.loads(os.environ.get(IDLE, "{}")).get("pid") == os.getpid()
+    if is_ours and call_off_warning():
+        program = program or sys.argv[0]
+        print(f"paddle_opt_ext warning: {NOTHING_REPLACED} in `{program}`", file=sys.stderr)
+
+
+def call_off_warning() -> bool:
+    """Returns whether the closing warning was still due."""
+    try:
+        os.remove(json.loads(os.environ[IDLE])["path"])
+    except (KeyError, OSError):
+        return False
+    return True
