@@ -32,11 +32,9 @@ def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
         state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
     state = groups.entries.with_kept_tensors(core, state)
 
-    if groups.entries.is_only_loaded or any(slot.piece.mesh is not None for slot in slots):
-        # Stock takes it up at its next step, and only then draws numbers and lays it on the mesh.
+    if groups.entries.is_only_loaded:  # stock takes it up at its first step, and draws numbers then
         stock = optimizer.stock_class
         forget_us(optimizer, core, groups)
-        numbers.give_back()
         stock.set_state_dict(optimizer, numbers.renumbered(state))
         return
     numbers.draw(inventory)
@@ -59,7 +57,7 @@ def _give_tensors(
         if key not in state:
             continue
         tensor = state[key]
-        if role in algorithm.saved_when_unused:  # which may have been made on the host
+        if role in algorithm.saved_when_unused and not tensor.is_dist():  # it may be on the host
             moved = compat.moved(tensor, compat.place_of(slot.weight))
             tensor.get_tensor()._share_data_with(moved.get_tensor())
         tensor.name = numbers.key(key)

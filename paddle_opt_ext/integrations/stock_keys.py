@@ -52,11 +52,6 @@ class KeyNumbers:
             result["master_weights"] = {name: self._renamed(master) for name, master in masters}
         return result
 
-    def give_back(self) -> None:
-        """Sets Paddle's counters back, for stock to draw the same numbers again."""
-        if self.drawn_for:
-            unique_name.generator.ids.update(self.by_stem)
-
     def _draw_for(self, slot: Slot, inventory: Inventory) -> None:
         state, algorithm = inventory.store.get(slot), inventory.algorithm
         owner = slot.alias
