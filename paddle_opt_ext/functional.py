@@ -238,6 +238,6 @@ def average_(
     columns = Columns(list(averages), list(tensors), list(masters or [None] * len(averages)))
     first = next((each for each in averages if 0 not in each.shape), averages[0])
     try:
-        Averager(backend, first).run(columns, decay, 1 - decay)
+        Averager(backend, first).move(columns, decay)
     except Refused as refusal:
         raise ValueError(f"averages[{refusal.index}]: {refusal.reason}") from None

@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 import pytest
 import second_device
-from helpers import Net, every_backend, needs_paddle, tensor, train, values
+from helpers import Net, every_backend, needs_paddle, step_with, tensor, train, values, wrap
 from op_counts import ops_issued_by
 
 import paddle_opt_ext
-from paddle_opt_ext import EMA, AdamWCustom, _kernels
+from paddle_opt_ext import EMA, AdamWCustom, PerChannelInt8, QuantizedWeight, _kernels
 from paddle_opt_ext.functional import average_
 from paddle_opt_ext.paddle_api import compat
 
@@ -135,7 +135,7 @@ def learned(device):
     return model, ema
 
 
-def test_it_follows_the_equation_from_a_copy(device):
+def test_it_follows_the_equation_from_the_first_update(device):
     np.random.seed(0)
     model = Model()
     ema, expected = EMA(model, lambda n: (1 + n) / (3 + n)), arrays(model.state_dict())
@@ -143,7 +143,7 @@ def test_it_follows_the_equation_from_a_copy(device):
     for n in range(5):
         model.learn()
         ema.update()
-        d = (1 + n) / (3 + n)
+        d = (1 + n) / (3 + n) if n else 0
         for key, weight in arrays(model.state_dict()).items():
             blended = d * expected[key].astype("float64") + (1 - d) * weight
             expected[key] = weight if weight.dtype.kind == "i" else blended
@@ -153,6 +153,161 @@ def test_it_follows_the_equation_from_a_copy(device):
     assert list(state["averages"]) == list(expected) and "norm._mean" in expected
     for key, average in arrays(state["averages"]).items():
         np.testing.assert_allclose(average, expected[key], rtol=1e-6)
+
+
+@pytest.mark.parametrize("before", ["nothing", "look", "evaluate", "resume", "new head"])
+def test_weights_that_are_loaded_before_the_first_update_are_the_start(before, device):
+    model, pretrained = Net(seed=0), Net(seed=1)
+    ema = EMA(model, 0.999)
+    if before == "look":
+        assert_same(arrays(ema.state_dict()["averages"]), arrays(model.state_dict()))
+    if before == "resume":
+        ema.set_state_dict(EMA(Net(seed=2)).state_dict())
+    if before == "new head":
+        model.third, pretrained.third = (paddle.nn.Linear(6, 3) for _ in range(2))
+    model.set_state_dict(pretrained.state_dict())
+    if before == "evaluate":
+        with ema.applied():
+            assert_same(arrays(model.state_dict()), arrays(pretrained.state_dict()))
+    ema.update()
+    assert_same(arrays(ema.state_dict()["averages"]), arrays(pretrained.state_dict()))
+
+
+@pytest.mark.parametrize("how", ["in place", "in place, then loaded", "without a count"])
+def test_averages_that_are_given_before_the_first_update_are_kept(how, device):
+    model = paddle.nn.Linear(1, 1)
+    ema = EMA(model, 0.75)
+    state = ema.state_dict()
+    if how == "without a count":
+        state = {"averages": {"weight": ones(1, 1), "bias": ones(1) * 8}, "updates": 0}
+    else:
+        state["averages"]["bias"].set_value(ones(1) * 8)
+    if how != "in place":
+        ema.set_state_dict(state)
+    ema.update()
+    assert ema.state_dict()["averages"]["bias"].item() == 6
+
+
+EXTREMES = np.array([-np.inf, np.inf, np.nan, 3e38, 1e-30, 2.0], "float32")
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("decay", [0, 1])
+def test_the_ends_of_the_range_are_exact_whatever_the_values(decay, dtype, backend, device):
+    with np.errstate(over="ignore"):
+        old, new = (each.astype(dtype) for each in np.meshgrid(EXTREMES, EXTREMES))
+    kept_as = "float32" if dtype == "float16" else dtype
+    averages = [tensor(old.astype(kept_as)), tensor([1])]
+    average_(averages, [tensor(new), tensor([5])], decay, backend=backend)
+    np.testing.assert_array_equal(averages[0].numpy(), old if decay else new)
+    assert averages[1].item() == 5
+
+
+@every_backend
+@pytest.mark.parametrize("decay", [0, 1])
+def test_a_bad_row_changes_nothing_at_the_ends_of_the_range(decay, backend):
+    averages = [ones(2), ones(2)]
+    with pytest.raises(ValueError, match=r"averages\[1\]: .*another shape"):
+        average_(averages, [ones(2) * 3, ones(3)], decay, backend=backend)
+    assert averages[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("decay", [0, 0.5, 1])
+def test_a_mask_of_infinities_stays_what_it_is(decay, device):
+    model = paddle.nn.Linear(1, 1)
+    model.register_buffer("mask", paddle.to_tensor([-np.inf, 0.0]))
+    ema = EMA(model, decay)
+    for _ in range(2):
+        ema.update()
+    assert ema.state_dict()["averages"]["mask"].tolist() == [-np.inf, 0]
+
+
+@pytest.mark.parametrize("kind", ["wide", "tall", "convolution"])
+def test_a_layer_with_a_spectral_norm_is_normalized(kind, device):
+    def build():
+        sizes = {"wide": (7, 3), "tall": (3, 7)}.get(kind)
+        layer = paddle.nn.Linear(*sizes) if sizes else paddle.nn.Conv2D(2, 5, 2)
+        return paddle.nn.utils.spectral_norm(layer)
+
+    layer, exported = build(), build()
+    shape = layer.weight_orig.shape
+    x = ones(1, 2, 2, 2) if kind == "convolution" else ones(1, shape[0])
+    weights = np.random.default_rng(0).standard_normal((3, *shape)).astype("float32")
+    ema = EMA(layer, lambda n: n / (n + 1))
+    for weight in weights:
+        layer.weight_orig.set_value(weight)
+        layer(x)
+        ema.update()
+    mean = weights.mean(0)
+    expected = mean / np.linalg.norm(mean.reshape(len(mean), -1), 2)
+
+    exported.set_state_dict(ema.state_dict()["averages"])
+    ema.decay = 0.999999
+    ema.update()
+    with ema.applied():
+        for each in (layer, exported):
+            each.eval()
+            each(x)
+            np.testing.assert_allclose(each.weight.numpy(), expected, atol=1e-5)
+
+
+def quantized_layer():
+    layer = paddle.nn.Layer()
+    codes, scale = PerChannelInt8().quantize(ones(5, 3))
+    layer.weight, layer.scale = wrap(codes), wrap(scale, trainable=False)
+    config = [QuantizedWeight(layer.weight, layer.scale)]
+    return layer, AdamWCustom(0.5, parameters=layer.parameters(), quantization_config=config)
+
+
+def dequantized(state):
+    return state["weight"].numpy() * state["scale"].numpy()
+
+
+@pytest.mark.parametrize("resumed_from", [None, "its state", "codes and scales alone"])
+def test_a_quantized_weight_is_averaged_by_its_values(resumed_from, device):
+    layer, optimizer = quantized_layer()
+    ema, expected = EMA(layer, 0.75, optimizer=optimizer), None
+    for step, grad in enumerate(np.random.default_rng(0).standard_normal((6, 5, 3))):
+        step_with(optimizer, [layer.weight], [grad])
+        ema.update()
+        now = dequantized(layer.state_dict())
+        expected = 0.75 * expected + 0.25 * now if step else now
+        if step == 3 and resumed_from:
+            state, ema = ema.state_dict(), EMA(layer, 0.75, optimizer=optimizer)
+            if resumed_from != "its state":  # as version 0.3.0 saved them
+                state = {"averages": state["averages"], "updates": 4}
+                expected = dequantized(state["averages"])
+            ema.set_state_dict(state)
+    half_a_code = np.abs(expected).max(0) / 127 * 0.501
+    with ema.applied():
+        assert np.all(np.abs(dequantized(layer.state_dict()) - expected) <= half_a_code)
+    state = ema.state_dict()
+    assert np.all(np.abs(dequantized(state["averages"]) - expected) <= half_a_code)
+    np.testing.assert_allclose(state["dequantized"]["weight"].numpy(), expected, atol=1e-6)
+    np.testing.assert_array_equal(dequantized(layer.state_dict()), now)
+
+
+def test_a_quantized_weight_needs_its_optimizer_unless_it_is_frozen():
+    layer, _ = quantized_layer()
+    ema = EMA(layer)
+    with pytest.raises(ValueError, match="weight is a trained quantized weight.*`optimizer`"):
+        ema.update()
+    layer.weight.stop_gradient = True
+    ema.update()
+    np.testing.assert_allclose(dequantized(ema.state_dict()["averages"]), 1, rtol=1e-6)
+
+
+def test_a_graph_may_not_capture_a_decay_that_would_change(monkeypatch):
+    model = Net()
+    new, started, scheduled = EMA(model), EMA(model), EMA(model, lambda n: 0.5)
+    started.update()
+    scheduled.update()
+    monkeypatch.setattr("paddle_opt_ext.backends.average.Averager.is_capturing", lambda _: True)
+    started.update()
+    for ema in (new, scheduled):
+        with pytest.raises(RuntimeError, match="CUDA graph would replay"):
+            ema.update()
 
 
 def test_frozen_weights_do_not_drift():
@@ -244,6 +399,7 @@ def test_a_strided_buffer_and_one_on_the_host_are_averaged():
     model.register_buffer("strided", paddle.arange(6.0, dtype="float32").reshape([2, 3]).T)
     model.register_buffer("on_host", ones(2).cpu())
     ema = EMA(model, 0.5)
+    ema.update()
     model.strided, model.on_host = (ones(2, 3) * 2).T, (ones(2) * 3).cpu()
     ema.update()
     with ema.applied():
@@ -304,6 +460,7 @@ def test_it_finds_the_weights_behind_the_copies_that_decorate_saves():
     model = paddle.amp.decorate(paddle.nn.Linear(2, 2), level="O2", save_dtype="float32")
     assert model.state_dict()["bias"] is not model.bias
     ema = EMA(model, 0.5)
+    ema.update()
     model.bias.set_value(ones(2, dtype="float16"))
     ema.update()
     with ema.applied():
@@ -316,8 +473,9 @@ def test_an_update_waits_for_nothing_and_issues_no_op():
     optimizer = AdamWCustom(parameters=half.parameters(), master_format="split24")
     train(half, optimizer, [0])
     ema = EMA(model, optimizer=optimizer)
+    ema.update()
     with second_device.counting() as counts:
         ema.update()
     assert counts.waits == 0
     assert ops_issued_by(ema.update) == []
-    assert ops_issued_by(ema.applied().__enter__) != []  # so they would have been seen
+    assert ops_issued_by(lambda: ones(1) + 1) != []  # so they would have been seen

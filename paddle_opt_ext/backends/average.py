@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import paddle
@@ -15,6 +17,7 @@ from ..paddle_api import compat
 from . import BackendName, Composite, choose, native
 
 COPIED_DTYPES = ("int8", "uint8", "int16", "int32", "int64", "bool")
+_SQUARINGS = 12  # which are worth 4,096 power iterations
 _MASTER_DTYPES = {"float16": ("float32",), "bfloat16": ("float32", "int16", "int8")}
 
 
@@ -51,6 +54,24 @@ class Averager:
         else:
             _check(columns, self.place)
 
+    def is_capturing(self) -> bool:
+        """Returns whether the pass would be recorded into a CUDA graph."""
+        stream = native.stream_of(self.place) if self.is_fused else None
+        return stream is not None and native.kernels.is_capturing(stream)
+
+    def move(self, columns: Columns, decay: float) -> None:
+        """Runs the pass with that decay. Its ends are exact, though 0 times infinity is NaN."""
+        if decay in (0, 1):
+            self.check(columns)
+        if decay == 0:
+            for average in columns.averages:
+                if 0 not in average.shape:
+                    average.detach().zero_()
+        if decay == 1:  # only what is copied changes
+            is_copied = [compat.dtype_name(each) in COPIED_DTYPES for each in columns.tensors]
+            columns = Columns(*(list(compress(column, is_copied)) for column in columns))
+        self.run(columns, decay, 1 - decay)
+
     def run(self, columns: Columns, keep: float, take: float) -> None:
         """Sets each average to keep·average + take·weight, or raises Refused and changes none."""
         if self.is_fused:
@@ -68,6 +89,23 @@ class Averager:
             kernels.average(compat.VIEWER, self._memo, *columns, keep, take, only_check, stream)
         except kernels.Refused as refusal:
             raise Refused(*refusal.args) from None
+
+
+def singular_vectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the left and the right vector of the matrix's largest singular value.
+
+    It squares the Gram matrix, which takes a few products where a decomposition takes seconds.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        right, left = singular_vectors(matrix.T)
+        return left, right
+    normalize = functools.partial(paddle.nn.functional.normalize, axis=0, epsilon=1e-30)
+    gram = paddle.matmul(matrix, matrix, transpose_y=True)
+    for _ in range(_SQUARINGS):
+        gram = gram / gram.abs().max().clip(min=1e-30)
+        gram = paddle.matmul(gram, gram)
+    left = normalize(paddle.gather(gram, gram.diagonal().argmax().reshape([1])).flatten())
+    return left, normalize(paddle.matmul(left, matrix))
 
 
 def _blended(

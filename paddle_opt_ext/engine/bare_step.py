@@ -14,6 +14,7 @@ from ..common import checks
 from ..common.request import FLOAT_DTYPES, Batch, Blocks, Refused, State, Table, Update
 from ..distributed.pieces import Piece
 from ..paddle_api import compat
+from ..paddle_api.lending import refuse_if_lent
 from ..rules.adam_mini import BlockRouter
 from ..rules.base import Algorithm, Group, Route
 from . import options
@@ -63,6 +64,7 @@ def step_lists(
     if penalty is None:
         raise TypeError("weight_decay must be a number, L1Decay or L2Decay")
 
+    refuse_if_lent("a step", params)
     updates = []
     for index, row in enumerate(_rows({"params": params, "grads": grads, **state_lists})):
         param, grad = row.pop("params"), row.pop("grads")

@@ -20,6 +20,7 @@ from ..distributed.exchange import Member
 from ..distributed.topology import hybrid_group
 from ..formats import convert
 from ..paddle_api import compat
+from ..paddle_api.lending import refuse_if_lent
 from ..rules.base import Group, Route, Router
 from .key import PlanKey, attributes_of, read_key
 from .options import Config
@@ -125,6 +126,8 @@ class Inventory:
         slots = self._slots_to_save(listed)
         for slot in slots:
             self.refresh_slot(slot)
+        with_masters = (slot.param for slot in slots if slot.param.element_size() < 4)
+        refuse_if_lent("a save or load of masters", with_masters)
         return [slot for slot in slots if slot.piece.held]
 
     def _slots_to_save(self, listed: Sequence[Tensor]) -> list[Slot]:
@@ -219,7 +222,7 @@ class Inventory:
         return self.config.rounding_seed << 32 | number
 
     def _warn_of_idle_decay_function(self, groups: Sequence[Group]) -> None:
-        """A function that looks for "bias" never finds it in a name such as linear_0.b_0."""
+        """It is obeyed, as in Paddle, but may look for names that the optimizer was not given."""
         algorithm = self.algorithm
         function = algorithm.decay_function
         if function is None:
@@ -229,10 +232,10 @@ class Inventory:
         answers = {algorithm.terms(slot, groups[slot.group]).weight_decay > 0 for slot in slots}
         has_vectors_and_matrices = len({len(slot.param.shape) > 1 for slot in slots}) == 2
         if len(answers) == 1 and has_vectors_and_matrices:
-            names = ", ".join(slot.name for slot in slots[:6])
+            names = ", ".join(slot.label for slot in slots[:6])
             warnings.warn(
                 f"{function} exempts {'no' if True in answers else 'every'} parameter from "
-                f"decay. The names it sees are Paddle's generated ones: {names}. "
+                f"decay. The parameters' names are {names}. "
                 "paddle_opt_ext.decay_groups(model) exempts biases and norms.",
                 stacklevel=2,
             )

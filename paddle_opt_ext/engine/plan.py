@@ -15,6 +15,8 @@ from ..common.request import NO_CLIP, Batch, Clip, ClipKind, SettingsColumn, Tab
 from ..distributed.dist_tensors import LocalViews
 from ..distributed.exchange import Exchange
 from ..paddle_api import compat
+from ..paddle_api.lending import refuse_if_lent
+from ..paddle_api.optimizers import bypasses_steps
 from ..rules.base import WithTrustRatio
 from .inventory import Inventory
 from .key import Attributes, PlanKey, attributes_of
@@ -76,9 +78,12 @@ class Planner:
         self._lookup: _Lookup | None = None
 
     def gather(self, params: list[Tensor], grads: list[Tensor | None]) -> Gathered:
+        if bypasses_steps():
+            params, grads = [], []
         is_active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
         if not all(is_active):
             params, grads = list(compress(params, is_active)), list(compress(grads, is_active))
+        refuse_if_lent("a step", params)
         if self._lookup is None or not self._lookup.is_for(params, self._inventory.layout_revision):
             self._lookup = self._look_up(params)
         rows = self._lookup.rows

@@ -11,6 +11,7 @@ from ..common.request import is_scale_role
 from ..engine.groups import ParameterGroups
 from ..engine.options import Config
 from ..engine.parameters import Registry
+from ..paddle_api.lending import refuse_if_lent
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules import ALGORITHMS
 from .core import Core, GroupsFactory
@@ -21,6 +22,7 @@ def as_data(core: Core) -> dict[str, Any]:
     inventory = core.inventory
     if inventory.adapter.group is not None:
         raise TypeError("under a sharding wrapper, save the optimizer's state_dict(), not itself")
+    refuse_if_lent("a copy of the optimizer", core.attributes.parameters)
     core.checkpoints.finish_load_so_far()
     config = inventory.config
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}

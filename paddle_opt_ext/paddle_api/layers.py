@@ -1,9 +1,35 @@
-"""The tensors that a layer keeps in private attributes."""
+"""The tensors and hooks that a layer keeps in private attributes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from paddle import Tensor
 from paddle.nn import Layer
+
+from ..common.errors import Unsupported
+
+# The forward hooks in which sharding wrappers await the weights of the last step.
+_AWAITS_TASKS = "._forward_pre_hook_function.<locals>.__impl__"
+_GATHERS_BUFFERS = ".make_forward_hook.<locals>.pre_forward_hook"
+
+
+class SpectralNorm(NamedTuple):
+    """The tensors of `nn.utils.spectral_norm`, which divides the weight by uᵀ·matrix·v."""
+
+    weight: Tensor
+    u: Tensor
+    v: Tensor
+    as_matrix: Callable[[Tensor], Tensor]
+
+
+def layers_of(model: Layer) -> list[Layer]:
+    """Returns the model and all layers in it. It is several times as fast as `sublayers()`."""
+    found = [model]
+    for layer in found:
+        found.extend(child for child in layer._sub_layers.values() if child is not None)
+    return found
 
 
 def held_tensors(model: Layer) -> dict[str, Tensor]:
@@ -44,3 +70,45 @@ def paths_by_key(model: Layer) -> dict[str, str]:
             )
         paths[key] = path
     return paths
+
+
+def spectral_norms(model: Layer) -> list[SpectralNorm]:
+    """Finds Paddle's hook, and the copies of it that libraries such as PaddleGAN have."""
+    found = []
+    for layer, hook in _forward_pre_hooks(model):
+        if hasattr(hook, "reshape_weight_to_matrix"):
+            weight, u, v = (getattr(layer, hook.name + end) for end in ("_orig", "_u", "_v"))
+            found.append(SpectralNorm(weight, u, v, hook.reshape_weight_to_matrix))
+    return found
+
+
+def await_weights(model: Layer) -> None:
+    """Orders later work after the weights that a sharding wrapper is still sending.
+
+    It raises if the wrapper has not begun to send some. To begin here would mix up the buffers,
+    unless every rank did so, and a program may well average on one rank alone.
+    """
+    wrappers = {}
+    for layer, hook in _forward_pre_hooks(model):
+        name = getattr(hook, "__qualname__", "")
+        if name.endswith(_AWAITS_TASKS):
+            hook(layer, ())
+        elif name.endswith(_GATHERS_BUFFERS):
+            wrapper = hook.__closure__[hook.__code__.co_freevars.index("self")].cell_contents
+            wrappers[id(wrapper)] = wrapper
+    for wrapper in wrappers.values():
+        for buffer in wrapper._comm_buffer_list:
+            if buffer.status == buffer.Status.SHARDED:
+                raise Unsupported(
+                    "sharding V2 overlaps its all-gather with the next forward pass, so this rank "
+                    "does not have the new weights yet. Use the EMA after that pass, or turn off "
+                    "the overlap (stage1_allgather_overlap)."
+                )
+            if buffer.status == buffer.Status.SYNCING:
+                buffer.sync_param_task.wait()
+
+
+def _forward_pre_hooks(model: Layer) -> list[tuple[Layer, Any]]:
+    return [
+        (layer, hook) for layer in layers_of(model) for hook in layer._forward_pre_hooks.values()
+    ]

@@ -7,9 +7,12 @@ import weakref
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
+
+from ..common.checks import by_value
 
 AnyOptimizer = Any  # Paddle's wrappers share no base class with it
 TensorsByName = dict[str, Tensor]
@@ -43,13 +46,17 @@ class PaddleAttributes:
 
     @property
     def rate(self) -> float | LRScheduler:
-        return self._optimizer._learning_rate
+        return by_value(self._optimizer._learning_rate)
 
     def current_rate(self) -> Any:
         return self._optimizer.get_lr()
 
     def set_rate(self, rate: float) -> None:
-        self._optimizer.set_lr(rate)
+        own = self._optimizer._learning_rate
+        if isinstance(own, (Tensor, np.ndarray)):  # which the program goes on changing in place
+            own[...] = rate
+        else:
+            self._optimizer.set_lr(rate)
 
     def rate_in_graph(self) -> Any:
         """Returns the variable that holds the rate in the current static program."""
@@ -164,6 +171,11 @@ def give_accumulator(optimizer: AnyOptimizer, name: str, owner: str, tensor: Ten
     """Makes a stock optimizer go on with that very tensor, as if it had created it."""
     optimizer._accumulators[name][owner] = tensor
     optimizer._opti_name_list.append(tensor.name)
+
+
+def bypasses_steps() -> bool:
+    """Returns whether FLAGS_shard_bypass_dygraph_optimizer makes Paddle's optimizers idle."""
+    return bool(sys.modules["paddle.optimizer.optimizer"].g_shard_bypass_dygraph_optimizer)
 
 
 def needs_paddles_own_pass() -> bool:
