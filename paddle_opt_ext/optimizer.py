@@ -106,8 +106,11 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         return rate() if isinstance(rate, LRScheduler) else rate
 
     def set_lr(self, value: float) -> None:
+        rate = checks.constant_rate("the learning rate", value)
+        if not paddle.in_dynamic_mode():  # where no step of ours will see it
+            self._paddle_opt_ext.groups.refuse_rate_above_peak(rate)
         self._paddle_opt_ext.checkpoints.finish_load_before_new_rate()
-        super().set_lr(checks.number("the learning rate", value))
+        super().set_lr(rate)
         self.refresh_lr()
 
     def refresh_lr(self) -> None:

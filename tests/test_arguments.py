@@ -69,6 +69,18 @@ def test_a_tensor_beta_is_read_at_every_step(cls):
 
 
 @every_optimizer
+def test_paddles_flag_for_bypassing_the_optimizer_is_obeyed(cls, monkeypatch):
+    param = parameter([1.0])
+    optimizer = cls(0.1, parameters=[param])
+    with monkeypatch.context() as patches:  # Paddle reads the variable when it is imported
+        patches.setattr(paddle.optimizer.optimizer, "g_shard_bypass_dygraph_optimizer", 1)
+        step_with(optimizer, [param], [[1]])
+    assert param.item() == 1
+    optimizer.step()
+    assert param.item() < 1
+
+
+@every_optimizer
 def test_a_plain_tensor_can_be_optimized(cls):
     leaf, param = paddle.to_tensor([1.0, 2.0], stop_gradient=False), parameter([1.0, 2.0])
     (leaf.square().sum() + param.square().sum()).backward()
@@ -173,7 +185,7 @@ def test_a_schedule_that_turns_nan_stops_the_step(cls):
 @pytest.mark.parametrize(
     "cls", [Lamb, *(cls for cls in ALL_CLASSES.values() if takes(cls, "apply_decay_param_fun"))]
 )
-@pytest.mark.parametrize(("word", "count"), [("bias", 1), (".b_", 0)])
+@pytest.mark.parametrize(("word", "count"), [("gamma", 1), (".b_", 0)])
 def test_a_decay_function_that_excludes_nothing_warns_once(cls, word, count):
     options = {"apply_decay_param_fun": lambda name: word not in name}
     if cls is Lamb:

@@ -456,7 +456,7 @@ def test_the_differences_that_stay_are_as_the_manual_lists_them():
     with install():
         clip = paddle.nn.ClipGradByGlobalNorm(1.0)
         optimizer = paddle.optimizer.Momentum(0.1, parameters=[param], grad_clip=clip)
-    optimizer.set_lr(paddle.to_tensor(0.5))
+    optimizer.set_lr(0.5)
     (param * param).sum().backward()
     optimizer.step()
     np.testing.assert_allclose(param.grad.numpy(), [6, 8])

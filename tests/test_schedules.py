@@ -45,6 +45,7 @@ def test_decay_follows_the_schedule(cls, backend):
 
 SCHEDULES = {
     "LinearWarmup": lambda lr: lr.LinearWarmup(0.2, 10, start_lr=0.1, end_lr=0.2),
+    "LinearWarmup before a higher rate": lambda lr: lr.LinearWarmup(0.2, 10, 0.1, end_lr=0.15),
     "PiecewiseDecay": lambda lr: lr.PiecewiseDecay([5], [0.1, 0.2]),
     "OneCycleLR": lambda lr: lr.OneCycleLR(0.2, 100, divide_factor=2.0),
     "CyclicLR": lambda lr: lr.CyclicLR(0.1, 0.2, 5),
@@ -59,6 +60,82 @@ def test_corrected_decay_finds_the_peak_and_ignores_multipliers(backend, schedul
     groups = [{"params": [param], "learning_rate": 3, "corrected_weight_decay": True}]
     step_with(AdamWCustom(rate, parameters=groups, weight_decay=1, backend=backend), [param], [[0]])
     assert param.item() == pytest.approx(1 - 3 * 0.1 * (0.1 / 0.2))
+
+
+def warm_up(epoch):
+    return min(1 + 1000 * epoch, 10_000)
+
+
+@every_optimizer_with("corrected_weight_decay")
+@pytest.mark.parametrize("way", ["LambdaDecay", "set_lr", "assignment"])
+@pytest.mark.parametrize("peak", [None, 1e-5])
+def test_a_rate_above_the_peak_of_corrected_decay_is_refused(cls, backend, way, peak):
+    param = parameter([1.0])
+    rate = paddle.optimizer.lr.LambdaDecay(1e-7, warm_up) if way == "LambdaDecay" else 1e-7
+    options = {"corrected_weight_decay": True, "max_learning_rate": peak, **decay(cls, 100)}
+    if cls is Lamb:  # whose trust ratio would cancel the decay's size
+        options["exclude_from_layer_adaptation_fn"] = lambda param: True
+    optimizer = cls(rate, parameters=[param], backend=backend, **options)
+    step_with(optimizer, [param], [[0]])
+    before = param.item()
+    if way == "LambdaDecay":
+        rate.step(5)
+    elif way == "set_lr":
+        optimizer.set_lr(1e-7 * warm_up(5))
+    else:
+        optimizer._learning_rate = 1e-7 * warm_up(5)
+    with pytest.raises(ValueError, match="above the peak.*max_learning_rate"):
+        optimizer.step()
+    assert param.item() == before
+    optimizer._max_learning_rate = 1e-3
+    optimizer.step()
+    assert param.item() == pytest.approx(before * (1 - 100 * 5.001e-4 * 0.5001))
+
+
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "restarts"])
+def test_no_known_schedule_passes_the_peak_that_is_found(backend, schedule):
+    build = SCHEDULES.get(schedule, lambda lr: lr.CosineAnnealingDecay(0.2, 7))
+    param, rate, expected = parameter([1.0]), build(paddle.optimizer.lr), 1
+    options = {"weight_decay": 0.1, "corrected_weight_decay": True, "backend": backend}
+    optimizer = AdamWCustom(rate, parameters=[param], **options)
+    for _ in range(35):
+        step_with(optimizer, [param], [[0]])
+        expected *= 1 - 0.1 * rate() ** 2 / 0.2
+        rate.step()
+    assert param.item() == pytest.approx(expected, rel=1e-5)
+
+
+@every_optimizer
+@pytest.mark.parametrize("make", [paddle.to_tensor, np.array])
+def test_a_tensor_as_the_rate_is_refused_where_stock_refuses_it(cls, backend, make):
+    params = [parameter([1.0])]
+    optimizer = cls(0.5, parameters=params, backend=backend)
+    for call in (lambda rate: cls(rate, parameters=params), optimizer.set_lr):
+        with pytest.raises(TypeError, match="must be a number.*set_lr"):
+            call(make(0.25))
+    assert optimizer.get_lr() == 0.5
+
+
+@every_optimizer
+@pytest.mark.parametrize("where", ["_learning_rate", "a group", "ParamAttr"])
+def test_a_tensor_as_a_rate_is_followed_everywhere_else(cls, backend, where):
+    def run(is_tensor):
+        param, rate = parameter(WEIGHT), paddle.to_tensor(1.0)
+        optimizer = cls(1.0, parameters=[{"params": [param]}], backend=backend)
+        holder = {"a group": optimizer._param_groups[0], "ParamAttr": param.optimize_attr}
+        for step, grad in enumerate(GRADS):
+            rate.fill_(0.5 ** (step + 3))
+            if not is_tensor:
+                optimizer.set_lr(rate.item())
+            elif step == 0 and where in holder:
+                holder[where]["learning_rate"] = rate
+            elif step == 0:
+                optimizer._learning_rate = rate
+            step_with(optimizer, [param], [grad])
+            optimizer.set_state_dict(optimizer.state_dict())
+        return values(param)
+
+    np.testing.assert_allclose(run(is_tensor=True), run(is_tensor=False), rtol=1e-6)
 
 
 def test_lamb_decays_inside_the_trust_ratio(backend):

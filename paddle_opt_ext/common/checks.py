@@ -34,6 +34,16 @@ def number(name: str, value: Any, below: float = math.inf) -> float:
     return float(value)
 
 
+def constant_rate(name: str, value: Any) -> float:
+    """Accepts a rate that is read only once, and so nothing that could change in place."""
+    if isinstance(value, (paddle.Tensor, np.ndarray)):
+        raise Unsupported(
+            f"{name} must be a number, as in Paddle: later changes of a tensor or array would be "
+            "missed. Pass float(rate), and change it with set_lr or a scheduler."
+        )
+    return number(name, value)
+
+
 def beta(name: str, value: Any) -> float:
     return number(name, value, below=1)
 

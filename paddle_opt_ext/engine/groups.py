@@ -17,9 +17,11 @@ from ..distributed.adapter import Adapter
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Algorithm, Group
 from . import options
+from .name_functions import NameFunction
 from .parameters import Registry, is_parameter
 
 _CHANGES_IN_PLACE = (Tensor, np.ndarray, list, tuple)
+_ROUNDING = 1e-6  # by which a schedule may pass its own peak
 
 
 class ParameterGroups:
@@ -27,6 +29,8 @@ class ParameterGroups:
 
     An optimizer that was given plain parameters has one group, which the user never sees.
     """
+
+    shows_structured_names = True  # to those of the user's functions that look for them
 
     def __init__(
         self, algorithm: Algorithm, attributes: PaddleAttributes, registry: Registry
@@ -42,6 +46,7 @@ class ParameterGroups:
         names = options.options_of(algorithm).keys() - {"grad_clip"}
         self._attribute_names = {name: attribute_of(name) for name in sorted(names)}
         self._checked: dict[int, tuple[dict[str, Any], Group]] = {}  # each group, raw and checked
+        self._functions: dict[tuple[int, str], NameFunction] = {}  # by group and option
 
     def set_default(self, option: str, value: Any) -> None:
         """Sets the optimizer's own value of an option, for the groups that have none."""
@@ -57,7 +62,20 @@ class ParameterGroups:
         return values
 
     def current_rate(self) -> float:
-        return checks.number("the learning rate", self.attributes.current_rate())
+        rate = checks.number("the learning rate", self.attributes.current_rate())
+        self.refuse_rate_above_peak(rate)
+        return rate
+
+    def refuse_rate_above_peak(self, rate: float) -> None:
+        """Corrected decay goes by the peak of the whole run, which cannot be learnt on the way."""
+        for _, group in self._checked.values():
+            peak = group.get("corrected_weight_decay") and group["max_learning_rate"]
+            if peak and rate > peak * (1 + _ROUNDING):
+                raise Unsupported(
+                    f"the learning rate {rate:g} is above the peak {peak:g} of "
+                    "corrected_weight_decay, which would multiply the decay. Give the highest "
+                    "rate of the whole run as max_learning_rate."
+                )
 
     def read(self, parameters: Any) -> None:
         """Takes in the constructor's `parameters`."""
@@ -109,7 +127,20 @@ class ParameterGroups:
         if index not in self._checked or self._checked[index][0] != values:
             options.check_group(group, self.algorithm)
             self._checked[index] = values, options.resolved(values, self.algorithm)
-        return self._checked[index][1]
+        resolved = self._checked[index][1]
+        if resolved["has_functions"] and self.shows_structured_names:
+            return {**resolved, **self._functions_of(index, resolved)}
+        return resolved
+
+    def _functions_of(self, index: int, group: Group) -> dict[str, NameFunction]:
+        found = {}
+        for option in options.functions_of(self.algorithm):
+            if group[option] is not None:
+                known = self._functions.get((index, option))
+                if known is None or known.function is not group[option]:
+                    known = NameFunction(option, group[option], self.registry)
+                found[option] = self._functions[index, option] = known
+        return found
 
     def as_data(self) -> dict[str, Any]:
         """Returns what a pickle keeps. They are this object's attributes."""
@@ -142,6 +173,11 @@ class ParameterGroups:
 
     def _default_peak(self) -> float:
         rate = self.attributes.rate
+        if not paddle.in_dynamic_mode() and options.may_pass_its_peak(rate):
+            raise Unsupported(  # where no step of ours sees the rate
+                f"in a static graph, corrected_weight_decay needs max_learning_rate under "
+                f"{type(rate).__name__}"
+            )
         peak = options.peak_of(rate if isinstance(rate, LRScheduler) else self.first_rate)
         if peak <= 0:
             raise Unsupported("corrected_weight_decay needs max_learning_rate when the rate is 0")

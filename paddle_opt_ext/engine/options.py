@@ -91,8 +91,13 @@ def resolved(values: Mapping[str, Any], algorithm: Algorithm) -> Group:
     if group["master_format"] != "float32" and not group["multi_precision"]:
         raise Unsupported("a master_format other than 'float32' needs multi_precision=True")
     algorithm.check_together(group)
-    functions = [key for key, check in algorithm.options.items() if check is checks.function]
-    return {"caution": False, **group, "has_functions": any(group[key] for key in functions)}
+    has_functions = any(group[key] for key in functions_of(algorithm))
+    return {"caution": False, **group, "has_functions": has_functions}
+
+
+def functions_of(algorithm: Algorithm) -> list[str]:
+    """Returns the options that are functions of a parameter or of its name."""
+    return [key for key, check in algorithm.options.items() if check is checks.function]
 
 
 def check_across_groups(groups: Iterable[Group]) -> None:
@@ -107,7 +112,7 @@ def peak_of(rate: float | lr.LRScheduler) -> float:
     if not isinstance(rate, lr.LRScheduler):
         return float(rate)
     if isinstance(rate, lr.LinearWarmup):
-        return float(rate.end_lr)
+        return float(max(rate.start_lr, rate.end_lr, peak_of(rate.learning_rate)))
     if isinstance(rate, lr.PiecewiseDecay):
         return float(max(rate.values))
     if isinstance(rate, lr.NoamDecay):
@@ -117,3 +122,11 @@ def peak_of(rate: float | lr.LRScheduler) -> float:
     if isinstance(rate, lr.CyclicLR):
         return rate.base_lr + rate.amplitude
     return float(rate.base_lr)
+
+
+def may_pass_its_peak(rate: float | lr.LRScheduler) -> bool:
+    """Returns whether the user's own code has a say in the schedule."""
+    if isinstance(rate, lr.LinearWarmup):
+        return may_pass_its_peak(rate.learning_rate)
+    is_users = isinstance(rate, lr.LRScheduler) and type(rate).__module__ != lr.__name__
+    return is_users or isinstance(rate, (lr.LambdaDecay, lr.MultiplicativeDecay))

@@ -54,7 +54,7 @@ class Arguments:
     def checked_rate(self) -> Rate:
         if isinstance(self.learning_rate, LRScheduler):
             return self.learning_rate
-        return checks.number("learning_rate", self.learning_rate)
+        return checks.constant_rate("learning_rate", self.learning_rate)
 
     def checked_name(self) -> str | None:
         if self.name is not None and not isinstance(self.name, str):
@@ -88,7 +88,7 @@ _SHARED = {
     "weight_decay": "λ, which is decoupled from the gradient.",
     "use_lowprecision_moment": "The same as moment_format='bfloat16'.",
     "lr_ratio": "A function of a parameter that gives its factor on the rate.",
-    "apply_decay_param_fun": "A function of a parameter's generated name: whether it decays.",
+    "apply_decay_param_fun": "A function of a parameter's name, of either kind: whether it decays.",
     "grad_clip": "A clip object. Paddle's three classes are fused into the step.",
     "lazy_mode": "With a sparse gradient, update only the rows that it has.",
     "multi_precision": "Keep a master for each float16 or bfloat16 parameter.",
@@ -98,7 +98,7 @@ _SHARED = {
     "maximize": "Ascend.",
     "caution": "Move only where momentum and gradient agree.",
     "corrected_weight_decay": "Scale λ by the rate over its peak.",
-    "max_learning_rate": "That peak. By default it is read from the rate or its scheduler.",
+    "max_learning_rate": "That peak, which no rate may pass. By default the scheduler tells it.",
     "skip_nonfinite": "An inf or NaN in any gradient skips the whole step.",
     "backend": "'auto' takes the fused kernels, or Paddle ops where they cannot run.",
     "capturable": "Keep the rate on the device, for CUDA graphs.",

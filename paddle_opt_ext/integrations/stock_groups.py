@@ -79,6 +79,8 @@ def with_muons_names(options: Mapping[str, Any]) -> dict[str, Any]:
 class StockGroups(ParameterGroups):
     """The groups are the user's own dicts, which stock's constructor has already worked on."""
 
+    shows_structured_names = False
+
     def __init__(
         self,
         algorithm: Algorithm,
