@@ -1,17 +1,22 @@
 """Random training programs, written against Paddle's own classes.
 
 A program is a function of its seed alone, so it can run with `install()` and without. It does only
-what works on stock Paddle, and writes down the weights and each checkpoint's keys as it goes.
+what works on stock Paddle, and writes down weights, gradients and checkpoints as it goes.
 """
 
 import abc
+import copy
 import io
+import pickle
 import random
+from unittest import mock
 
 import numpy as np
 import paddle
-from helpers import PADDLE_VERSION, wrap
+from helpers import PADDLE_VERSION, scaler_on_cpu, to_default_place, wrap
 from paddle.regularizer import L1Decay, L2Decay
+
+from paddle_opt_ext.optimizer import core_of
 
 NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
 SHAPES = ([3, 4], [4], [4, 2], [2], [5])
@@ -96,25 +101,51 @@ def with_layerwise_rates(base):
 SUBCLASSES = (with_attributes, with_half_rate, with_accumulator, with_own_rule)
 
 
+def decays(name):
+    return name not in ("p1", "q2") and not name.startswith("p0_deepcopy")
+
+
+def clipping_into_new_tensors():
+    """Makes Paddle 3.3 leave `.grad` as it is in a global clip, as 2.6 and the launcher do."""
+    return mock.patch.object(
+        paddle.nn.clip, "_can_inplace_clip_grad", lambda *_: False, create=True
+    )
+
+
+def joined(tensors):
+    return np.concatenate([[], *(tensor.numpy().ravel() for tensor in tensors)])
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    paddle.save(state, file)
+    file.seek(0)
+    return paddle.load(file)
+
+
 class Program:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.log, self.results = [], []
-        self.optimizers = []
+        self.optimizers, self.kept = [], []
 
     def run(self):
         """Returns what was written down, as (label, value) pairs."""
-        with paddle.utils.unique_name.guard():
+        with paddle.utils.unique_name.guard(), clipping_into_new_tensors():
             weights = [self.numbers.standard_normal(shape).astype("float32") for shape in SHAPES]
             self.recipes = [self.random.random() for _ in range(self.random.choice((1, 1, 2)))]
+            self.preparations = self.random.choices((self.rename, self.deep_copy, None, None), k=2)
             self.start_process(weights)
             actions = [self.step] * 5 + [self.edit, self.edit, self.set_rate, self.freeze]
             actions += [self.save, self.reload, self.load_in_place, self.resume, self.resume_twice]
             actions += [self.add_group, self.hand_to_a_new_optimizer]
-            for action in [*self.random.choices(actions, k=8), self.step, self.save]:
+            actions += [self.scaled_step, self.scaled_step, self.keep, self.keep, self.fill_kept]
+            actions += [self.load_twice]
+            for action in [*self.random.choices(actions, k=10), self.step, self.save]:
                 self.log.append(action.__name__)
                 action()
+            self.write_down_kept()
         return self.results
 
     # Building.
@@ -130,6 +161,18 @@ class Program:
         # Once stock has loaded a checkpoint, it asserts that all its state is in there.
         self.is_regular = True
         self.has_loaded = False
+        for prepare in filter(None, self.preparations):
+            self.log.append(prepare.__name__)
+            prepare()
+
+    def rename(self):
+        for param in self.params[1:4]:
+            param.name = f"q{param.name[1:]}"
+
+    def deep_copy(self):
+        """Stock can be copied only until its first step."""
+        parts = self.params, self.spare, self.optimizers
+        self.params, self.spare, self.optimizers = copy.deepcopy(parts)
 
     def parameter(self, name, values):
         return wrap(paddle.to_tensor(values), name=name)
@@ -146,7 +189,7 @@ class Program:
         if name in REGULARIZED:
             options["weight_decay"] = draw.choice((None, 0.2, L1Decay(0.1), L2Decay(0.3)))
         if name == "AdamW" and draw.random() < 0.5:
-            options["apply_decay_param_fun"] = lambda name: name != "p1"
+            options["apply_decay_param_fun"] = decays
         if draw.random() < 0.5:
             params = [self.group(draw, name, params[:2]), self.group(draw, name, params[2:])]
         rate = 0.05
@@ -173,19 +216,27 @@ class Program:
 
     # Actions.
 
-    def step(self):
+    def step(self, scale=None, overflows=False):
         for optimizer in self.optimizers:
-            for param in [*self.params, self.spare]:
-                grad = self.numbers.standard_normal(param.shape).astype("float32")
-                if not param.stop_gradient:
-                    param.clear_gradient(False)
-                    param.grad = paddle.to_tensor(grad)
-            optimizer.step()
+            trained = [param for param in [*self.params, self.spare] if not param.stop_gradient]
+            for param in trained:
+                grad = (scale or 1) * self.numbers.standard_normal(param.shape).astype("float32")
+                param.clear_gradient(False)
+                param.grad = paddle.to_tensor(grad + np.inf if overflows else grad)
+            if scale:
+                scaler_on_cpu(paddle.amp.GradScaler, scale).step(optimizer)
+                optimizer._set_auxiliary_var("found_inf", False)  # for the steps without one
+            else:
+                optimizer.step()
+            if not overflows:
+                self.results.append(("gradients", joined(param.grad for param in trained)))
             optimizer.clear_grad()
             if not isinstance(optimizer._learning_rate, float):
                 optimizer._learning_rate.step()
-        weights = np.concatenate([p.numpy().ravel() for p in [*self.params, self.spare]])
-        self.results.append(("weights", weights))
+        self.results.append(("weights", joined([*self.params, self.spare])))
+
+    def scaled_step(self):
+        self.step(scale=256.0, overflows=self.random.random() < 0.3)
 
     def edit(self):
         optimizer = self.random.choice(self.optimizers)
@@ -230,11 +281,42 @@ class Program:
         for optimizer in self.optimizers:
             state = optimizer.state_dict()
             self.results.append(("keys", sorted(state)))
-            file = io.BytesIO()
-            paddle.save(state, file)
-            file.seek(0)
-            saved.append(paddle.load(file))
+            saved.append(through_a_file(state))
         return saved
+
+    def keep(self):
+        """Takes each `state_dict()`, to be read or filled later."""
+        if not self.has_loaded or PADDLE_VERSION >= (3, 0):
+            states = [optimizer.state_dict() for optimizer in self.optimizers]
+            self.kept += [(state, through_a_file(state)) for state in states]
+
+    def fill_kept(self):
+        """Goes back to the moment at which the last one was taken."""
+        for state, saved in self.kept[-1:]:
+            for key in state.keys() - {"LR_Scheduler"}:
+                paddle.assign(saved[key], state[key])
+
+    def write_down_kept(self):
+        for state, _ in self.kept:
+            saved = through_a_file(state)
+            keys = sorted(saved.keys() - {"LR_Scheduler"})
+            self.results += [("keys", keys), ("kept", joined(saved[key] for key in keys))]
+
+    def pickle(self):
+        """Goes on with a pickled copy. Stock cannot be pickled, so it just goes on."""
+        self.step()
+        self.write_down_kept()
+        self.kept = []  # which would follow the originals
+        classes = [type(optimizer).__bases__[0] for optimizer in self.optimizers]
+        are_local = any("<locals>" in cls.__qualname__ for cls in classes)
+        if PADDLE_VERSION < (3, 3) or are_local or not all(map(core_of, self.optimizers)):
+            return
+        parts = pickle.loads(pickle.dumps((self.params, self.spare, self.optimizers)))
+        for old, new in zip([*self.params, self.spare], [*parts[0], parts[1]]):
+            new.name = old.name  # of one that no optimizer has
+        self.params, self.spare, self.optimizers = parts
+        to_default_place([*self.params, self.spare])
+        self.log.append("pickled")
 
     def reload(self):
         """Goes back to a checkpoint, in the same optimizers."""
@@ -266,6 +348,19 @@ class Program:
         self.has_loaded = True
         if PADDLE_VERSION < (3, 0):  # until a step, stock would save nothing of what it has loaded
             self.step()
+
+    def load_twice(self):
+        """Resumes, and then loads an earlier checkpoint or an empty one over that."""
+        self.step()
+        if not self.is_regular:
+            return
+        earlier = self.save()
+        self.step()
+        self.resume()
+        is_empty = self.random.random() < 0.5 and PADDLE_VERSION >= (3, 0)
+        for optimizer, state in zip(self.optimizers, earlier):
+            schedule = {key: state[key] for key in state.keys() & {"LR_Scheduler"}}
+            optimizer.set_state_dict(schedule if is_empty else state)
 
     def resume_twice(self):
         self.resume()

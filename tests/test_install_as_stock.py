@@ -12,10 +12,10 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import Net, assert_same_weights, needs_paddle, parameter, train
+from helpers import Net, assert_same_weights, loss_of, needs_paddle, parameter, train
 from paddle.regularizer import L1Decay
 
-from paddle_opt_ext import install
+from paddle_opt_ext import install, step_in_backward
 from paddle_opt_ext.optimizer import core_of
 
 
@@ -288,6 +288,21 @@ def test_with_options_an_adamwdl_is_fused_too():
     assert_same_weights(model, program()[0], atol=3e-6)
 
 
+def test_an_adamwdl_has_its_rates_in_a_first_step_in_backward():
+    def build():
+        model = fresh_model()
+        return model, layerwise_class("multiplies")(
+            0.05, epsilon=1e-4, parameters=model.parameters()
+        )
+
+    train(*(expected := build()), [0])
+    with install():
+        model, optimizer = build()
+    with step_in_backward(optimizer):
+        loss_of(model, 0).backward()
+    assert_same_weights(model, expected[0], atol=3e-6)
+
+
 def test_a_copy_of_an_adamwdl_keeps_its_rates():
     with install():
         run = layerwise_program("decays", scheduled=True)()
@@ -451,7 +466,7 @@ def test_an_optimizer_is_pickled_and_unpickled_after_the_block():
         assert_same_weights(twin, model)
 
 
-def test_the_differences_that_stay_are_as_the_manual_lists_them():
+def test_a_global_clip_leaves_the_gradient_as_the_backward_pass_gave_it():
     param = parameter([3.0, 4.0])
     with install():
         clip = paddle.nn.ClipGradByGlobalNorm(1.0)

@@ -2,17 +2,17 @@
 
 import copy
 import gc
-import io
 import pickle
 import weakref
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 import second_device
 from helpers import Net, assert_same_weights, loss_of, needs_paddle, scaler_on_cpu, train
 from op_counts import ops_issued_by
-from programs import NAMES
+from programs import NAMES, through_a_file
 
 from paddle_opt_ext import install, step_in_backward
 from paddle_opt_ext.optimizer import core_of
@@ -44,13 +44,6 @@ def build(name, in_groups=False, **options):
 def add_group(model, optimizer):
     group = {"params": model.parameters()[4:], "weight_decay": 0.0, "grad_clip": None}
     optimizer._add_param_group(group)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    paddle.save(state, file)
-    file.seek(0)
-    return paddle.load(file)
 
 
 def rename(model):
@@ -133,6 +126,27 @@ def test_a_kept_state_dict_follows_through(name, event):
         return model, optimizer, kept
 
     assert_as_stock(program, stays_ours=event is not add_group)
+
+
+@needs_paddle(3, 3)
+@pytest.mark.filterwarnings("ignore:paddle_opt_ext leaves")
+@pytest.mark.parametrize("name", ["AdamW", "RMSProp"])
+def test_stock_takes_over_state_that_is_on_a_mesh(name, device):
+    paddle.set_device("cpu")  # Paddle cannot read a DistTensor from the simulated device
+
+    def program():
+        paddle.utils.unique_name.switch()
+        model = Net()
+        dist.shard_layer(model, dist.ProcessMesh([0], dim_names=["x"]))
+        cls = getattr(paddle.optimizer, name)
+        optimizer = cls(0.05, parameters=model.parameters(), **options_for(name))
+        train(model, optimizer, [0])
+        kept = optimizer.state_dict()
+        assert optimizer._accumulators
+        train(model, optimizer, [1, 2])
+        return model, optimizer, kept
+
+    assert_as_stock(program, stays_ours=False)
 
 
 def test_views_of_a_state_dict_follow_too():
