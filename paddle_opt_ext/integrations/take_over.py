@@ -222,7 +222,8 @@ def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:
 
 def _calling_trainer() -> Any:
     """Returns the Trainer that is building its optimizer, or None."""
-    callers = discovery.callers_running("create_optimizer")
+    methods = ("create_optimizer", "create_optimizer_and_scheduler")  # a subclass may use either
+    callers = (caller for name in methods for caller in discovery.callers_running(name))
     return next((caller for caller in callers if discovery.is_trainer(type(caller))), None)
 
 

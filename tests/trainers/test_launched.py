@@ -161,3 +161,14 @@ def test_a_trainer_that_would_use_the_fused_fully_shard_is_left_to_stock(tmp_pat
         use_in_trainer(trainer, AdamWCustom)
     with pytest.warns(UserWarning, match="to stock Paddle: with enable_auto_parallel"), install():
         assert core_of(trainer.create_optimizer(0.01)) is None
+
+
+def test_the_launcher_knows_a_subclass_that_builds_its_optimizer_with_the_scheduler(tmp_path):
+    trainer = train_llama.make_trainer("paddleformers", tmp_path, fuse_optimizer_states=True)
+
+    class Own(type(trainer)):
+        def create_optimizer_and_scheduler(self, num_training_steps):
+            self.optimizer = paddle.optimizer.AdamW(parameters=self.model.parameters())
+
+    with pytest.raises(ValueError, match="one fused buffer"), install(moment_format="int8"):
+        Own.create_optimizer_and_scheduler(trainer, 6)
