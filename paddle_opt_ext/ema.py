@@ -215,9 +215,9 @@ class EMA:
         if not self._is_applied:  # else it has not started, and has lent the model nothing
             refuse_if_lent("another EMA of the model", tensors)
         dequantized, values = self._dequantized_columns()
-        for path, tensor in zip(self._paths, tensors):
-            if not tensor.stop_gradient and path not in dequantized:
-                _check_has_no_codes(path, tensor)
+        for row, size in enumerate(map(Tensor.element_size, tensors)):
+            if size == 1 and self._paths[row] not in dequantized:
+                _check_is_not_trained(self._paths[row], tensors[row])
         averages = [*self._averages, *dequantized.values()]
         masters = [*masters_of(self._optimizer, tensors), *(None for _ in values)]
         try:
@@ -306,8 +306,8 @@ def _refuse_sharded(optimizer: AnyOptimizer) -> None:
         )
 
 
-def _check_has_no_codes(path: str, trained: Tensor) -> None:
-    if trained.element_size() == 1 and compat.dtype_name(trained) != "bool":
+def _check_is_not_trained(path: str, codes: Tensor) -> None:
+    if not codes.stop_gradient and compat.dtype_name(codes) != "bool":
         raise ValueError(
             f"{path} is a trained quantized weight, whose codes mean nothing without their scale. "
             "Keep both in the model, and give the EMA the `optimizer` that has the "

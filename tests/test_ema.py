@@ -267,7 +267,7 @@ def dequantized(state):
 @pytest.mark.parametrize("resumed_from", [None, "its state", "codes and scales alone"])
 def test_a_quantized_weight_is_averaged_by_its_values(resumed_from, device):
     layer, optimizer = quantized_layer()
-    ema, expected = EMA(layer, 0.75, optimizer=optimizer), None
+    ema, expected = EMA(layer, lambda n: 0.75 * bool(n), optimizer=optimizer), None
     for step, grad in enumerate(np.random.default_rng(0).standard_normal((6, 5, 3))):
         step_with(optimizer, [layer.weight], [grad])
         ema.update()

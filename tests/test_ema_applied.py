@@ -200,7 +200,7 @@ def test_the_averages_can_be_exported_inside(tmp_path):
 
 def small():
     model = paddle.nn.Linear(1, 1)
-    ema = EMA(model, 0.5)
+    ema = EMA(model, lambda n: n / (n + 1))
     for value in (1.0, 3.0):
         for param in model.parameters():
             param.set_value(np.full(param.shape, value, "float32"))

@@ -104,3 +104,18 @@ def test_a_static_graph_trains_to_the_dygraph_result(cls, dtype):
     for found, param, (_, old) in zip(trained, eager.parameters(), start):
         np.testing.assert_allclose(found, param.numpy(), rtol=0, atol=1e-6)
         assert (found != old).any()
+
+
+@needs_paddle(3, 0)
+@every_optimizer_with("corrected_weight_decay")
+def test_a_static_graph_refuses_rates_that_could_pass_the_peak_of_corrected_decay(cls):
+    rising = paddle.optimizer.lr.LambdaDecay(1e-7, lambda epoch: 1 + epoch)
+    paddle.enable_static()
+    try:
+        with pytest.raises(ValueError, match="needs max_learning_rate under LambdaDecay"):
+            cls(rising, corrected_weight_decay=True)
+        cls(rising, corrected_weight_decay=True, max_learning_rate=1e-3)
+        with pytest.raises(ValueError, match="above the peak"):
+            cls(1e-7, corrected_weight_decay=True).set_lr(1e-3)
+    finally:
+        paddle.disable_static()

@@ -92,6 +92,24 @@ def test_a_rate_above_the_peak_of_corrected_decay_is_refused(cls, backend, way, 
     assert param.item() == pytest.approx(before * (1 - 100 * 5.001e-4 * 0.5001))
 
 
+@every_optimizer_with("corrected_weight_decay")
+@pytest.mark.filterwarnings("ignore:the checkpoint's learning rate")
+@pytest.mark.parametrize(("saved_at", "resumed_at"), [(0.1, 0.01), (0.01, 0.1)])
+def test_a_run_with_corrected_decay_resumes_at_another_rate(cls, backend, saved_at, resumed_at):
+    param = parameter([1.0])
+    options = {"corrected_weight_decay": True, "capturable": backend == "native", **decay(cls, 1)}
+    if cls is Lamb:
+        options["exclude_from_layer_adaptation_fn"] = lambda param: True
+    saved, resumed = (
+        cls(rate, parameters=[param], backend=backend, **options) for rate in (saved_at, resumed_at)
+    )
+    step_with(saved, [param], [[0]])
+    resumed.set_state_dict(saved.state_dict())
+    resumed.step()
+    rate = resumed.get_lr()
+    assert 1 - rate - 1e-6 <= param.item() / (1 - saved_at) <= 1 - rate * rate / 0.1 + 1e-6
+
+
 @pytest.mark.parametrize("schedule", [*SCHEDULES, "restarts"])
 def test_no_known_schedule_passes_the_peak_that_is_found(backend, schedule):
     build = SCHEDULES.get(schedule, lambda lr: lr.CosineAnnealingDecay(0.2, 7))

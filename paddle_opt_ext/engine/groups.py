@@ -46,7 +46,7 @@ class ParameterGroups:
         names = options.options_of(algorithm).keys() - {"grad_clip"}
         self._attribute_names = {name: attribute_of(name) for name in sorted(names)}
         self._checked: dict[int, tuple[dict[str, Any], Group]] = {}  # each group, raw and checked
-        self._functions: dict[tuple[int, str], NameFunction] = {}  # by group and option
+        self._functions: dict[tuple[int | None, str], NameFunction] = {}  # by group and option
 
     def set_default(self, option: str, value: Any) -> None:
         """Sets the optimizer's own value of an option, for the groups that have none."""
@@ -68,14 +68,16 @@ class ParameterGroups:
 
     def refuse_rate_above_peak(self, rate: float) -> None:
         """Corrected decay goes by the peak of the whole run, which cannot be learnt on the way."""
-        for _, group in self._checked.values():
-            peak = group.get("corrected_weight_decay") and group["max_learning_rate"]
-            if peak and rate > peak * (1 + _ROUNDING):
-                raise Unsupported(
-                    f"the learning rate {rate:g} is above the peak {peak:g} of "
-                    "corrected_weight_decay, which would multiply the decay. Give the highest "
-                    "rate of the whole run as max_learning_rate."
-                )
+        for index, group in enumerate(self.dicts):
+            if index in self._checked and _passes_peak(rate, self._checked[index][1]):
+                group = self.resolve_one(index, group, self.defaults())  # a load may have raised it
+                if _passes_peak(rate, group):
+                    raise Unsupported(
+                        f"the learning rate {rate:g} is above the peak "
+                        f"{group['max_learning_rate']:g} of corrected_weight_decay, which would "
+                        "multiply the decay. Give the highest rate of the whole run as "
+                        "max_learning_rate."
+                    )
 
     def read(self, parameters: Any) -> None:
         """Takes in the constructor's `parameters`."""
@@ -111,6 +113,8 @@ class ParameterGroups:
         `edited` has groups to take in place of those with their numbers, or after them.
         """
         self._follow_edits(is_wrapped=adapter.wrapper is not None)
+        if adapter.fuses_tensors and self.shows_structured_names:
+            self._refuse_misread_fusion(adapter)
         defaults = self.defaults() | adapter.own_options
         groups = {**dict(enumerate(self.dicts)), **(edited or {})}
         return [self.resolve_one(index, group, defaults) for index, group in groups.items()]
@@ -133,14 +137,24 @@ class ParameterGroups:
         return resolved
 
     def _functions_of(self, index: int, group: Group) -> dict[str, NameFunction]:
-        found = {}
-        for option in options.functions_of(self.algorithm):
-            if group[option] is not None:
-                known = self._functions.get((index, option))
-                if known is None or known.function is not group[option]:
-                    known = NameFunction(option, group[option], self.registry)
-                found[option] = self._functions[index, option] = known
-        return found
+        given = [option for option in options.functions_of(self.algorithm) if group[option]]
+        return {option: self._name_function(index, option, group[option]) for option in given}
+
+    def _name_function(self, index: int | None, option: str, function: Any) -> NameFunction:
+        known = self._functions.get((index, option))
+        if known is None or known.function is not function:
+            known = self._functions[index, option] = NameFunction(option, function, self.registry)
+        return known
+
+    def _refuse_misread_fusion(self, adapter: Adapter) -> None:
+        """Fleet sorts the parameters into its buffers by calling the decay function itself."""
+        function = vars(adapter.wrapper).get("origin_decay_param_fun")
+        option = "apply_decay_param_fun"
+        if function and self._name_function(None, option, function).gets_structured_names():
+            raise Unsupported(
+                f"{option} looks for the model's names, but tensor fusion shows it only Paddle's "
+                "generated ones. Look for '.w_' and '.b_', or turn tensor fusion off."
+            )
 
     def as_data(self) -> dict[str, Any]:
         """Returns what a pickle keeps. They are this object's attributes."""
@@ -211,6 +225,11 @@ class ParameterGroups:
 def attribute_of(option: str) -> str:
     """Returns the attribute in which Paddle's optimizers keep that option."""
     return option if option == "always_adapt" else f"_{option}"
+
+
+def _passes_peak(rate: float, group: Group) -> bool:
+    is_corrected = bool(group.get("corrected_weight_decay"))
+    return is_corrected and rate > group["max_learning_rate"] * (1 + _ROUNDING)
 
 
 def _are_identical(one: Any, other: Any) -> bool:

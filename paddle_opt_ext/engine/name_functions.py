@@ -29,15 +29,20 @@ class NameFunction:
         self._judged_slots = 0
         self._gets_structured_names = False
 
-    def __call__(self, argument: Any) -> Any:
-        registry = self._registry
-        if self._judged_slots != len(registry.slots):  # not sooner, when it may not work yet
+    def gets_structured_names(self) -> bool:
+        """Tries the function on first use, since it may not work yet in the constructor."""
+        if self._judged_slots != len(self._registry.slots):
             self._gets_structured_names = self._looks_for_structured_names()
-            self._judged_slots = len(registry.slots)
-        answer = self.function(argument)
-        if not self._gets_structured_names:
-            return answer
-        slot = registry.by_name.get(argument if self._takes_name else argument.name)
+            self._judged_slots = len(self._registry.slots)
+        return self._gets_structured_names
+
+    def __call__(self, argument: Any) -> Any:
+        if not self.gets_structured_names():
+            return self.function(argument)
+        registry, answer = self._registry, self.function(argument)
+        slot = (
+            registry.by_name.get(argument) if self._takes_name else registry.by_id.get(id(argument))
+        )
         if slot is None or not slot.structured_name or by_value(answer) != self._ask(slot, ""):
             return answer  # as for "norm", which layer_norm_0.w_0 has where ln.weight has not
         return self._ask(slot, slot.structured_name)

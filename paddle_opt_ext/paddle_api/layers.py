@@ -28,7 +28,9 @@ def layers_of(model: Layer) -> list[Layer]:
     """Returns the model and all layers in it. It is several times as fast as `sublayers()`."""
     found = [model]
     for layer in found:
-        found.extend(child for child in layer._sub_layers.values() if child is not None)
+        for child in layer._sub_layers.values():
+            if child is not None:
+                found.append(child)
     return found
 
 
@@ -109,6 +111,5 @@ def await_weights(model: Layer) -> None:
 
 
 def _forward_pre_hooks(model: Layer) -> list[tuple[Layer, Any]]:
-    return [
-        (layer, hook) for layer in layers_of(model) for hook in layer._forward_pre_hooks.values()
-    ]
+    hooked = [layer for layer in layers_of(model) if layer._forward_pre_hooks]
+    return [(layer, hook) for layer in hooked for hook in layer._forward_pre_hooks.values()]
