@@ -16,7 +16,8 @@ from .backends.average import COPIED_DTYPES, Averager, Columns, average_dtype, s
 from .common import checks
 from .common.interrupts import holding_back_interrupts
 from .common.request import FLOAT_DTYPES, Refused
-from .common.unbroken import Unbroken, run_to_its_end
+from .common.unbroken import Unbroken, run_unbroken
+from .engine.state import complete_despite_interrupt
 from .optimizer import core_of
 from .paddle_api import compat, layers
 from .paddle_api.lending import Loan, refuse_if_lent
@@ -127,7 +128,7 @@ class EMA:
             self._has_started = not is_unstarted
             self._checksum = state_dict.get("unstarted")
 
-        run_to_its_end(commit)
+        run_unbroken(lambda: complete_despite_interrupt(commit))
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_applied("a copy of the EMA and its model")

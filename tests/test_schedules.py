@@ -93,7 +93,7 @@ def test_a_rate_above_the_peak_of_corrected_decay_is_refused(cls, backend, way, 
 
 
 @every_optimizer_with("corrected_weight_decay")
-@pytest.mark.filterwarnings("ignore:the checkpoint's learning rate")
+@pytest.mark.filterwarnings("ignore:the checkpoint")
 @pytest.mark.parametrize(("saved_at", "resumed_at"), [(0.1, 0.01), (0.01, 0.1)])
 def test_a_run_with_corrected_decay_resumes_at_another_rate(cls, backend, saved_at, resumed_at):
     param = parameter([1.0])

@@ -33,15 +33,11 @@ class Unbroken:
         self._stack.__exit__(*exception)
 
 
-def run_to_its_end(work: Callable[[], None]) -> None:
-    """Runs work that cannot be undone but can be repeated, and finishes it whatever is raised."""
+def run_unbroken(work: Callable[[], None]) -> None:
+    """Runs the work, and only then delivers the signals that have arrived meanwhile."""
     with contextlib.ExitStack() as stack:
-        _Gate(run_to_its_end.__code__).close_until(stack)
-        try:
-            work()
-        except BaseException:
-            work()
-            raise
+        _Gate(run_unbroken.__code__).close_until(stack)
+        work()
 
 
 class _Gate:

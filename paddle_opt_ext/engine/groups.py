@@ -68,9 +68,9 @@ class ParameterGroups:
 
     def refuse_rate_above_peak(self, rate: float) -> None:
         """Corrected decay goes by the peak of the whole run, which cannot be learnt on the way."""
-        for index, group in enumerate(self.dicts):
+        for index, given in enumerate(self.dicts):
             if index in self._checked and _passes_peak(rate, self._checked[index][1]):
-                group = self.resolve_one(index, group, self.defaults())  # a load may have raised it
+                group = self.resolve_one(index, given, self.defaults())  # a load may have raised it
                 if _passes_peak(rate, group):
                     raise Unsupported(
                         f"the learning rate {rate:g} is above the peak "
