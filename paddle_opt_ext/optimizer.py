@@ -111,11 +111,10 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             self._paddle_opt_ext.groups.refuse_rate_above_peak(rate)
         self._paddle_opt_ext.checkpoints.finish_load_before_new_rate()
         super().set_lr(rate)
-        self.refresh_lr()
 
     def refresh_lr(self) -> None:
-        """With capturable=True, copies the scheduler's rate to the device for the next replay."""
-        self._paddle_opt_ext.checkpoints.refresh_rate()
+        """With capturable=True, gives the next replay the rate. Paddle's CUDAGraph calls it."""
+        self._paddle_opt_ext.checkpoints.prepare_replay()
 
     # Checkpoints.
 
@@ -161,6 +160,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             return save.stock_state_dict(run, copy=True)
 
     def __getstate__(self) -> dict[str, Any]:
+        compat.wait_for_gpu(compat.default_place())  # Paddle's reads ignore stream_guard
         own = pickles.as_data(self._paddle_opt_ext)
         state = {**vars(self), "_paddle_opt_ext": own, "_format_version": record.VERSION}
         return state | {"helper": None, "_learning_rate_map": {}}  # which name Paddle's programs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import statistics
 import time
@@ -19,6 +18,7 @@ from ..adamw import AdamWCustom
 from ..muon import Muon
 from ..optimizer import own_core
 from ..paddle_api import compat
+from . import gpu_checks
 from .equations import DECAY, EQUATIONS, RATE, State
 
 _CLIP = 10.0
@@ -51,6 +51,7 @@ def run() -> bool:
     checks = [
         ("the fused kernels run here", _check_backend),
         *format_checks(seed=0),
+        *(gpu_checks.CHECKS.items() if compat.default_place().is_gpu_place() else ()),
         ("a step on 25M parameters", _time_steps),
     ]
     failures = 0
@@ -90,7 +91,7 @@ def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0)
         before = after
 
     resumed = _Run(cls, run.params, weights, moment_format)
-    resumed.optimizer.set_state_dict(_through_a_file(run.optimizer.state_dict()))
+    resumed.optimizer.set_state_dict(gpu_checks.through_a_file(run.optimizer.state_dict()))
     last_gradients = _random_gradients()
     run.step(last_gradients)
     resumed.step(last_gradients)
@@ -187,13 +188,6 @@ def _matmul_error() -> float:
     matrix = paddle.randn([64, 64])
     exact = _values(matrix) @ _values(matrix)
     return float(np.abs(_values(paddle.matmul(matrix, matrix)) - exact).max() / np.abs(exact).max())
-
-
-def _through_a_file(state: dict[str, Any]) -> dict[str, Any]:
-    file = io.BytesIO()
-    paddle.save(state, file)
-    file.seek(0)
-    return paddle.load(file)
 
 
 def _check_backend() -> None:

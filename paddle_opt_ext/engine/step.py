@@ -10,6 +10,7 @@ composite.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Engine:
         self._devices: set[tuple[int, int]] = set()
         self._place: compat.Place = None
         self._device_rate: Tensor | None = None
+        self._rate_there: float | None = None
         self._report: PendingReport | JoinedReport | None = None
 
     @paddle.no_grad()
@@ -110,9 +112,9 @@ class Engine:
         clipped = unfused.clipped(gathered.slots, pairs, groups, clips, skip_nonfinite)
         pairs = [(p, grad) for p, grad in zip(gathered.params, clipped) if grad is not None]
         if skip_nonfinite:
-            flagged = bool(self._overflow_flag(found_inf, ask_other_ranks=False))
+            flagged = _is_set(self._overflow_flag(found_inf, ask_other_ranks=False))
             found_inf = flagged or unfused.overflows(pairs)
-        return None if self._overflow_flag(found_inf, ask_other_ranks=True) else pairs
+        return None if _is_set(self._overflow_flag(found_inf, ask_other_ranks=True)) else pairs
 
     def report_only(self, skipped: bool) -> None:
         """Ends a step that was taken one parameter at a time."""
@@ -142,8 +144,9 @@ class Engine:
 
     def refresh_rate(self, rate: float) -> None:
         """Gives the next replay of a captured step that rate."""
-        if self._device_rate is not None:
+        if self._device_rate is not None and rate != self._rate_there:
             self._device_rate.fill_(rate)
+            self._rate_there = rate
 
     def workspace_bytes(self) -> int:
         plan = self._planner.plan
@@ -267,7 +270,7 @@ class Engine:
         except Refused as refusal:
             where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
             raise Unsupported(where + refusal.reason) from None
-        stager.finish(was_skipped=lambda: bool(self.skipped()))
+        stager.finish(was_skipped=lambda: _is_set(self.skipped()))
         self._set_validated(backend.checks_cheaply and not stager.was_needed)
 
     def _choose_backend(self, params: list[Tensor]) -> backends.Backend:
@@ -310,10 +313,20 @@ class Engine:
         self.inventory.is_fresh = False
         sums = backend.run(batch, self._place)
         plan.waves.run(backend, batch, sums)  # only Muon has any
+        if self._config.offload:
+            self._guard_pinned_state(backend, table)
 
         self._report = PendingReport.of(batch, sums, plan.key.slots, conditions.has_raw_gradients)
         self.steps += 1
         show_norms(plan.key.groups, batch, sums)
+
+    def _guard_pinned_state(self, backend: backends.Backend, table: Table) -> None:
+        """Lets the kernels finish first, since Paddle copies and reuses pinned memory at once."""
+        place = self._place
+        if backend.is_capturing(place):  # so the finalizer holds what the replays write
+            weakref.finalize(self, lambda _: compat.wait_for_gpu(place), table).atexit = False
+        else:
+            compat.wait_for_gpu(place)
 
     def _on_device(self, scalar: Tensor | None) -> Tensor | None:
         return None if scalar is None else compat.moved(scalar, self._place)
@@ -326,7 +339,7 @@ class Engine:
                 raise Unsupported("a CUDA graph would freeze the rate: pass capturable=True")
             return None
         if self._device_rate is None:
-            self._device_rate = compat.zeros([1], "float64", self._place)
+            self._device_rate, self._rate_there = compat.zeros([1], "float64", self._place), 0.0
         if not is_capturing:  # or every replay would write this rate again
             self.refresh_rate(rate)
         return self._device_rate
@@ -352,6 +365,10 @@ class BucketEngine(Engine):
 
     def _set_validated(self, is_validated: bool) -> None:
         self._validated_revision = self.inventory.revision if is_validated else None
+
+
+def _is_set(flag: Tensor | None) -> bool:
+    return flag is not None and bool(compat.item(flag))
 
 
 def _call_unfused(

@@ -12,6 +12,7 @@ from paddle.regularizer import WeightDecayRegularizer
 
 from ..common.request import NO_CLIP, Clip
 from ..distributed import dist_tensors
+from ..paddle_api import compat
 from ..rules.base import Group
 from .clips import norm_key
 from .gradients import ParamsGrads, dense, widened
@@ -72,7 +73,7 @@ def overflows(pairs: ParamsGrads) -> bool:
     for param, grad in pairs:
         grad = dist_tensors.whole(dense(param, grad))
         if 0 not in grad.shape:
-            total += widened(grad).square().sum().item()
+            total += compat.item(widened(grad).square().sum())
     return not total <= float(np.finfo("float32").max)
 
 

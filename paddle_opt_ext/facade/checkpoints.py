@@ -15,7 +15,7 @@ from ..common.errors import Unsupported
 from ..engine.groups import ParameterGroups
 from ..engine.state import complete_despite_interrupt
 from ..engine.step import Engine
-from ..paddle_api import discovery
+from ..paddle_api import compat, discovery
 
 
 class PendingLoad(Protocol):
@@ -108,8 +108,10 @@ class Checkpoints:
                 "in a static graph the state is in the program: use paddle.static.save"
             )
         with paddle.no_grad(), self._engine.lock:
+            compat.wait_for_gpu(compat.default_place())  # Paddle's reads ignore stream_guard
             self.finish_load_so_far()
             yield self.current_run()
+            compat.wait_for_gpu(compat.default_place())
 
     def state_dict(self) -> dict[str, Any]:
         if discovery.is_asked_by_a_trainer():
@@ -170,8 +172,10 @@ class Checkpoints:
         if self.pending is not None and self.pending.has_arrived:
             self.finish_pending_load()
 
-    def refresh_rate(self) -> None:
+    def prepare_replay(self) -> None:
+        """Does for a captured step what an ordinary one does on the host first."""
         if self.inventory.config.capturable:
+            self.finish_pending_load()
             self._engine.refresh_rate(self.groups.current_rate())
 
     def _initial_state_dict(self) -> dict[str, Any]:
@@ -222,4 +226,3 @@ class Checkpoints:
         elif isinstance(loaded.rate, float):
             self.groups.first_rate = loaded.peak_rate or max(self.groups.first_rate, loaded.rate)
             self._attributes.set_rate(loaded.rate)
-        self.refresh_rate()

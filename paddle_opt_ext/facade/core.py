@@ -20,6 +20,7 @@ from ..engine.options import Config
 from ..engine.parameters import Registry
 from ..engine.state import StateStore
 from ..engine.step import Engine
+from ..paddle_api import graphs
 from ..paddle_api.optimizers import PaddleAttributes
 from ..quantization import read_config
 from ..rules.base import Algorithm, Group, Router
@@ -47,6 +48,8 @@ class Core:
         self.before_first_step: Callable[[Core], None] | None = None  # a check of the launcher's
         self.around_step: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self.before_step: Callable[[], None] | None = None  # which may refuse the step
+        if config.capturable:
+            graphs.refresh_before_replays(self.attributes.optimizer)
 
     def resolved_groups(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         """Returns all options of each group, as they are now."""

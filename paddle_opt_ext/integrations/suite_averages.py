@@ -52,7 +52,9 @@ class FusedUpdate:
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
         self._is_on, self._is_announced = True, False
         # An average and a weight on the host, so that reading them does not wait for the device.
-        self._probe = [compat.from_numpy(x, "float32", "cpu") for x in ([1, 0], [0, 1])]
+        self._probe = [
+            compat.from_numpy(x, "float32", compat.host_place()) for x in ([1, 0], [0, 1])
+        ]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         def by_the_suite() -> Any:

@@ -19,7 +19,7 @@ from ..common.request import DTYPE_CODES
 
 core: Any = paddle.base.core
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
-Place = Any  # a core.Place, or for some calls a string
+Place = Any  # a core.Place
 
 CPU, CUDA, CUDA_PINNED, OTHER_MEMORY = 1, 2, 3, 0  # as in DLPack
 
@@ -114,7 +114,28 @@ def moved(tensor: Tensor, place: Place) -> Tensor:
     """Returns the tensor itself if it is on `place`, and else a copy there."""
     if tensor.place._equals(place) or 0 in tensor.shape:
         return tensor
-    return tensor._copy_to(place, True)
+    with _in_stream_order(tensor.place, place):
+        return tensor._copy_to(place, True)
+
+
+@contextlib.contextmanager
+def _in_stream_order(source: Place, target: Place) -> Iterator[None]:
+    """Surrounds a blocking copy, which on a GPU ignores the stream that `stream_guard` has set.
+
+    It may also return before the GPU has all the data.
+    """
+    wait_for_gpu(source)
+    wait_for_gpu(target)
+    yield
+    wait_for_gpu(target)
+
+
+def wait_for_gpu(place: Place) -> None:
+    """Waits for all streams of the GPU that may be using memory on `place`, if there is one."""
+    if place.is_cuda_pinned_place():
+        place = own_gpu()
+    if place.is_gpu_place():
+        core._device_synchronize(place.gpu_device_id())
 
 
 def contiguous(tensor: Tensor) -> Tensor:
@@ -127,7 +148,9 @@ def contiguous(tensor: Tensor) -> Tensor:
 def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
-    return contiguous(tensor.detach())._copy_to(place, True)
+    source = contiguous(tensor.detach())
+    with _in_stream_order(source.place, place):
+        return source._copy_to(place, True)
 
 
 def flattened(tensor: Tensor) -> Tensor:
@@ -232,6 +255,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return moved(tensor, host_place()).numpy()
 
 
+def item(tensor: Tensor) -> Any:
+    """Reads a tensor of one element. Paddle's own `item` and `bool` ignore `stream_guard`."""
+    return to_numpy(tensor).item()
+
+
 def from_numpy(array: ArrayLike, dtype: str | None, place: Place) -> Tensor:
     return paddle.to_tensor(np.asarray(array, dtype), place=place)
 
@@ -284,12 +312,13 @@ def overwrite(target: Tensor, source: Tensor) -> None:
     if 0 in target.shape:
         return
     source = source.reshape(target.shape)
-    if target.is_contiguous():
-        # Within one place the stream keeps the order, so the host need not wait.
-        must_wait = not source.place._equals(target.place)
-        target.detach().copy_(source, must_wait)
-    else:
+    if not target.is_contiguous():
         target.detach()[...] = source
+    elif source.place._equals(target.place):  # the stream keeps the order, with no wait
+        target.detach().copy_(source, False)
+    else:
+        with _in_stream_order(source.place, target.place):
+            target.detach().copy_(source, True)
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
