@@ -19,7 +19,6 @@ _HINTS = (  # on how to compute the same result
     "symmetric_gemm_min_short_edge",
     "symmetric_gemm_min_step_flops",
     "muon_max_group_bytes",
-    "ns_per_matrix",
 )
 
 
