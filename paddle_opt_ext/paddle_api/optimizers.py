@@ -57,8 +57,10 @@ class PaddleAttributes:
 
     def set_rate(self, rate: float) -> None:
         own = self._optimizer._learning_rate
-        if isinstance(own, (Tensor, np.ndarray)):  # which the program goes on changing in place
-            own[...] = rate
+        if isinstance(own, Tensor):  # which the program goes on changing in place
+            own.detach().fill_(rate)
+        elif isinstance(own, np.ndarray):
+            own.fill(rate)
         else:
             self._optimizer.set_lr(rate)
 
