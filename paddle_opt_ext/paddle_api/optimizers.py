@@ -17,12 +17,6 @@ from ..common.checks import by_value
 AnyOptimizer = Any  # Paddle's wrappers share no base class with it
 TensorsByName = dict[str, Tensor]
 
-# Where FSDP keeps its context: in Paddle 3.3, and after it.
-_FSDP_MODULES = (
-    "paddle.distributed.auto_parallel.fully_shard_fusion",
-    "paddle.distributed.fsdp._fsdp_context",
-)
-
 
 class PaddleAttributes:
     """The attributes that one of our optimizers has under Paddle's names.
@@ -116,13 +110,6 @@ class PaddleAttributes:
         self._optimizer._set_auxiliary_var("found_inf", flag)
 
 
-# Where FSDP keeps its context: in Paddle 3.3, and after it.
-_FSDP_MODULES = (
-    "paddle.distributed.auto_parallel.fully_shard_fusion",
-    "paddle.distributed.fsdp._fsdp_context",
-)
-
-
 def innermost(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Returns the optimizer under any of Paddle's wrappers."""
     while True:
@@ -185,10 +172,6 @@ def bypasses_steps() -> bool:
 
 
 def needs_paddles_own_pass() -> bool:
-    """Returns whether auto-DP or FSDP is on, which rewrite gradients inside Paddle's own pass."""
+    """Returns whether auto-DP is on, which rewrites gradients inside Paddle's own pass."""
     auto_dp = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
-    if auto_dp and auto_dp.in_auto_dp_mode():
-        return True
-    modules = filter(None, map(sys.modules.get, _FSDP_MODULES))
-    getters = (getattr(module, "get_fsdp_context", None) for module in modules)
-    return any(get_context() is not None for get_context in getters if get_context)
+    return auto_dp is not None and auto_dp.in_auto_dp_mode()
