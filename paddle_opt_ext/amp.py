@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 import paddle
 
-from .distributed import dist_tensors
-from .facade import hooks
+from .facade import hooks, scalers
 from .optimizer import core_of
-from .paddle_api import compat
 from .paddle_api.optimizers import AnyOptimizer, parameters_of
 
 
 class GradScaler(paddle.amp.GradScaler):
-    """paddle.amp.GradScaler, without its pass over the gradients, and aware of `main_grad`.
+    """paddle.amp.GradScaler, without its pass over the gradients.
 
     With our optimizers the step itself unscales and looks for overflow, in the pass that also
     takes the norm for clipping. The gradients then stay scaled; call `unscale_` first if you need
@@ -27,20 +23,13 @@ class GradScaler(paddle.amp.GradScaler):
     def unscale_(self, optimizer: AnyOptimizer) -> None:
         if not self._enable:
             return
-        paddle.amp.GradScaler._unscale(self, optimizer)
+        scalers.paddles_unscale(self, optimizer)
         core = core_of(optimizer)
         if core is None:
             params = parameters_of(optimizer)
         else:  # a sharding wrapper's list has only slices
             params = [slot.param for slot in core.inventory.registry.slots]
-        by_dtype = defaultdict(list)
-        for param in params:
-            # Group-sharded stage 3 keeps a slice's gradient in `bw_storage`.
-            for grad in (getattr(param, name, None) for name in ("main_grad", "bw_storage")):
-                if grad is not None and grad._is_initialized():
-                    by_dtype[compat.dtype_name(grad)].append(dist_tensors.local(grad))
-        for grads in by_dtype.values():
-            self._found_inf = self._found_inf | compat.unscale_in_place(grads, self._scale)
+        scalers.unscale_main_grads(self, params)
         if core:
             # Ranks may disagree about an overflow until the step has compared notes.
             core.engine.loss_scale = paddle.ones_like(self._scale)

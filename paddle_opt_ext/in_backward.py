@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
+import contextvars
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -11,17 +11,21 @@ import paddle
 from paddle import Tensor
 
 from .common.errors import Unsupported
+from .common.interrupts import holding_back_interrupts
 from .common.request import ClipKind
-from .engine.buckets import Progress
+from .engine.buckets import SCALED, StepInBuckets
 from .engine.clips import fused_clip
 from .facade import hooks
 from .facade.core import Core
 from .optimizer import core_of
-from .paddle_api import compat, discovery
+from .paddle_api import backward
 from .paddle_api.optimizers import AnyOptimizer, innermost
 from .rules.base import Group
 
 _NAMES_IN_A_WARNING = 8
+_open_blocks: contextvars.ContextVar[tuple[Core, ...]] = contextvars.ContextVar(
+    "open_blocks", default=()
+)
 
 
 @contextlib.contextmanager
@@ -31,8 +35,9 @@ def step_in_backward(
     """Steps each parameter soon after its gradient is finished, and frees that gradient.
 
     The block takes the place of `step()` and `clear_grad(set_to_zero=False)`, and gives the same
-    weights. The rate and the options are read on entering. Whatever needs all gradients first is
-    refused then: a global clip, `skip_nonfinite`, a loss scale, and distributed training.
+    weights. The rate and the options are read when `backward()` begins. Whatever needs all
+    gradients first is refused before any weight changes: a global clip, `skip_nonfinite`, a loss
+    scale, and distributed training. From `backward()` on, a Ctrl-C waits for the end of the block.
 
     It yields a list, which after the block holds the names of the parameters that were stepped.
     After an error those have no gradient, and the others keep theirs.
@@ -60,58 +65,61 @@ def step_in_backward(
     params = core.attributes.parameters
     _refuse_distributed_training(optimizer, core, params)
     _refuse_own_step(innermost(optimizer))
-    _refuse_loss_scale(core)
-    kept = _checked_ids(keep, params)
+    if core.engine.loss_scale is not None:
+        raise Unsupported(SCALED)
+    step = StepInBuckets(core.engine, _checked_ids(keep, params), lambda: _read_step(core))
 
-    with core.stepping():
-        groups = core.resolved_groups()
-        _refuse_what_spans_gradients(core, groups)
+    # In a hook, Paddle would make another error of a Ctrl-C. And half a step is not worth saving.
+    with holding_back_interrupts(when=lambda: step.has_begun), core.stepping():
+        _read_step(core)  # so that what it refuses is refused on entering
         names: list[str] = []
-        progress = core.buckets.begin(params, kept, groups, core.groups.current_rate())
         try:
-            with _raising_errors_of_hooks(progress):
+            with _opened(core), backward.around_each_pass(step.during_pass):
                 yield names
-            core.engine.end_step_in_buckets(core.buckets.finish(progress))
+                step.finish()
         except BaseException:
-            _abandon(core, progress)
+            step.abandon()
+            names += _stepped_names(core, step)
+            _warn_of_stepped(names, len(step.params))
             raise
-        finally:
-            core.buckets.progress = None
-            names += _stepped_names(core, progress)
+        names += _stepped_names(core, step)
 
 
 @contextlib.contextmanager
-def _raising_errors_of_hooks(progress: Progress) -> Iterator[None]:
-    """Raises a hook's own error in the place of the OSError that Paddle has made of it."""
+def _opened(core: Core) -> Iterator[None]:
+    token = _open_blocks.set((*_open_blocks.get(), core))
     try:
+        core.is_in_backward = True
         yield
-    except Exception:
-        if progress.error is None:
-            raise
-    if progress.error is not None:
-        raise progress.error from None
+    finally:
+        core.is_in_backward = False
+        _open_blocks.reset(token)
 
 
-def _abandon(core: Core, progress: Progress) -> None:
-    """Leaves no gradient with a stepped parameter, and says which those are."""
-    for param in progress.stepped.values():
-        compat.release_gradients(param)
-    names = _stepped_names(core, progress)
+def _read_step(core: Core) -> tuple[list[Tensor], list[Group], float]:
+    """Returns the parameters, the groups and the rate, or refuses the step."""
+    params, groups = core.attributes.parameters, core.resolved_groups()
+    _refuse_what_spans_gradients(core, groups)
+    _refuse_shared_parameters(core, params)
+    return params, groups, core.groups.current_rate()
+
+
+def _stepped_names(core: Core, step: StepInBuckets) -> list[str]:
+    slots = map(core.inventory.find, step.stepped.values())
+    return [slot.structured_name or slot.name for slot in slots]
+
+
+def _warn_of_stepped(names: list[str], total: int) -> None:
     if not names:
         return
     listed = ", ".join(names[:_NAMES_IN_A_WARNING])
     if len(names) > _NAMES_IN_A_WARNING:
         listed += ", and the others in the list that the block yields"
     warnings.warn(
-        f"step_in_backward failed after stepping {len(names)} of {len(progress.params)} "
-        f"parameters: {listed}. The rest keep their gradients until clear_grad().",
+        f"step_in_backward failed after stepping {len(names)} of {total} parameters: {listed}. "
+        "The rest keep their gradients until clear_grad().",
         stacklevel=4,
     )
-
-
-def _stepped_names(core: Core, progress: Progress) -> list[str]:
-    slots = map(core.inventory.find, progress.stepped.values())
-    return [slot.structured_name or slot.name for slot in slots]
 
 
 def _checked_ids(keep: Iterable[Tensor], params: list[Tensor]) -> set[int]:
@@ -154,17 +162,18 @@ def _refuse_own_step(optimizer: AnyOptimizer) -> None:
         )
 
 
-def _refuse_loss_scale(core: Core) -> None:
-    is_scaled = core.engine.loss_scale is not None or core.attributes.found_inf is not None
-    # The search is slow, so only the first block makes it.
-    if not is_scaled and not core.buckets.has_begun and discovery.is_a_scaler_enabled():
-        gc.collect()  # it may be garbage
-        is_scaled = discovery.is_a_scaler_enabled()
-    if is_scaled:
-        raise Unsupported(
-            "step_in_backward does not work with a loss scale, since an overflow is known only "
-            "after the last gradient. Train in bfloat16, with no GradScaler or with enable=False."
-        )
+def _refuse_shared_parameters(core: Core, params: list[Tensor]) -> None:
+    for other in _open_blocks.get():
+        if other is core:
+            continue
+        theirs = set(map(id, other.attributes.parameters))
+        for param in params:
+            if id(param) in theirs and not param.stop_gradient:
+                raise Unsupported(
+                    "the optimizers of two nested step_in_backward blocks share parameter "
+                    f"{core.inventory.find(param).label}, whose gradient the first step would "
+                    "free. Give it to one of them, or take ordinary steps."
+                )
 
 
 def _refuse_what_spans_gradients(core: Core, groups: list[Group]) -> None:

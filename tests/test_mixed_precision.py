@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import types
 from unittest import mock
 
 import cases
 import numpy as np
 import paddle
 import pytest
+import second_device
 from helpers import (
     Net,
     accepted,
@@ -24,8 +26,9 @@ from helpers import (
     train,
     values,
 )
+from paddle.distributed.fleet.utils import mix_precision_utils as mix
 
-from paddle_opt_ext import AdamWCustom, GradScaler, Muon, _kernels
+from paddle_opt_ext import SGD, AdamWCustom, GradScaler, Muon, _kernels, install
 
 
 @every_optimizer
@@ -97,7 +100,8 @@ def make_scaler(monkeypatch):
     monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
 
     def make(cls=GradScaler):
-        with pretend_gpu(paddle.amp.grad_scaler):
+        is_real = second_device.IS_WANTED
+        with contextlib.nullcontext() if is_real else pretend_gpu(paddle.amp.grad_scaler):
             return cls(
                 init_loss_scaling=1024.0, decr_every_n_nan_or_inf=2 if cls is not GradScaler else 1
             )
@@ -145,8 +149,6 @@ def test_an_overflowed_step_leaves_no_trace(cls, backend, scaler_class, clip, ma
 @every_optimizer
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_our_scaler_handles_main_grad(cls, unscale_first, make_scaler):
-    from paddle.distributed.fleet.utils import mix_precision_utils as mix
-
     models, scaler = (Net(), Net()), make_scaler()
     mix.MixPrecisionLayer(models[0])
     options = accepted(cls, epsilon=0.01, adam_epsilon=0.01)
@@ -158,6 +160,80 @@ def test_our_scaler_handles_main_grad(cls, unscale_first, make_scaler):
     train(models[1], twin, [0, 2])
     assert_same_weights(*models, atol=1e-7)
     assert scaler._scale.item() == 512
+
+
+@every_optimizer
+@every_backend
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_paddles_scaler_gives_the_true_step_with_main_grad(cls, backend, is_wrapped, make_scaler):
+    models, scaler = (Net("float16"), Net("float16")), make_scaler(paddle.amp.GradScaler)
+    mix.MixPrecisionLayer(models[0])
+    options = {"backend": backend} | accepted(cls, epsilon=0.01, adam_epsilon=0.01)
+    optimizer, twin = (cls(0.01, parameters=m.parameters(), **options) for m in models)
+    outer = mix.MixPrecisionOptimizer(optimizer) if is_wrapped else optimizer
+    for step in range(3):
+        scaled_step(models[0], outer, scaler, step, overflow=step == 1, unscale_first=step == 2)
+        assert optimizer.last_step.skipped == (step == 1)
+        if step != 1:
+            (1024 * loss_of(models[1], step)).backward()
+            params = models[1].parameters()
+            step_with(twin, params, [values(param.grad) / 1024 for param in params])
+            twin.clear_grad(set_to_zero=False)
+    cases.assert_same_bits(*map(stored_state, (optimizer, twin), (m.parameters() for m in models)))
+
+
+class OwnUnscale(paddle.amp.GradScaler):
+    def _unscale(self, optimizer):
+        super()._unscale(optimizer)
+        for param in optimizer._parameter_list:
+            param.main_grad.scale_(1 / 1024)
+
+
+@pytest.mark.parametrize("way", ["minimize", "subclass", "MixPrecisionScaler", "also as grad"])
+def test_main_grad_is_unscaled_exactly_once(way, make_scaler, monkeypatch):
+    scaler = make_scaler(OwnUnscale if way == "subclass" else paddle.amp.GradScaler)
+    param = parameter([1.0])
+    optimizer = SGD(0.25, parameters=[param])
+    param.main_grad = paddle.full([1], 1024.0)
+    if way == "MixPrecisionScaler":
+        monkeypatch.setattr(mix.fleet, "get_hybrid_communicate_group", lambda: None)
+        monkeypatch.setattr(mix.fleet.fleet, "_hcg", None, raising=False)
+        scaler._unscale = types.MethodType(mix.unscale_method, scaler)  # all that the class does
+    if way == "also as grad":
+        param.grad = paddle.zeros([1])
+        param.main_grad = param.grad.fill_(1024.0)
+    scaler.minimize(optimizer, param.sum()) if way == "minimize" else scaler.step(optimizer)
+    assert param.item() == 0.75
+
+
+@pytest.mark.parametrize("unscales_by_hand", [False, True])
+def test_a_stock_program_with_main_grad_keeps_stocks_result_under_the_launcher(
+    unscales_by_hand, make_scaler
+):
+    def run():
+        model, scaler = Net(), make_scaler(paddle.amp.GradScaler)
+        mix.MixPrecisionLayer(model)
+        optimizer = paddle.optimizer.SGD(1e-3, parameters=model.parameters())
+        scaler.scale(loss_of(model, 0)).backward()
+        for param in model.parameters() if unscales_by_hand else ():
+            param.main_grad.scale_(1 / 1024)
+        scaler.step(mix.MixPrecisionOptimizer(optimizer))
+        return model, hasattr(optimizer, "last_step")
+
+    with install():
+        model, was_ours = run()
+    assert was_ours
+    assert_same_weights(model, run()[0], atol=1e-6)
+
+
+def test_the_launcher_with_options_unscales_main_grad(make_scaler):
+    models, scaler = (Net(), Net()), make_scaler(paddle.amp.GradScaler)
+    mix.MixPrecisionLayer(models[0])
+    with install(moment_format="bfloat16"):
+        optimizer = paddle.optimizer.Momentum(0.1, parameters=models[0].parameters())
+        scaled_step(models[0], mix.MixPrecisionOptimizer(optimizer), scaler, 0)
+    train(models[1], paddle.optimizer.Momentum(0.1, parameters=models[1].parameters()), [0])
+    assert_same_weights(*models, atol=1e-4)
 
 
 def test_our_scaler_makes_no_pass_over_the_gradients(make_scaler):

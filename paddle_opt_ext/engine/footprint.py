@@ -22,7 +22,8 @@ def gradient_bytes(slot: Slot) -> int:
     param = slot.param
     if not isinstance(param, paddle.Tensor):
         return 0
-    others = (getattr(param, name, None) for name in ("main_grad", "bw_storage"))
+    attributes = getattr(param, "__dict__", {})  # past the guard of `step_in_backward`
+    others = map(attributes.get, ("main_grad", "bw_storage"))
     return sum(map(_bytes_of, (param._grad_ivar(), *others)))
 
 

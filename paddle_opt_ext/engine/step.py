@@ -25,7 +25,7 @@ from ..common.request import NO_CLIP, Batch, Clip, Refused, Table
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
 from ..paddle_api import compat
-from ..rules.base import Group, WithTrustRatio
+from ..rules.base import Group, WithMatrices, WithTrustRatio
 from . import unfused
 from .clips import fused_clips, show_norms
 from .gradients import ParamsGrads
@@ -56,6 +56,8 @@ class Engine:
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self._config = inventory.config
         self._planner = Planner(inventory)
+        # The nth bucket of every step has the same parameters, so its plan lasts.
+        self._bucket_planners: list[Planner] = []
         self._backend: backends.Backend | None = None
         self._devices: set[tuple[int, int]] = set()
         self._place: compat.Place = None
@@ -89,6 +91,28 @@ class Engine:
         planner = Planner(self.inventory, with_other_ranks=False)
         conditions = _Conditions(rate, None, None, skip_nonfinite=False, has_raw_gradients=True)
         self._update(planner, planner.gather(params, grads), groups, conditions)
+
+    @paddle.no_grad()
+    def step_bucket(
+        self, number: int, params: list[Tensor], groups: list[Group], rate: float
+    ) -> PendingReport:
+        """Updates one bucket of `step_in_backward`, and returns its report."""
+        if number == len(self._bucket_planners):
+            self._bucket_planners.append(Planner(self.inventory, with_other_ranks=False))
+        planner = self._bucket_planners[number]
+        gathered = planner.gather(params, compat.gradients_of(params))
+        conditions = _Conditions(rate, None, None, skip_nonfinite=False, has_raw_gradients=True)
+        self._update(planner, gathered, groups, conditions)
+        report = self.pending_report()
+        if report.has_norm or self._config.algorithm.has(WithTrustRatio):
+            return report._replace(sums=report.sums.clone())  # the next bucket overwrites them
+        return report
+
+    @property
+    def steps_in_one_call(self) -> bool:
+        """Whether the next step is known to update all its parameters or none."""
+        has_waves = self._config.algorithm.has(WithMatrices)
+        return self._backend is not None and self._backend.checks_cheaply and not has_waves
 
     @paddle.no_grad()
     def clip_ahead(
@@ -149,9 +173,9 @@ class Engine:
             self._rate_there = rate
 
     def workspace_bytes(self) -> int:
-        plan = self._planner.plan
+        plans = [planner.plan for planner in (self._planner, *self._bucket_planners)]
         of_backend = self._backend.buffer_bytes() if self._backend else 0
-        return of_backend + (plan.waves.scratch_bytes() if plan else 0)
+        return of_backend + sum(plan.waves.scratch_bytes() for plan in plans if plan)
 
     # Gather.
 
@@ -218,20 +242,14 @@ class Engine:
             key = self._read_key(gathered, groups, clips)
             conditions = conditions._replace(loss_scale=None, has_raw_gradients=False)
 
-        if self._is_validated():
+        if self.inventory.is_validated:
             try:
                 plan = planner.plan_for(key, self._place)
                 self._run(plan, plan.table(gathered, self.inventory.store), conditions)
                 return
             except Refused:
-                self._set_validated(False)
+                self.inventory.is_validated = False
         self._update_with_validation(planner, gathered, key, conditions)
-
-    def _is_validated(self) -> bool:
-        return self.inventory.is_validated
-
-    def _set_validated(self, is_validated: bool) -> None:
-        self.inventory.is_validated = is_validated
 
     def _read_key(
         self, gathered: Gathered, groups: list[Group], clips: list[Clip | None]
@@ -271,7 +289,7 @@ class Engine:
             where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
             raise Unsupported(where + refusal.reason) from None
         stager.finish(was_skipped=lambda: _is_set(self.skipped()))
-        self._set_validated(backend.checks_cheaply and not stager.was_needed)
+        inventory.is_validated = backend.checks_cheaply and not stager.was_needed
 
     def _choose_backend(self, params: list[Tensor]) -> backends.Backend:
         config = self._config
@@ -343,28 +361,6 @@ class Engine:
         if not is_capturing:  # or every replay would write this rate again
             self.refresh_rate(rate)
         return self._device_rate
-
-
-class BucketEngine(Engine):
-    """Steps one bucket of `step_in_backward`, with a plan, a backend and sums of its own."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        super().__init__(inventory)
-        # The inventory's flag speaks of all parameters, and a bucket validates only its own.
-        self._validated_revision: int | None = None
-
-    @paddle.no_grad()
-    def step_bucket(
-        self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group], rate: float
-    ) -> None:
-        conditions = _Conditions(rate, None, None, skip_nonfinite=False, has_raw_gradients=True)
-        self._update(self._planner, self._planner.gather(params, grads), groups, conditions)
-
-    def _is_validated(self) -> bool:
-        return self._validated_revision == self.inventory.revision
-
-    def _set_validated(self, is_validated: bool) -> None:
-        self._validated_revision = self.inventory.revision if is_validated else None
 
 
 def _is_set(flag: Tensor | None) -> bool:

@@ -12,7 +12,6 @@ from paddle import Tensor
 from .. import backends
 from ..common.errors import Unsupported
 from ..engine import footprint, options
-from ..engine.buckets import Buckets
 from ..engine.gradients import ParamsGrads
 from ..engine.groups import ParameterGroups
 from ..engine.inventory import Inventory
@@ -24,6 +23,7 @@ from ..paddle_api import graphs
 from ..paddle_api.optimizers import PaddleAttributes
 from ..quantization import read_config
 from ..rules.base import Algorithm, Group, Router
+from . import scalers
 from .arguments import Arguments
 from .checkpoints import Checkpoints
 
@@ -37,12 +37,13 @@ class Core:
     """The parts of an optimizer. It hangs on one attribute, so no subclass's names can collide."""
 
     def __init__(self, config: Config, router: Router, groups: ParameterGroups) -> None:
+        scalers.extend_paddles_scaler()
         self.attributes = groups.attributes
         self.groups = groups
         store = StateStore(config, self.attributes)
         self.inventory = Inventory(config, router, groups.registry, store)
         self.engine = Engine(self.inventory)
-        self.buckets = Buckets(self.inventory)
+        self.is_in_backward = False  # whether a block of `step_in_backward` is open
         self.checkpoints = Checkpoints(self.engine, groups)
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far
         self.before_first_step: Callable[[Core], None] | None = None  # a check of the launcher's
@@ -78,7 +79,7 @@ class Core:
                 self.attributes.found_inf = self.engine.skipped()
 
     def refuse_inside_backward(self, what: str) -> None:
-        if self.buckets.progress is not None:
+        if self.is_in_backward:
             raise Unsupported(f"{what} inside step_in_backward, which steps and clears by itself")
 
     def step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
@@ -88,7 +89,7 @@ class Core:
 
     def memory_summary(self) -> dict[str, int]:
         kinds = self.inventory.store.bytes_by_kind(self.inventory.registry.all_slots)
-        kinds["workspace"] = self.engine.workspace_bytes() + self.buckets.workspace_bytes()
+        kinds["workspace"] = self.engine.workspace_bytes()
         total = sum(kinds.values())
         slots = self.inventory.registry.slots
         weights = sum(map(footprint.weight_bytes, slots))

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
+import operator
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -84,12 +87,15 @@ class _Watch:
         self._inventory = inventory
         self._is_checked = False
         self._has_warned = False
-        self.passes = 0
+        # Each pass takes one item. A hook in Python would turn a Ctrl-C into another error.
+        self._ticks = itertools.repeat(None, sys.maxsize)
+        self._ticks_left = sys.maxsize
         params = [slot.param for slot in _trained(inventory)]
         if params:
             # The smallest is a norm or a bias, which gets one gradient in each pass.
             smallest = min(params, key=lambda param: math.prod(param.shape))
-            smallest._register_backward_hook(functools.partial(_count_pass, weakref.ref(self)))
+            hook = smallest._register_grad_hook(functools.partial(next, self._ticks))
+            weakref.finalize(self, smallest._remove_grad_hook, hook)
 
     def __call__(self) -> None:
         if not self._is_checked:  # not sooner, since amp.decorate and the wrappers come later
@@ -97,7 +103,8 @@ class _Watch:
             _refuse_untested_wrapper(self._inventory)
             _refuse_wider_gradients(self._inventory)
             self._is_checked = True
-        passes, self.passes = self.passes, 0
+        passes = self._ticks_left - operator.length_hint(self._ticks)
+        self._ticks_left -= passes
         if passes > MOST_MICRO_BATCHES and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -106,12 +113,6 @@ class _Watch:
                 "micro-batches, or float32 gradients.",
                 stacklevel=2,
             )
-
-
-def _count_pass(reference: weakref.ref[_Watch]) -> None:
-    counter = reference()
-    if counter is not None:
-        counter.passes += 1
 
 
 def _trained(inventory: Inventory) -> list[Slot]:

@@ -187,7 +187,7 @@ class StockEntries:
             powers.counts[:] = [counts.get(slot, 0) for slot in powers.slots]
             powers.betas[:] = _betas(core, powers.accumulators).astype(powers.values.dtype)
             powers.write()
-        is_settled = not inventory.is_fresh and core.buckets.progress is None
+        is_settled = not inventory.is_fresh and not core.is_in_backward
         self._counted_at = inventory.revision if is_settled else None
 
     def _add_powers(self, core: Core, slots: list[Slot]) -> None:

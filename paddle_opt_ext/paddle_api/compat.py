@@ -339,18 +339,6 @@ def clear_gradients(param: Tensor, set_to_zero: bool) -> None:
         param.main_grad.detach().zero_()
 
 
-def release_gradients(param: Tensor) -> None:
-    """Frees a parameter's gradients while a backward pass may be running.
-
-    That pass may have handed the very same tensor to others, and clearing would empty it for them
-    too. So the parameter first gets an alias of its own, which `detach` would not give.
-    """
-    grad = param._grad_ivar()
-    if grad is not None and grad.is_dense():
-        param._copy_gradient_from(_sharing(grad.get_tensor()))
-    clear_gradients(param, set_to_zero=False)
-
-
 def sparse_rows(grad: Tensor) -> tuple[np.ndarray, Tensor]:
     """Returns the row numbers of a SelectedRows gradient, which may repeat, and their values."""
     return np.asarray(grad.rows(), "int64"), grad._get_tensor_from_selected_rows()
