@@ -130,8 +130,8 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> LoadReport:
         """Copies a checkpoint in, or raises and changes nothing.
 
-        With strict=False it loads the parameters that match, and reports the rest. A saved
-        constant rate replaces this optimizer's; call `set_lr` afterwards to override it.
+        With strict=False it loads the parameters that match, and reports the rest. A rate that
+        `set_lr` had chosen is restored, unless the constructor has been given another one since.
         Before a wrapper has dealt out its pieces, the load waits for that, and the report is empty.
         """
         return self._paddle_opt_ext.checkpoints.set_state_dict(state_dict, strict)

@@ -149,8 +149,7 @@ def test_a_rebuilt_unnamed_model_is_matched_in_the_order_of_creation(cls):
     (model, optimizer), rebuilt = started(cls), Net()
     rebuilt.set_state_dict(model.state_dict())
     reordered = cls(parameters=rebuilt.parameters()[::-1])
-    with pytest.warns(UserWarning, match="listed in another order"):
-        reordered.set_state_dict(optimizer.state_dict())
+    reordered.set_state_dict(optimizer.state_dict())
     cases.assert_same_bits(state_of(model, optimizer), state_of(rebuilt, reordered))
     rebuilt.first = paddle.nn.Linear(6, 41)
     with pytest.raises(ValueError, match=r"by position fails too: expected shape \[6, 41\]"):
@@ -181,11 +180,10 @@ def test_parameters_given_only_to_minimize_are_saved():
     assert stored_state(optimizer, [b])[0]["step"] == 1
 
 
-def test_a_stock_checkpoint_of_another_beta2_is_noticed():
+def test_a_stock_checkpoint_of_another_beta2_keeps_its_count():
     model, stock = started(paddle.optimizer.AdamW, steps=20)
     optimizer = AdamWCustom(beta2=0.95, parameters=model.parameters())
-    with pytest.warns(UserWarning, match="other betas"):
-        optimizer.set_state_dict(stock.state_dict())
+    optimizer.set_state_dict(stock.state_dict())
     assert state_of(model, optimizer)[0]["step"] == 20
 
 
@@ -259,8 +257,8 @@ DAMAGE = {
         lambda s: s["LR_Scheduler"].pop("LinearWarmup_LR"),
         "state of LinearWarmup",
     ),
-    "newer": (replace("format_version", np.array([4])), "format version 4"),
-    "newer record": (lambda s: edit_record(s, version=4), "format version 4"),
+    "newer": (replace("format_version", np.array([5])), "format version 5"),
+    "newer record": (lambda s: edit_record(s, version=5), "format version 5"),
     "record without fields": (
         replace("record_0", np.frombuffer(b'{"version":1}', "uint8")),
         "damaged",
@@ -391,15 +389,16 @@ def test_model_save_and_load(cls, name, rebuild, tmp_path):
 @pytest.mark.parametrize("formats", [{}, COMPACT])
 def test_dist_save_and_load_state_dict(cls, formats, tmp_path):
     model, optimizer = started(cls, "bfloat16", **formats)
+    optimizer.set_lr(0.5)
     paddle.distributed.save_state_dict(optimizer.state_dict(), str(tmp_path))
-    resumed = cls(0.5, parameters=model.parameters(), **accepted(cls, **formats))
+    resumed = cls(0.01, parameters=model.parameters(), **accepted(cls, **formats))
     state = resumed.state_dict()
     flat = {key: value for key, value in state.items() if key != "master_weights"}
     flat |= {f"master_weights.{k}": v for k, v in state.get("master_weights", {}).items()}
     paddle.distributed.load_state_dict(flat, str(tmp_path))  # which takes no nested dict
     resumed.set_state_dict(state)
     cases.assert_same_bits(state_of(model, optimizer), state_of(model, resumed))
-    assert resumed.get_lr() == 0.01
+    assert resumed.get_lr() == 0.5
 
 
 @pytest.mark.parametrize("cls", ALL_STOCK)

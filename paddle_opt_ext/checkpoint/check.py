@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paddle.optimizer import lr
-
 from .. import formats
-from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
 from ..engine.parameters import Slot
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
-from . import record
+from . import betas
 from .read import Entry, Saved
 
 
@@ -26,6 +20,7 @@ class Checked(NamedTuple):
 
     saved: Saved
     steps: int
+    betas: betas.Betas  # that the moments were made with
 
 
 def check_state(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings) -> Checked:
@@ -38,16 +33,27 @@ def check_state(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settin
     _check_buffers_present(algorithm, saved, settings)
     blocks = _checked_blocks(algorithm, saved, slot, settings)
     _check_specs(saved, slot, settings, blocks)
-    return Checked(saved, _steps(saved, settings))
+    if settings.buffers:
+        check_dtype(saved.record, saved.entries[settings.buffers[0].name])
+    return Checked(saved, *count_and_betas(saved, settings))
 
 
-def checked_count(entry: Entry) -> int:
+def _checked_count(entry: Entry) -> int:
     steps = int(entry.number())
     if steps < 0:
         raise entry.mismatch("a count from 0 up", steps)
     if steps >= 2**53:
         raise entry.mismatch("a count below 2**53", steps)
     return steps
+
+
+def check_dtype(facts: Mapping[str, Any], first_buffer: Entry) -> None:
+    """Raises if a load in place has put the bits of one dtype into a tensor of another."""
+    if facts.get("dtype", first_buffer.dtype) != first_buffer.dtype:
+        raise Unsupported(
+            f"checkpoint entry {first_buffer.key!r} was saved as {facts['dtype']}, and has been "
+            f"read as {first_buffer.dtype}. Load it with the moment_format that saved it."
+        )
 
 
 def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks | None:
@@ -138,79 +144,14 @@ def _check_specs(saved: Saved, slot: Slot, settings: Settings, blocks: Blocks | 
         expect("step", ("int64",), [1])
 
 
-def _steps(saved: Saved, settings: Settings) -> int:
-    """Returns the step count, which in a stock checkpoint only the powers of β tell."""
+def count_and_betas(saved: Saved, settings: Settings) -> tuple[int, betas.Betas]:
+    """Returns the step count and the betas, which in a stock checkpoint only the powers tell."""
+    own = betas.of_settings(settings)
     if not saved.record:
-        powers = rule_numbered(settings.rule).powers
-        betas = {role: settings.constants[constant] for role, constant in powers.items()}
-        return _steps_from_powers(saved, betas)
-    steps = checked_count(saved.entries["step"])
-    beta2 = saved.record["beta2"]
-    if steps or not beta2 or saved.entries["beta2_pow_acc"].value is None:
-        return steps
+        return betas.from_powers(saved.entries, own)
+    steps = _checked_count(saved.entries["step"])
+    powers = [saved.entries.get(f"{name}_pow_acc") for name in own]
+    if steps or any(power is None or power.value is None for power in powers):
+        return steps, betas.of_record(saved.record, own)
     # dist.load_state_dict may have filled our entries from a stock checkpoint, powers only.
-    return _steps_from_powers(saved, {"beta2_pow_acc": beta2})
-
-
-def _steps_from_powers(saved: Saved, betas: dict[str, float]) -> int:
-    """`betas` has the β of each power, with β₁ first, whose power underflows first."""
-    if not betas:
-        return 0
-    counts = [_steps_from_power(saved.entries[role], beta) for role, beta in betas.items()]
-    known = [count for count in counts if count is not None]
-    if not known:
-        return record.LONG_AGO
-    if abs(known[0] - known[-1]) <= 1:
-        return known[-1]
-    warnings.warn(
-        "the checkpoint was saved with other betas; its step counts are taken from beta1's "
-        "power, and are right only if beta1 is unchanged",
-        stacklevel=2,
-    )
-    return known[0]
-
-
-def _steps_from_power(entry: Entry, beta: float) -> int | None:
-    if math.prod(entry.shape) != 1 or entry.dtype not in FLOAT_DTYPES:
-        raise entry.mismatch("one floating-point number", f"{entry.dtype} {entry.shape}")
-    try:
-        return record.steps_from_power(entry.numpy(), beta)
-    except Unsupported as error:
-        raise Unsupported(f"checkpoint entry {entry.key!r}: {error}") from None
-
-
-def checked_constant_rate(saved_scheduler: Any, constant: str | None) -> float | None:
-    """Returns the saved rate, if there is one, for an optimizer whose rate is a constant."""
-    _check_is_dict(saved_scheduler)
-    if saved_scheduler:
-        warnings.warn("the saved scheduler is ignored: this rate is constant", stacklevel=2)
-    if not constant:
-        return None
-    return checks.number("the checkpoint's learning rate", float(constant))
-
-
-def checked_scheduler_state(scheduler: lr.LRScheduler, saved: Any) -> dict[str, Any] | None:
-    """Returns a copy of the saved state, if there is one, after trying it on a twin."""
-    _check_is_dict(saved)
-    if not saved:
-        return None
-    try:
-        _twin(scheduler).set_state_dict(dict(saved))
-    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
-        expected = f"the state of {type(scheduler).__name__}"
-        raise Entry("LR_Scheduler", saved).mismatch(expected, list(saved)) from error
-    return copy.deepcopy(dict(saved))
-
-
-def _check_is_dict(saved: Any) -> None:
-    if saved is not None and not isinstance(saved, Mapping):
-        raise Entry("LR_Scheduler", saved).mismatch("a dict", type(saved).__name__)
-
-
-def _twin(scheduler: lr.LRScheduler) -> lr.LRScheduler:
-    """Returns a copy to try a load on. A deep one would also copy what a lambda's owner holds."""
-    twin = copy.copy(scheduler)
-    for name, value in vars(scheduler).items():
-        if isinstance(value, lr.LRScheduler):
-            setattr(twin, name, _twin(value))
-    return twin
+    return betas.from_powers(saved.entries, betas.of_record(saved.record, own))

@@ -33,7 +33,7 @@ def converted(
     settings_of = dict(zip(checked, inventory.settings_of(list(checked), groups)))
     means = _block_means(inventory, settings_of, checked) if is_foreign else {}
     states = {}
-    for slot, (saved, steps) in checked.items():
+    for slot, (saved, steps, _) in checked.items():
         settings = settings_of[slot]
         place = compat.place_of(slot.weight)
         specs = settings.specs(slot.piece.state_shape)

@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
-from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import State
 from ..distributed import dist_tensors
 from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
 from ..paddle_api import compat
-from . import record
-from .check import Checked, check_state, checked_constant_rate, checked_scheduler_state
+from . import betas, rates
+from .betas import Betas
+from .check import Checked, check_state
 from .conversion import converted
 from .match import match
-from .read import Entry, Saved, read
+from .read import Saved, read
 from .routes import following_saved_routes
 from .save import Run
-from .values import check_values
+from .values import Findings, check_values
 
 
 @dataclass
 class LoadReport:
     """What `set_state_dict` left out.
 
-    With strict=True only `missing` can have entries, for a checkpoint of stock Paddle.
+    With strict=True only `missing` can have entries: stock Paddle saves nothing for a parameter
+    that has had no gradient.
 
     Attributes:
         missing: Parameters, or the scheduler, of which the checkpoint has nothing.
@@ -52,6 +54,8 @@ class Loaded(NamedTuple):
     noise_keys: dict[Slot, int]
     rate: dict[str, Any] | float | None = None  # a scheduler's state, or the constant
     peak_rate: float | None = None
+    betas: Mapping[Slot, Betas] = {}  # that the moments were made with
+    unsaved: Sequence[Slot] = ()  # which the next step must not have a gradient for
 
     def commit(self, inventory: Inventory) -> None:
         """Puts the state in place. That allocates nothing, so it cannot fail half way."""
@@ -81,18 +85,20 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
     # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
     records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
     buffers = {slot: _roles_with_values(found[slot]) for slot in records if not records[slot]}
-    with following_saved_routes(inventory, records, buffers):
+    with following_saved_routes(inventory, records, buffers, _with_state(saved)):
         checked = _check_each(run, found, strict, report)
         unsaved = [slot for slot in run.slots if slot not in found]
-        unsaved_trainable = [slot.label for slot in unsaved if not slot.param.stop_gradient]
+        trainable = [slot for slot in unsaved if not slot.param.stop_gradient]
         if not is_stock:
-            report.missing += unsaved_trainable
+            report.missing += [slot.label for slot in trainable]
         rate = _checked_rate(run, state, run_facts, strict, report)
-        peak_rate = _checked_peak_rate(state)
+        peak_rate = rates.saved_peak(state, run_facts)
         if strict:
             _refuse_leftovers(report)
+        gaps = []
         if is_stock and inventory.algorithm.declared:
-            _note_unsaved_by_stock(unsaved_trainable, strict, report)
+            report.missing[:0] = [slot.label for slot in trainable]
+            gaps = _gaps_among(found, trainable) if strict else []
 
         _free_initial_state(inventory, checked)
         is_foreign = _is_foreign(inventory, state, run_facts)
@@ -102,7 +108,24 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
     if strict:
         states |= {slot: {} for slot in unsaved}
     noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
-    return Loaded(report, states, noise_keys, rate, peak_rate)
+    saved_betas = {slot: each.betas for slot, each in checked.items()}
+    return Loaded(report, states, noise_keys, rate, peak_rate, saved_betas, gaps)
+
+
+def under_present_betas(run: Run, saved: Mapping[Slot, Betas]) -> Loaded:
+    """Returns the state of those parameters whose moments were made with other betas, rescaled."""
+    slots = [slot for slot in run.slots if slot in saved and slot.state]
+    states, present = {}, {}
+    for slot, settings in zip(slots, run.inventory.settings_of(slots, run.groups)):
+        if betas.of_settings(settings) != saved[slot]:
+            present[slot] = betas.of_settings(settings)
+            states[slot] = betas.rescaled(run.inventory, slot, settings, saved[slot])
+    return Loaded(LoadReport(), states, {}, betas=present)
+
+
+def _with_state(saved: list[Saved]) -> Mapping[str, Any]:
+    """Returns any record of a parameter that has state."""
+    return next((each.record for each in saved if each.entries), {})
 
 
 def _roles_with_values(saved: Saved) -> list[str]:
@@ -156,33 +179,39 @@ def _check_each(
         del checked[slot]
         with _reporting(report, slot.label, strict):
             raise fault
-    steps = max((each.steps for each in checked.values()), default=0)
-    if steps and findings.all_zero:
-        _warn_of_zeroed_moments(findings.all_zero[0], steps)
-    return checked
+    return restarted_if_zeroed(checked, findings)
+
+
+def restarted_if_zeroed(checked: dict[Slot, Checked], findings: Findings) -> dict[Slot, Checked]:
+    """Returns the state with no steps counted, if no parameter has a second moment.
+
+    The Trainers saved that under version 0.2.0. With its count, the next steps would be too large.
+    """
+    counted = {slot: each for slot, each in checked.items() if each.steps and each.betas}
+    # One rank's part may well have had no gradients. Those Trainers saved no records.
+    is_a_part = dist.get_world_size() > 1 and any(each.saved.record for each in counted.values())
+    if "moment2" not in findings.all_zero or not counted or is_a_part:
+        return checked
+    warnings.warn(
+        "the checkpoint has taken steps, but its second moment is zero everywhere. The optimizer "
+        "goes on from these weights as if it were new.",
+        stacklevel=2,
+    )
+    return checked | {slot: each._replace(steps=0) for slot, each in counted.items()}
 
 
 def _checked_rate(
     run: Run, state: Mapping[str, Any], facts: Mapping[str, Any], strict: bool, report: LoadReport
 ) -> dict[str, Any] | float | None:
     """Returns the scheduler's state as a dict, the constant rate as a float, or None."""
-    saved = state.get("LR_Scheduler")
     with _reporting(report, "LR_Scheduler", strict):
+        scheduler_state = rates.checked_scheduler_state(run.rate, state.get("LR_Scheduler"))
         if not isinstance(run.rate, LRScheduler):
-            return checked_constant_rate(saved, facts.get("rate"))
-        scheduler_state = checked_scheduler_state(run.rate, saved)
+            return rates.resumed_constant(run, facts)
         if scheduler_state is None:
             report.missing.append("LR_Scheduler")
         return scheduler_state
     return None
-
-
-def _checked_peak_rate(state: Mapping[str, Any]) -> float | None:
-    saved = state.get(record.PEAK_RATE)
-    if saved is None:
-        return None
-    peak = Entry.of(record.PEAK_RATE, saved).number()
-    return checks.number(f"checkpoint entry {record.PEAK_RATE!r}", peak)
 
 
 @contextlib.contextmanager
@@ -203,24 +232,21 @@ def _refuse_leftovers(report: LoadReport) -> None:
         raise Unsupported(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
 
 
-def _note_unsaved_by_stock(lacking: list[str], strict: bool, report: LoadReport) -> None:
-    """Stock Paddle saves nothing for a parameter that has had no gradient, so this is no error."""
-    report.missing[:0] = lacking
-    if lacking and strict:
+def _gaps_among(saved: Collection[Slot], unsaved: list[Slot]) -> list[Slot]:
+    """Returns those of the parameters without state for which stock Paddle would refuse a step.
+
+    It saves nothing for one that has had no gradient, and lets only those after the last saved one
+    join in at once.
+    """
+    last = max((slot.position for slot in saved), default=-1)
+    added = [slot for slot in unsaved if slot.position > last]
+    if added:
         warnings.warn(
-            f"the checkpoint has no state for {len(lacking)} of the trainable parameters, such "
-            f"as {lacking[0]}. They start afresh.",
+            f"the checkpoint has no state for the last {len(added)} of the trainable parameters, "
+            f"from {added[0].label} on. They start afresh, as in stock Paddle.",
             stacklevel=2,
         )
-
-
-def _warn_of_zeroed_moments(name: str, steps: int) -> None:
-    warnings.warn(
-        f"the checkpoint has taken {steps} steps, but its {name} is zero everywhere. Unless all "
-        "gradients were zero, its moments were lost when it was saved, and the next steps will be "
-        "too large: see 'Upgrading' in docs/checkpoints.md.",
-        stacklevel=2,
-    )
+    return [slot for slot in unsaved if slot.position < last]
 
 
 def _free_initial_state(inventory: Inventory, checked: Mapping[Slot, Checked]) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..common.errors import Unsupported
 from ..engine.parameters import Slot
@@ -16,10 +15,58 @@ Owners = dict[Saved, Slot]
 
 def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners:
     """Matches by structured name, else by generated name if all agree, else by position."""
-    by_structured_name = _by_structured_name(saved, slots)
-    if by_structured_name:  # it is empty if a wrapper layer has put a prefix before every name
-        return by_structured_name
+    saved_names = {each: _unwrapped(each.record.get("name")) for each in saved}
+    own_names = {slot: _unwrapped(slot.structured_name) for slot in slots}
+    if _tell_all_apart(saved_names.values()) and _tell_all_apart(own_names.values()):
+        owners = _by_structured_name(saved_names, own_names)
+    else:
+        pairs = _without_names(saved, slots, strict).items()
+        owners = {each: slot for each, slot in pairs if _agree(saved_names[each], own_names[slot])}
 
+    strays = [each for each in saved if each not in owners]
+    if strict and strays:
+        raise Unsupported(
+            f"the checkpoint has state for {strays[0].record['name']}, and this optimizer has no "
+            "parameter of that name in its place. See strict=False. If the layers were only "
+            "renamed, pass model.parameters(), which are matched by position."
+        )
+    return owners
+
+
+def _unwrapped(name: str | None) -> str:
+    """Returns a structured name without the parts that Paddle's wrapper layers add."""
+    return ".".join(part for part in (name or "").split(".") if part not in ("_layer", "_layers"))
+
+
+def _tell_all_apart(names: Collection[str]) -> bool:
+    return all(names) and len(set(names)) == len(names)
+
+
+def _agree(one: str, other: str) -> bool:
+    """Returns whether two structured names may be one parameter's, with a prefix or without."""
+    shorter, longer = sorted([one, other], key=len)
+    return not shorter or f".{longer}".endswith(f".{shorter}")
+
+
+def _by_structured_name(saved: Mapping[Saved, str], own: Mapping[Slot, str]) -> Owners:
+    """All names of one side may have a prefix, from a layer that wraps the model."""
+    choices = [(prefix, "") for prefix in _shared_prefixes(saved.values())]
+    choices += [("", prefix) for prefix in _shared_prefixes(own.values())]
+    matches = []
+    for saved_prefix, own_prefix in [("", ""), *choices]:
+        slot_named = {name.removeprefix(own_prefix): slot for slot, name in own.items()}
+        names = {each: name.removeprefix(saved_prefix) for each, name in saved.items()}
+        matches.append({each: slot_named[n] for each, n in names.items() if n in slot_named})
+    return max(matches, key=len)
+
+
+def _shared_prefixes(names: Collection[str]) -> list[str]:
+    first = next(iter(names), "")
+    prefixes = [first[: dot.end()] for dot in re.finditer(r"\.", first)]
+    return [prefix for prefix in prefixes if all(name.startswith(prefix) for name in names)]
+
+
+def _without_names(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners:
     by_name = _by_generated_name(saved, slots)
     if len(by_name) == len(saved):
         _refuse_shifted_names(saved, slots, by_name)
@@ -35,19 +82,6 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners
             f"position fails too: {error}. Passing model.named_parameters() on both sides makes "
             "checkpoints independent of order."
         ) from None
-
-
-def _by_structured_name(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
-    saved_names = [each.record.get("name") for each in saved]
-    own_names = [slot.structured_name for slot in slots]
-    if not (_are_all_distinct(saved_names) and _are_all_distinct(own_names)):
-        return {}
-    slot_named = dict(zip(own_names, slots))
-    return {each: slot_named[name] for each, name in zip(saved, saved_names) if name in slot_named}
-
-
-def _are_all_distinct(names: list[str | None]) -> bool:
-    return None not in names and len(set(names)) == len(names)
 
 
 def _by_generated_name(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
@@ -86,11 +120,6 @@ def _by_position(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
 
     reordered = _by_order_of_creation(saved, slots)
     if reordered:
-        warnings.warn(
-            "the checkpoint's parameters were listed in another order, and were matched in "
-            "the order of their creation. Pass model.named_parameters() to be sure.",
-            stacklevel=2,
-        )
         return reordered
     for each, slot in zip(saved, slots):
         if each.shape != slot.piece.state_shape:
@@ -102,7 +131,8 @@ def _by_position(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
 def _by_order_of_creation(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
     """Returns the owners if the same layers were listed in another order, and else nothing.
 
-    A model that is built again numbers its layers in the same order, however they are listed.
+    A model that is built again numbers its layers in the same order, however they are listed, so
+    these are the owners that stock Paddle would find by name in a new process.
     """
     saved_order = _creation_order([each.name for each in saved])
     own_order = _creation_order([slot.alias for slot in slots])

@@ -21,12 +21,12 @@ from ..common.errors import Unsupported
 from ..common.request import Blocks
 from ..paddle_api import compat
 
-VERSION = 3
+VERSION = 4
 SUFFIX = "_record_0"
 PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a constant rate
 LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
-
+_RATE = r"-?\d\.\d+e[+-]\d+"
 _as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -44,7 +44,8 @@ def encode(record: dict[str, Any], name: str) -> Tensor:
 def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, Any]:
     """Returns the record in that entry, or raises if it is damaged or from a later release."""
     try:
-        record = json.loads(data.tobytes().decode())
+        # A load in place leaves the end of a longer record behind a shorter one.
+        record, _ = json.JSONDecoder().raw_decode(data.tobytes().decode())
         version = record["version"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
@@ -85,7 +86,11 @@ def _are_entries(value: Any) -> bool:
 
 
 def _is_rate(value: Any) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"-?\d\.\d+e[+-]\d+", value) is not None
+    return value is None or bool(isinstance(value, str) and re.fullmatch(_RATE, value))
+
+
+def _is_beta(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and 0 <= value < 1)
 
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {
@@ -94,12 +99,20 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     "position": _is_count,
     "shape": _are_counts,
     "location": _are_counts,
-    "rate": lambda value: value is None or _is_rate(value),
+    "rate": _is_rate,
+    "given_rate": _is_rate,
+    "dtype": lambda value: isinstance(value, str),
     "blocks": _are_blocks,
-    "beta2": lambda value: value is None or (type(value) in (int, float) and 0 <= value < 1),
+    "beta1": _is_beta,
+    "beta2": _is_beta,
     "noise_key": _is_count,
     "entries": _are_entries,
 }
+
+
+def rate_as_text(rate: object) -> str | None:
+    """Returns a constant rate in a fixed length, so that a record keeps its shape."""
+    return f"{rate:.17e}" if isinstance(rate, (int, float)) else None
 
 
 def listed(blocks: Blocks | None) -> list[int] | None:

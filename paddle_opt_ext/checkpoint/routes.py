@@ -7,10 +7,8 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..common.errors import Unsupported
 from ..engine.inventory import Inventory
 from ..engine.parameters import Slot
-from ..rules.base import WithMatrices
 
 
 @contextlib.contextmanager
@@ -18,15 +16,18 @@ def following_saved_routes(
     inventory: Inventory,
     records: Mapping[Slot, Mapping[str, Any]],
     buffers: Mapping[Slot, Collection[str]],
+    any_record: Mapping[str, Any],
 ) -> Iterator[None]:
     """Lets the router keep the layouts of those records, and undoes that if the block raises.
 
-    `buffers` has the names of those that were saved, for parameters without a record.
+    `buffers` has the names of those that were saved, for parameters without a record. A sliced
+    parameter goes by `any_record`, since all ranks must agree and only some have its own.
     """
     router = inventory.router
     before = dict(router.kept)
     try:
         kept = _keep_saved_layouts(inventory, records) + _keep_saved_rules(inventory, buffers)
+        kept += _keep_sliced_layouts(inventory, records, any_record)
         if router.kept != before:
             inventory.set_kept_layouts(router.kept)
         _warn_of_kept(inventory, kept)
@@ -43,40 +44,6 @@ def follow_pickled_routes(inventory: Inventory) -> None:
     before = set(router.kept)
     router.keep_pickled_layouts(slots)
     _warn_of_kept(inventory, [slot for slot in slots if slot.name in router.kept.keys() - before])
-
-
-def buffers_in_folder(
-    inventory: Inventory, keys: Mapping[Slot, str], saved: Collection[str]
-) -> dict[Slot, list[str]]:
-    """Returns the buffers that a sharded checkpoint has for each parameter, if those tell its rule.
-
-    `keys` are the parameters' in the model, and `saved` those of the checkpoint's entries.
-    """
-    if not inventory.algorithm.has(WithMatrices):
-        return {}
-    names = [buffer.name for buffer in inventory.algorithm.declared]
-    buffers = {}
-    for slot, key in keys.items():
-        found = [name for name in names if _has_buffer(saved, key, name)]
-        if found and not slot.param.stop_gradient:
-            buffers[slot] = found
-    return buffers
-
-
-def check_saved_rules(inventory: Inventory, buffers: Mapping[Slot, list[str]]) -> None:
-    """Raises if a parameter's buffers were saved by another of the router's rules."""
-    for slot, found in buffers.items():
-        expected = [buffer.name for buffer in inventory.route(slot).rule.declared]
-        if found != expected:
-            raise Unsupported(
-                f"the checkpoint has {' and '.join(found)} for parameter {slot.label}, whose rule "
-                f"here has {' and '.join(expected)}. Resume with the routing that saved it: see "
-                f"{inventory.algorithm.buffers_depend_on}."
-            )
-
-
-def _has_buffer(saved: Collection[str], key: str, name: str) -> bool:
-    return any(f"{key}.{name}{ending}" in saved for ending in ("_0", "_int8_0"))
 
 
 def _warn_of_kept(inventory: Inventory, kept: list[Slot]) -> None:
@@ -101,6 +68,19 @@ def _keep_saved_layouts(
             if slot.name in router.kept:
                 kept.append(slot)
     return kept
+
+
+def _keep_sliced_layouts(
+    inventory: Inventory, done: Collection[Slot], any_record: Mapping[str, Any]
+) -> list[Slot]:
+    """Returns the sliced parameters that keep a layout because the whole run does."""
+    router = inventory.router
+    if any_record.get("rule") != inventory.algorithm.name:
+        return []
+    sliced = [slot for slot in inventory.registry.slots if slot.piece.slice and slot not in done]
+    return [
+        slot for slot in sliced if router.keep_layout_of_run(slot, slot.piece.shape, any_record)
+    ]
 
 
 def _keep_saved_rules(inventory: Inventory, buffers: Mapping[Slot, Collection[str]]) -> list[Slot]:

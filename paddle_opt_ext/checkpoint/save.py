@@ -22,7 +22,7 @@ from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Group
 from ..rules.blocks import spread_blocks
-from . import record
+from . import betas, record
 from .small_entries import SmallEntries, read_counts
 
 
@@ -33,15 +33,17 @@ class Run(NamedTuple):
     slots: list[Slot]  # whose state belongs on this rank
     groups: list[Group]
     rate: float | LRScheduler
+    given_rate: float | None = None  # to the constructor, if that was a constant
 
     @property
     def trained(self) -> list[Slot]:
         return [s for s in self.slots if s.dtype in FLOAT_DTYPES and not s.param.stop_gradient]
 
     @property
-    def constant_rate(self) -> str | None:
-        """The rate as text of a fixed length, so that a record keeps its shape."""
-        return None if isinstance(self.rate, LRScheduler) else f"{self.rate:.17e}"
+    def rate_facts(self) -> dict[str, str | None]:
+        """What a record says of a constant rate."""
+        rates = {"rate": self.rate, "given_rate": self.given_rate}
+        return {name: record.rate_as_text(rate) for name, rate in rates.items()}
 
     def settings(self, slot: Slot) -> Settings:
         return self.inventory.settings(slot, self.groups)
@@ -53,7 +55,7 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     masters: State = {}
     small = SmallEntries()
     host = compat.host_place()
-    rate = run.constant_rate
+    rates = run.rate_facts
     for slot, state, settings, steps in _parameters(run):
         keys = {}
         for role, tensor in state.items():
@@ -68,12 +70,16 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
             _add_powers(small, settings, steps, prefix)
             if formats.moment_format(settings.moments).is_plain:
                 entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
-        facts = _facts(run.inventory, slot, settings, keys, rate)
+        facts = _facts(run.inventory, slot) | rates
+        if settings is not None:
+            facts["blocks"] = record.listed(settings.blocks)
+            facts |= carried_facts(run.inventory, settings, state)
+            facts["entries"] = dict(sorted(keys.items()))
         small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
     entries |= small.tensors()
     entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
-    if rate and any(group.get("corrected_weight_decay") for group in run.groups):
+    if rates["rate"] and any(group.get("corrected_weight_decay") for group in run.groups):
         entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
     return with_extras(entries, masters, run.rate)
 
@@ -140,14 +146,13 @@ def powers(settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
     return small.tensors()
 
 
-def carried_facts(inventory: Inventory, slot: Slot, settings: Settings) -> dict[str, Any]:
-    """Returns the facts of a record that a load takes over, and does not compare."""
-    beta2_at = rule_numbered(settings.rule).powers.get("beta2_pow_acc")
-    facts = {
-        "beta2": None if beta2_at is None else settings.constants[beta2_at],
-        "noise_key": settings.noise_key,
-    }
-    if slot.name in inventory.router.kept:  # only then, so that a record keeps format 1's size
+def carried_facts(inventory: Inventory, settings: Settings, state: State) -> dict[str, Any]:
+    """Returns the facts that a record has of a parameter's state, in either kind of checkpoint."""
+    facts: dict[str, Any] = {"beta2": None, **betas.of_settings(settings)}
+    facts["noise_key"] = settings.noise_key
+    if settings.buffers:
+        facts["dtype"] = compat.dtype_name(state[settings.buffers[0].name])
+    if inventory.router.kept:  # in every record, since a rank has only some of them
         facts["kept"] = True
     return facts
 
@@ -208,14 +213,8 @@ def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str
         small.add(f"{prefix}{name}_0", power, real)
 
 
-def _facts(
-    inventory: Inventory,
-    slot: Slot,
-    settings: Settings | None,
-    keys: dict[str, str],
-    rate: str | None,
-) -> dict[str, Any]:
-    """Returns the record of a parameter whose state has those keys."""
+def _facts(inventory: Inventory, slot: Slot) -> dict[str, Any]:
+    """Returns what a record says of the parameter itself."""
     facts: dict[str, Any] = {
         "rule": inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
         "name": slot.structured_name,
@@ -224,11 +223,6 @@ def _facts(
     }
     if slot.piece.location:
         facts["location"] = slot.piece.location
-    facts["rate"] = rate
-    if settings is not None:
-        facts["blocks"] = record.listed(settings.blocks)
-        facts |= carried_facts(inventory, slot, settings)
-        facts["entries"] = dict(sorted(keys.items()))
     return facts
 
 

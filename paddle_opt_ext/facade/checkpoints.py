@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Optional, Protocol
 
 import paddle
+from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from ..checkpoint import load, read, record, save, sharded
+from ..checkpoint import load, read, record, save, sharded, sharded_load
+from ..checkpoint.betas import Betas
+from ..checkpoint.loans import WatchedEntry
 from ..common.errors import Unsupported
 from ..engine.groups import ParameterGroups
+from ..engine.parameters import Slot
 from ..engine.state import complete_despite_interrupt
 from ..engine.step import Engine
 from ..paddle_api import compat, discovery
+
+Gradients = tuple[list[Tensor], list[Optional[Tensor]]]  # with their parameters first
 
 
 class PendingLoad(Protocol):
@@ -68,22 +74,48 @@ class _InitialEntries(NamedTuple):
 class _ShardedEntries:
     """A `sharded_state_dict()`, which `dist.load_state_dict` may have filled."""
 
-    def __init__(self, handed_out: list[sharded.HandedOut]) -> None:
-        self._handed_out = handed_out
+    def __init__(
+        self, checkpoints: Checkpoints, model: Mapping[str, Any], entries: sharded.Entries
+    ) -> None:
+        self._checkpoints = weakref.ref(checkpoints)
+        self._model = dict(model)
+        self._entries = entries
         self._was_taken_back = False
 
     @property
     def has_arrived(self) -> bool:
-        return any(each.was_filled for each in self._handed_out)
+        return sharded_load.has_arrived(self._entries)
+
+    def watched(self) -> dict[str, WatchedEntry]:
+        loans = self._entries.loans
+        return {key: WatchedEntry(loan, self._on_use) for key, loan in loans.items()}
 
     def prepare(self, checkpoints: Checkpoints) -> load.Loaded | None:
         if self._was_taken_back and not self.has_arrived:
             return None  # the state may have been changed since, and old copies would undo that
-        inventory = checkpoints.inventory
-        groups = checkpoints.groups.resolve(inventory.adapter)
-        loaded = sharded.finish_loads(inventory, groups, self._handed_out)
+        loaded = sharded_load.finish(checkpoints.current_run(), self._entries)
         self._was_taken_back = True
         return loaded
+
+    def _on_use(self, key: str) -> None:
+        """Readies the entries if Paddle has just begun to save or to load them."""
+        call, checkpoints = discovery.sharded_call(), self._checkpoints()
+        if call is None or checkpoints is None:
+            return
+        if checkpoints.pending is not self or (self._entries.fit_a_folder and not call.is_load):
+            with checkpoints.saving() as run:
+                self._entries = sharded.renewed(run, self._model, self._entries)
+                self._was_taken_back = False
+                checkpoints.pending = self
+        loans = self._entries.loans
+        if call.is_load and loans[key].asked_from != call.checkpoint:
+            asked = {
+                name: loans[entry.first_key]
+                for name, entry in call.state_dict.items()
+                if isinstance(entry, WatchedEntry) and entry.on_use == self._on_use
+            }
+            run = checkpoints.current_run()
+            sharded_load.begin(run, self._entries, asked, call, checkpoints.may_drop_frozen_state)
 
 
 class Checkpoints:
@@ -93,12 +125,19 @@ class Checkpoints:
         self.pending: PendingLoad | None = None
         self._engine = engine
         self._attributes = groups.attributes
+        rate = self._attributes.rate
+        self.given_rate = None if isinstance(rate, LRScheduler) else rate  # to the constructor
+        self.may_drop_frozen_state = False  # of a sharded checkpoint, as stock Paddle does
+        # These two last from a load to the step after it.
+        self._saved_betas: dict[Slot, Betas] = {}
+        self._unsaved: set[Slot] = set()
 
     def current_run(self) -> save.Run:
         """Returns what a checkpoint would be of now, without finishing a pending load."""
         inventory, attributes = self.inventory, self._attributes
         slots = inventory.local_slots(attributes.parameters)
-        return save.Run(inventory, slots, self.groups.resolve(inventory.adapter), attributes.rate)
+        groups = self.groups.resolve(inventory.adapter)
+        return save.Run(inventory, slots, groups, attributes.rate, self.given_rate)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[save.Run]:
@@ -126,9 +165,10 @@ class Checkpoints:
         self, model: Mapping[str, Any], stock_keys: bool, saved_at: sharded.Folders | None
     ) -> dict[str, Any]:
         with self.saving() as run:
-            entries, handed_out = sharded.sharded_state_dict(run, model, stock_keys, saved_at)
-            self.pending = _ShardedEntries(handed_out) if handed_out else None
-        return entries
+            entries = sharded.hand_out(run, model, stock_keys, saved_at)
+            pending = _ShardedEntries(self, model, entries)
+            self.pending = pending if entries.loans else None
+        return pending.watched()
 
     def set_state_dict(self, state: Mapping[str, Any], strict: bool) -> load.LoadReport:
         """Copies a checkpoint in, or raises and changes nothing."""
@@ -145,19 +185,43 @@ class Checkpoints:
             if not strict:  # what this load leaves out keeps the values of the earlier one
                 self.finish_pending_load()
             loaded = load.prepare(self.current_run(), state, strict)
+            self._unsaved.clear()
             self._commit(loaded)
         return loaded.report
 
     def finish_pending_load(self) -> None:
         """Finishes it, or raises and leaves it pending, so that no step runs on half a load."""
-        if self.pending is None or not self.inventory.adapter.is_ready:
+        is_done = self.pending is None and not self._saved_betas
+        if is_done or not self.inventory.adapter.is_ready:
             return
         with paddle.no_grad(), self._engine.lock:
-            loaded = self.pending.prepare(self)
+            loaded = None if self.pending is None else self.pending.prepare(self)
             if loaded is None:
                 self.pending = None
             else:
                 self._commit(loaded)
+            # Not earlier, since a program may set its betas after the load.
+            if self._saved_betas:
+                rescaled = load.under_present_betas(self.current_run(), self._saved_betas)
+                if rescaled.states:
+                    self._commit(rescaled)
+
+    def begin_step(self, gradients: Gradients | None) -> None:
+        """Finishes a load before a step, or raises if it lacked a parameter that the step has.
+
+        `gradients` is None if they are not known yet.
+        """
+        self.finish_pending_load()
+        if self._unsaved:
+            self._refuse_unsaved(gradients)
+            self._unsaved.clear()
+        self._saved_betas.clear()
+
+    def forget_loads(self) -> None:
+        """Drops what is left to do for earlier loads."""
+        self.pending = None
+        self._saved_betas.clear()
+        self._unsaved.clear()
 
     def finish_load_so_far(self) -> None:
         """Finishes the load for a reader of the state, and goes on watching if none has shown."""
@@ -177,6 +241,18 @@ class Checkpoints:
         if self.inventory.config.capturable:
             self.finish_pending_load()
             self._engine.refresh_rate(self.groups.current_rate())
+
+    def _refuse_unsaved(self, gradients: Gradients | None) -> None:
+        lacking = {slot for slot in self._unsaved if not slot.param.stop_gradient}
+        if gradients is not None:
+            pairs = zip(*self.inventory.adapter.to_update(*gradients))
+            lacking &= {self.inventory.find(param) for param, grad in pairs if grad is not None}
+        if lacking:
+            first = min(lacking, key=lambda slot: slot.position)
+            raise Unsupported(
+                f"the checkpoint that was loaded has no state for {first.label}, which is being "
+                "trained. To start such parameters afresh, load it with strict=False."
+            )
 
     def _initial_state_dict(self) -> dict[str, Any]:
         """Returns the entries and remembers them, since `dist.load_state_dict` may fill them.
@@ -202,18 +278,13 @@ class Checkpoints:
         return inventory.store.revision, inventory.adapter, self._attributes.rate, groups, params
 
     def _commit(self, loaded: load.Loaded) -> None:
-        own_rate = self._attributes.rate
-        is_constant = not isinstance(own_rate, LRScheduler)
-        if is_constant and isinstance(loaded.rate, float) and loaded.rate != own_rate:
-            warnings.warn(
-                f"the checkpoint's learning rate, {loaded.rate:g}, replaces this optimizer's "
-                f"{own_rate:g}. Call set_lr afterwards to keep your own.",
-                stacklevel=4,
-            )
-
         def put_in_place() -> None:
             loaded.commit(self.inventory)
             self.pending = None
+            for slot in loaded.states:
+                self._saved_betas.pop(slot, None)
+            self._saved_betas |= loaded.betas
+            self._unsaved = self._unsaved - loaded.states.keys() | set(loaded.unsaved)
             self._take_rate(loaded)
 
         complete_despite_interrupt(put_in_place)
@@ -223,6 +294,8 @@ class Checkpoints:
         if isinstance(own_rate, LRScheduler):
             if isinstance(loaded.rate, dict):
                 own_rate.set_state_dict(loaded.rate)
-        elif isinstance(loaded.rate, float):
-            self.groups.first_rate = loaded.peak_rate or max(self.groups.first_rate, loaded.rate)
-            self._attributes.set_rate(loaded.rate)
+        else:
+            if isinstance(loaded.rate, float):
+                self._attributes.set_rate(loaded.rate)
+            if loaded.peak_rate is not None:
+                self.groups.first_rate = max(loaded.peak_rate, self._attributes.current_rate())

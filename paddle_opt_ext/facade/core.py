@@ -25,7 +25,7 @@ from ..quantization import read_config
 from ..rules.base import Algorithm, Group, Router
 from . import scalers
 from .arguments import Arguments
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Gradients
 
 GroupsFactory = Callable[[Algorithm, PaddleAttributes, Registry], ParameterGroups]
 _groups_factory: contextvars.ContextVar[GroupsFactory] = contextvars.ContextVar(
@@ -63,13 +63,13 @@ class Core:
         self.inventory.look_again()
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
         """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
         self.refuse_inside_backward("a step")
         with self.engine.lock, self.around_step():
             if self.before_step is not None:
                 self.before_step()
-            self.checkpoints.finish_pending_load()
+            self.checkpoints.begin_step(gradients)
             if self.before_first_step is not None:
                 self.before_first_step(self)
                 self.before_first_step = None
@@ -83,7 +83,7 @@ class Core:
             raise Unsupported(f"{what} inside step_in_backward, which steps and clears by itself")
 
     def step(self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]) -> None:
-        with self.stepping():
+        with self.stepping((params, grads)):
             rate = self.groups.current_rate()
             self.engine.step(params, grads, groups, rate, self.attributes.found_inf)
 

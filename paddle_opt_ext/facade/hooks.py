@@ -107,7 +107,7 @@ def step_through_hooks(
 ) -> None:
     """Clips all gradients, and then calls the subclass's hooks as Paddle would."""
     groups = core.resolved_groups()
-    with core.stepping(), paddle.no_grad():
+    with core.stepping((params, grads)), paddle.no_grad():
         clipped = core.engine.clip_ahead(params, grads, groups, core.attributes.found_inf)
         pairs = clipped or []
         items: list[Any] = list(pairs)

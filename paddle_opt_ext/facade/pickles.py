@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
+
+from paddle import Tensor
 
 from ..checkpoint import format1, record
 from ..checkpoint.routes import follow_pickled_routes
 from ..common.request import is_scale_role
 from ..engine.groups import ParameterGroups
 from ..engine.options import Config
-from ..engine.parameters import Registry
+from ..engine.parameters import NAMESAKE, Registry, Slot
 from ..paddle_api.lending import refuse_if_lent
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules import ALGORITHMS
@@ -33,6 +36,8 @@ def as_data(core: Core) -> dict[str, Any]:
         "names": inventory.registry.names,
         "slots": inventory.registry.as_data(),
         "groups": core.groups.as_data(),
+        "given_rate": core.checkpoints.given_rate,
+        "attributes": [_attributes_of(slot.param) for slot in inventory.registry.slots],
     }
 
 
@@ -46,10 +51,13 @@ def restored(
     record.check_version(version, "the pickle")
     algorithm = ALGORITHMS[data["algorithm"]]
     registry = Registry(data["names"], data["slots"])
+    for slot, kept in zip(registry.slots, data.get("attributes") or itertools.repeat({})):
+        _restore_attributes(slot, kept)
     groups = make_groups(algorithm, attributes, registry)
     vars(groups).update(data["groups"])
     core = Core(Config(algorithm, **data["config"]), algorithm.new_router(**data["router"]), groups)
     core.inventory.is_fresh = False
+    core.checkpoints.given_rate = data.get("given_rate", core.checkpoints.given_rate)
     store = core.inventory.store
     for slot in registry.all_slots:
         store.note_codes(slot, store.get(slot))
@@ -61,3 +69,21 @@ def restored(
             if any(map(is_scale_role, slot.state)):
                 store.set(slot, format1.recoded(store.get(slot)))
     return core
+
+
+def _attributes_of(param: Tensor) -> dict[str, Any]:
+    """Returns a parameter's name, what ParamAttr gave it, and its other plain attributes."""
+    kept = {"name": param.name}
+    for name, value in vars(param).items():
+        if name in ("optimize_attr", "regularizer") or isinstance(value, (int, float, str)):
+            kept[name] = value
+    return kept
+
+
+def _restore_attributes(slot: Slot, kept: dict[str, Any]) -> None:
+    """Paddle pickles a parameter as a plain tensor. Before format 4, only its name is known."""
+    kept = {"name": slot.name.partition(NAMESAKE)[0], **kept}
+    if slot.param.name.startswith(f"{kept['name']}_deepcopy"):
+        del kept["name"]  # such a copy has a name of its own
+    for name, value in kept.items():
+        setattr(slot.param, name, value)

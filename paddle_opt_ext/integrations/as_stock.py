@@ -31,7 +31,7 @@ from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from .hand_over import forget_us, hand_over, warn_of_stock
 from .layerwise import LayerwiseRates, is_layerwise
-from .renames import follow_renames, restore_pickled_names
+from .renames import follow_renames
 from .replacements import listeners, replacement_of
 from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
 
@@ -160,8 +160,8 @@ class AsStock(FusedOptimizer):
             }
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "the checkpoint's learning rate")
-                if groups.is_plain:
-                    warnings.filterwarnings("ignore", "the checkpoint was saved with other betas")
+                if groups.is_plain:  # stock then takes over, with the checkpoint as it is
+                    warnings.filterwarnings("ignore", "the checkpoint has taken steps")
                 report = super().set_state_dict(state_dict, strict and not is_empty)
             groups.entries.after_load(core, before)
             if groups.is_plain and is_stocks:
@@ -212,7 +212,6 @@ class AsStock(FusedOptimizer):
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         make_groups = _groups_factory(self.stock_class, {})
         self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
-        restore_pickled_names(own_core(self).inventory)
         _follow_renames(self)
         _watch(self)
 
@@ -321,7 +320,7 @@ def _start_afresh(optimizer: AsStock) -> None:
         return
     if slots and (core.engine.steps or core.inventory.adapter.released()):
         raise Unsupported("the checkpoint is empty: to start afresh, build a new optimizer")
-    core.checkpoints.pending = None
+    core.checkpoints.forget_loads()
     for slot in slots:
         core.inventory.store.drop(slot)
 
@@ -386,6 +385,7 @@ def _watch(optimizer: AsStock) -> None:
     groups, inventory = _groups_of(optimizer), own_core(optimizer).inventory
     if groups.is_plain:
         groups.betas_are_fixed = lambda: not inventory.is_fresh
+        own_core(optimizer).checkpoints.may_drop_frozen_state = True
 
 
 @functools.cache

@@ -41,14 +41,6 @@ def follow_renames(inventory: Inventory) -> bool:
     return True
 
 
-def restore_pickled_names(inventory: Inventory) -> None:
-    """Names the parameters again, which Paddle pickles nameless. A deep copy has its own names."""
-    for slot in inventory.registry.slots:
-        name = slot.name.partition(NAMESAKE)[0]
-        if not slot.param.name.startswith(f"{name}_deepcopy"):
-            slot.param.name = name
-
-
 def _is_same_name(slot: Slot) -> bool:
     """Whether its two names differ only by our mark on a namesake, or by `dist.parallelize`'s."""
     name = slot.name.partition(NAMESAKE)[0]

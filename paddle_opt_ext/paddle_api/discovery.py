@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -64,6 +64,37 @@ def _defines_a_trainer(package: str) -> bool:
     if not (isinstance(kind, type) and is_trainer(kind)) or any(map(is_trainer, kind.__bases__)):
         return False
     return kind.__module__.rpartition(".")[0] == package
+
+
+class ShardedCall(NamedTuple):
+    """A call of `dist.save_state_dict` or `dist.load_state_dict`."""
+
+    is_load: bool
+    state_dict: dict[str, Any]
+    path: str
+    unique_id: int | None
+    maps_keys: bool  # whether it has an `aoa_config`, which gives the folder's entries other keys
+
+    @property
+    def checkpoint(self) -> tuple[str, int | None]:
+        return self.path, self.unique_id
+
+
+def sharded_call() -> ShardedCall | None:
+    """Returns the save or load of a sharded checkpoint that is running now, if one is.
+
+    A load fills an optimizer's entries with whatever bits the folder has, and tells nobody.
+    """
+    for frame in _calling_frames():
+        name = frame.f_code.co_name
+        if name not in ("save_state_dict", "load_state_dict"):
+            continue
+        if frame.f_globals.get("__name__", "").startswith("paddle.distributed."):
+            given = frame.f_locals
+            where = given["path"], given["unique_id"]
+            maps_keys = given.get("aoa_config") is not None
+            return ShardedCall(name == "load_state_dict", given["state_dict"], *where, maps_keys)
+    return None
 
 
 def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:

@@ -137,6 +137,10 @@ class Router:
     def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
         """Enters the layout of a checkpoint's record in `kept`, if it is to replace a guess."""
 
+    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
+        """Does the same by the record of any other parameter, and returns whether one is kept."""
+        return False
+
     def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
         """Does the same for a checkpoint without records, which shows only its buffers."""
 

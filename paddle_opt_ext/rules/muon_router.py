@@ -60,6 +60,12 @@ class MuonRouter(Router):
         if _are_adamws(record["entries"]) == (released is None):  # or the user chose otherwise
             self._keep_if_changed(named, shape)
 
+    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
+        self.kept.pop(named.name, None)
+        if record["version"] <= 2 or record.get("kept"):
+            self._keep_if_changed(named, shape)
+        return named.name in self.kept
+
     def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
         _, released = self._explain(named, shape, as_released=True)
         _, present = self._explain(named, shape, as_released=False)

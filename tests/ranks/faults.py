@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import types
 from unittest import mock
 
@@ -18,6 +19,7 @@ from paddle.distributed.fsdp.fully_shard import fully_shard
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
 from paddle_opt_ext.optimizer import own_core
+from paddle_opt_ext.rules.layers import LayerInfo
 
 RANK = dist.get_rank()
 PLAIN, MAIN_GRAD, BFLOAT16 = (m.VARIANTS[name] for name in ("clip", "main_grad", "bfloat16"))
@@ -157,7 +159,9 @@ def other_ranks_file(setup, folder):
     run = trained(setup, [0])
     paddle.save(run.optimizer.state_dict(), str(folder / f"{RANK}.pdopt"))
     dist.barrier()
-    with pytest.raises(ValueError, match=r"another rank's|no entry for|expected shape"):
+    with pytest.raises(
+        ValueError, match=r"another rank's|no entry for|expected shape|of that name"
+    ):
         run.optimizer.set_state_dict(paddle.load(str(folder / f"{1 - RANK}.pdopt")))
 
 
@@ -218,6 +222,44 @@ def adamw_into_mini(setup, folder):
             np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
 
 
+def flex_adamw_into_mini(setup, folder):
+    saved = trained(setup, range(2), variant=MAIN_GRAD, moment_format="bfloat16")
+    save_flex(saved, folder / "flex")
+    run, twin = setup("mini", MAIN_GRAD), setup("mini", MAIN_GRAD)
+    load_flex(run, folder / "flex", saved.weights(), saved_at=folder / "flex")
+    twin.optimizer.set_state_dict(saved.inner.export_float32_state())
+    found = run.inner.export_float32_state()
+    for key, expected in twin.inner.export_float32_state().items():
+        np.testing.assert_allclose(found[key], expected, rtol=1e-6, err_msg=key)
+
+
+def the_whole_queries_of_0_2_0_stay_whole(setup, folder):
+    """That release did not take an attention's output gates out of its queries."""
+
+    def gated(weights=None):
+        run = setup("muon", PLAIN, weights)
+        inventory = own_core(run.inner).inventory
+        layer = LayerInfo(n_heads=3, head_dim=6, gates_by_head=True)
+        inventory.router.layers[run.model.q_proj.weight.name] = tuple(layer)
+        inventory.set_kept_layouts({})
+        return run
+
+    expected = trained(setup, range(3), "muon").weights()
+    run = trained(setup, [0], "muon")
+    state = run.optimizer.state_dict()
+    for key in [key for key in state if key.endswith("_record_0")]:
+        record = json.loads(state[key].numpy().tobytes()) | {"version": 2}
+        state[key] = np.frombuffer(json.dumps(record).encode(), "uint8")
+    for step in (1, 2):  # and so does the checkpoint after it
+        run.evaluate()
+        run = gated(run.weights())
+        with pytest.warns(UserWarning, match="keep the routing"):
+            run.optimizer.set_state_dict(state)
+        run.step(step)
+        state = run.optimizer.state_dict()
+    assert_same(run.weights(), expected, atol=1e-6)
+
+
 def subclass_hooks(setup, folder):
     class Hooked(AdamWCustom):
         def _append_optimize_op(self, block, pair):
@@ -237,9 +279,9 @@ def save_flex(run, path, **options):
     )
 
 
-def load_flex(run, path, weights, offload=False, **options):
+def load_flex(run, path, weights, offload=False, unique_id=None, **options):
     state = run.optimizer.sharded_state_dict(m.sharded(run.model), **options)
-    dist.load_state_dict(state, str(path), offload=offload)
+    dist.load_state_dict(state, str(path), offload=offload, unique_id=unique_id)
     for key, param in m.named(run.model).items():
         param.detach().copy_(paddle.to_tensor(weights[key], "float32").astype(param.dtype), True)
 
@@ -280,9 +322,10 @@ def flex_with_other_moments(setup, folder):
     """Both have the same keys, and Paddle would take the bits of one dtype for the other."""
     for saved, loaded in [("bfloat16", "float32"), ("float32", "bfloat16")]:
         run = trained(setup, range(2), variant=MAIN_GRAD, moment_format=saved)
-        save_flex(run, folder / saved)
+        entries = run.optimizer.sharded_state_dict(m.sharded(run.model))
+        dist.save_state_dict(entries, str(folder / saved), unique_id=1)  # which is then resharded
         twin = setup("adamw", MAIN_GRAD, moment_format=loaded)
-        load_flex(twin, folder / saved, run.weights(), saved_at=folder / saved)
+        load_flex(twin, folder / saved, run.weights(), unique_id=1)
         found = twin.inner.export_float32_state()
         for key, expected in run.inner.export_float32_state().items():
             np.testing.assert_allclose(found[key], expected, rtol=2**-8, err_msg=key)
