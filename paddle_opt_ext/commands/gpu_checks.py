@@ -18,6 +18,7 @@ from paddle.device.cuda.graphs import CUDAGraph
 from ..adamw import AdamWCustom
 from ..muon import Muon
 from ..paddle_api import compat
+from ..paddle_api.optimizers import PaddleAttributes
 from .equations import DECAY, EQUATIONS, RATE
 
 _SHAPE = [256, 1024]
@@ -73,9 +74,8 @@ def check_offloaded_state() -> None:
     unbroken.step()
     _keep_busy()
     optimizer.step()
-    (found,) = copy.deepcopy(optimizer._accumulators["moment1"]).values()
-    (wanted,) = unbroken._accumulators["moment1"].values()
-    _expect_equal(found, wanted, "a copy of offloaded state has raced with a step")
+    found = copy.deepcopy(_first_moment(optimizer))
+    _expect_equal(found, _first_moment(unbroken), "a copy of offloaded state has raced with a step")
 
     zeros = compat.zeros(weight.shape, "float32", compat.host_place())
     _keep_busy()
@@ -145,6 +145,12 @@ def _started(
     optimizer = cls(rate, parameters=[("layer.weight", weight)], **keywords)
     optimizer.step()
     return optimizer, weight
+
+
+def _first_moment(optimizer: AdamWCustom) -> Tensor:
+    """Returns it as a wrapper would find it, with no wait of ours."""
+    (moment,) = PaddleAttributes(optimizer).accumulators["moment1"].values()
+    return moment
 
 
 @contextlib.contextmanager
