@@ -198,6 +198,14 @@ def fusion_refuses(setup, folder):
     ]:
         with pytest.raises(ValueError, match=cause):
             trained(setup, [0], rule, **options)
+
+    class ByModelsNames(setup):
+        def wrap(self):
+            self.inner._apply_decay_param_fun = lambda name: "bias" not in name
+            super().wrap()
+
+    with pytest.raises(ValueError, match="tensor fusion shows it only Paddle's generated"):
+        trained(ByModelsNames, [0])
     with pytest.raises(ValueError, match="groups, rates and regularizers are lost"):
         trained(setup, [0], variant=m.VARIANTS["groups"])
 
