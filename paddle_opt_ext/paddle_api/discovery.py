@@ -106,15 +106,6 @@ def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
     return [layer for layer in layers if "_sub_layers" in vars(layer)]
 
 
-def is_a_scaler_enabled() -> bool:
-    """Returns whether this process has a GradScaler that is switched on.
-
-    A scaler meets its optimizer only in `step`, which `step_in_backward` takes the place of.
-    """
-    scalers = (each for each in gc.get_objects() if issubclass(type(each), paddle.amp.AmpScaler))
-    return any(vars(scaler).get("_enable") for scaler in scalers)
-
-
 def _calling_frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
