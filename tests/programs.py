@@ -141,7 +141,7 @@ class Program:
             actions += [self.save, self.reload, self.load_in_place, self.resume, self.resume_twice]
             actions += [self.add_group, self.hand_to_a_new_optimizer]
             actions += [self.scaled_step, self.scaled_step, self.keep, self.keep, self.fill_kept]
-            actions += [self.load_twice]
+            actions += [self.pickle, self.load_twice]
             for action in [*self.random.choices(actions, k=10), self.step, self.save]:
                 self.log.append(action.__name__)
                 action()
@@ -311,10 +311,10 @@ class Program:
         are_local = any("<locals>" in cls.__qualname__ for cls in classes)
         if PADDLE_VERSION < (3, 3) or are_local or not all(map(core_of, self.optimizers)):
             return
-        parts = pickle.loads(pickle.dumps((self.params, self.spare, self.optimizers)))
-        for old, new in zip([*self.params, self.spare], [*parts[0], parts[1]]):
-            new.name = old.name  # of one that no optimizer has
-        self.params, self.spare, self.optimizers = parts
+        parts = self.params, self.spare, self.optimizers
+        self.params, spare, self.optimizers = pickle.loads(pickle.dumps(parts))
+        if hasattr(spare, "optimize_attr"):  # which Paddle drops, unless an optimizer has it
+            self.spare = spare
         to_default_place([*self.params, self.spare])
         self.log.append("pickled")
 

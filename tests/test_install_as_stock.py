@@ -89,6 +89,23 @@ def test_a_checkpoint_with_other_betas_is_left_to_stock():
     assert_as_stock(program, "no power of")
 
 
+def test_a_checkpoint_of_a_centered_rmsprop_is_left_to_stock_by_one_that_is_not():
+    def program():
+        model = fresh_model()
+        saver = paddle.optimizer.RMSProp(
+            0.01, 0.5, 1e-2, centered=True, parameters=model.parameters()
+        )
+        train(model, saver, range(3))
+        model = fresh_model()
+        optimizer = paddle.optimizer.RMSProp(0.01, 0.5, 1e-2, parameters=model.parameters())
+        optimizer.set_state_dict(saver.state_dict())
+        optimizer._centered = True
+        train(model, optimizer, [3])
+        return model, optimizer
+
+    assert_as_stock(program, "has a mean_grad")
+
+
 # Subclasses.
 
 

@@ -15,6 +15,7 @@ from op_counts import ops_issued_by
 from programs import NAMES, through_a_file
 
 from paddle_opt_ext import install, step_in_backward
+from paddle_opt_ext.checkpoint import load
 from paddle_opt_ext.optimizer import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The input state dict is empty")
@@ -217,6 +218,23 @@ def test_a_state_dict_that_was_dropped_costs_a_scalers_step_nothing():
     plain = ops_issued_by(optimizer.step)
     optimizer.state_dict()
     assert ops_issued_by(optimizer.step) == plain
+
+
+def test_a_load_frees_state_that_is_still_zeros_before_it_makes_the_new(monkeypatch):
+    train(*(source := build("AdamW")), [0])
+    with install():
+        model, optimizer = build("AdamW")
+    optimizer._create_accumulators(None, model.parameters())  # as the Trainers do
+    zeros = weakref.ref(optimizer.state_dict()["linear_0.w_0_moment1_0"])
+    were_alive, convert = [zeros() is not None], load.converted
+
+    def watched(*arguments, **keywords):
+        were_alive.append(zeros() is not None)
+        return convert(*arguments, **keywords)
+
+    monkeypatch.setattr(load, "converted", watched)
+    optimizer.set_state_dict(source[1].state_dict())
+    assert were_alive == [True, False]
 
 
 def test_deleting_an_optimizer_frees_its_parts_at_once():

@@ -19,6 +19,7 @@ from typing import Any, cast
 import paddle
 
 from ..checkpoint import stock_powers
+from ..checkpoint.read import Entry
 from ..common.errors import Unsupported
 from ..engine.groups import attribute_of
 from ..engine.report import StepReport
@@ -33,6 +34,7 @@ from .hand_over import forget_us, hand_over, warn_of_stock
 from .layerwise import LayerwiseRates, is_layerwise
 from .renames import follow_renames
 from .replacements import listeners, replacement_of
+from .stock_entries import key_of, tensors_before_load, unused_buffers
 from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
 
 # The attributes that our constructor sets, and that stock's values must not replace.
@@ -132,7 +134,7 @@ class AsStock(FusedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         groups = _groups_of(self)
         try:
-            _follow_renames(self)
+            _catch_up(self)
             if not groups.is_plain:
                 return super().state_dict()
             state = groups.entries.state_dict(own_core(self), groups.keeps_blocks)
@@ -143,21 +145,15 @@ class AsStock(FusedOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Stock keeps its own constant rate, and takes some checkpoints that we would not."""
         core, groups, rate = own_core(self), _groups_of(self), self._learning_rate
-        inventory = core.inventory
         is_stocks = "format_version" not in state_dict
         is_empty = not state_dict.keys() - {"LR_Scheduler"}
         try:
-            _follow_renames(self)
-            groups.entries.take_fills(core)
+            _catch_up(self)
             if groups.is_plain and is_stocks:
                 _refuse_half_state(core)
             if strict and is_empty:
                 _start_afresh(self)
-            before = {
-                s: inventory.store.get(s)
-                for s in inventory.registry.all_slots
-                if s.state and groups.is_plain
-            }
+            before = tensors_before_load(core) if groups.is_plain else {}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "the checkpoint's learning rate")
                 if groups.is_plain:  # stock then takes over, with the checkpoint as it is
@@ -180,8 +176,7 @@ class AsStock(FusedOptimizer):
         groups = _groups_of(self)
         keywords.setdefault("stock_keys", groups.is_plain and not groups.keeps_blocks)
         try:
-            _follow_renames(self)
-            groups.entries.take_fills(own_core(self))
+            _catch_up(self)
             return super().sharded_state_dict(model, **keywords)
         except Unsupported as refusal:
             if "saved_at" in keywords or not hasattr(self.stock_class, "sharded_state_dict"):
@@ -189,11 +184,14 @@ class AsStock(FusedOptimizer):
             stock = _give_up(self, refusal)
         return stock.sharded_state_dict(self, model)
 
+    def export_float32_state(self) -> dict[str, Any]:
+        _catch_up(self)
+        return super().export_float32_state()
+
     # Pickles.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _follow_renames(self)
-        _groups_of(self).entries.take_fills(own_core(self))
+        _catch_up(self)
         users_class, serving_class = type(self).__bases__
         _, ours, *_ = serving_class.__bases__
         fused = hooks.fused_methods(self)
@@ -264,6 +262,14 @@ def _around_step(reference: Callable[[], Any]) -> Iterator[None]:
         groups.key_numbers.draw(core.inventory)
 
 
+def _catch_up(optimizer: AsStock) -> None:
+    """Takes up the names and the powers of β that a program has changed without telling us."""
+    core = own_core(optimizer)
+    with core.engine.lock:
+        _follow_renames(optimizer)
+        _groups_of(optimizer).entries.take_fills(core)
+
+
 def _follow_renames(optimizer: AsStock) -> None:
     if follow_renames(own_core(optimizer).inventory):
         _groups_of(optimizer).layerwise = None  # which goes by name
@@ -326,13 +332,17 @@ def _start_afresh(optimizer: AsStock) -> None:
 
 
 def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
-    """Takes over the keys' numbers, and raises unless we hold the very powers that were saved."""
+    """Takes over the keys' numbers, and raises unless we hold all that was saved."""
     core, groups = own_core(optimizer), _groups_of(optimizer)
     if not groups.key_numbers.drawn_for:
         groups.key_numbers.take_from(state)
     if core.inventory.algorithm.powers and core.checkpoints.pending is None:
         held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.current_run()))
         stock_powers.check_same(held, state)
+    for unused in unused_buffers(core):
+        key = groups.key_numbers.key(key_of(core, unused))
+        if key in state and Entry.of(key, state[key]).numpy().any():
+            raise Unsupported(f"the checkpoint has a {unused.role}, which no option here uses")
 
 
 # Changing the class.

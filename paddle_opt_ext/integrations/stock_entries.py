@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +87,6 @@ class StockEntries:
 
     def state_dict(self, core: Core, keep_blocks: bool) -> dict[str, Any]:
         """Returns stock's checkpoint, with keys that all end in 0."""
-        self.take_fills(core)
         with core.checkpoints.saving() as run:
             entries = save.stock_state_dict(run, False, create=False, keep_blocks=keep_blocks)
             self._add_powers(core, [slot for slot in run.slots if slot.state])
@@ -100,12 +99,10 @@ class StockEntries:
         kept: dict[Accumulator, Tensor] = {}
         for powers in self._powers:
             kept.update(zip(powers.accumulators, powers.tensors))
-        for slot in core.inventory.registry.all_slots:
-            for role in core.inventory.algorithm.saved_when_unused:
-                unused = Accumulator(slot, role)
-                made = entries.get(key_of(core, unused))
-                if made is not None and role not in core.inventory.store.get(slot):
-                    kept[unused] = self._unused.setdefault(unused, made)
+        for unused in unused_buffers(core):
+            made = entries.get(key_of(core, unused))
+            if made is not None:
+                kept[unused] = self._unused.setdefault(unused, made)
         for accumulator, tensor in kept.items():
             key = key_of(core, accumulator)
             if key in entries:
@@ -159,7 +156,7 @@ class StockEntries:
             core.inventory.is_fresh = False
             self.read_counts(core)
 
-    def after_load(self, core: Core, before: dict[Slot, State]) -> None:
+    def after_load(self, core: Core, before: Mapping[Slot, Mapping[str, Tensor]]) -> None:
         """Moves what was loaded into the tensors that were there `before`, as stock loads."""
         if self.is_only_loaded or not before:
             self.is_only_loaded, self._has_shown_loaded = True, False
@@ -169,7 +166,7 @@ class StockEntries:
         store = core.inventory.store
         for slot, old in before.items():
             state = store.get(slot)
-            for role in state.keys() & old.keys():
+            for role in state.keys() & set(old):
                 if (old[role].dtype, old[role].shape) == (state[role].dtype, state[role].shape):
                     compat.overwrite(dist_tensors.local(old[role]), dist_tensors.local(state[role]))
                     state[role] = old[role]
@@ -198,6 +195,25 @@ class StockEntries:
             for role in rule_numbered(settings.rule).powers:
                 by_dtype[settings.real].append(Accumulator(slot, role))
         self._powers += [_Powers(each, dtype) for dtype, each in by_dtype.items()]
+
+
+def tensors_before_load(core: Core) -> dict[Slot, Mapping[str, Tensor]]:
+    """Returns the state. A load frees one that is still zeros first, unless a program holds it."""
+    inventory = core.inventory
+    holder: Any = weakref.WeakValueDictionary if inventory.is_fresh else dict
+    slots = [slot for slot in inventory.registry.all_slots if slot.state]
+    return {slot: holder(inventory.store.get(slot)) for slot in slots}
+
+
+def unused_buffers(core: Core) -> list[Accumulator]:
+    """Returns those that stock keeps although no option needs them, and we do not."""
+    inventory = core.inventory
+    return [
+        Accumulator(slot, role)
+        for role in inventory.algorithm.saved_when_unused
+        for slot in inventory.registry.all_slots
+        if slot.state and role not in inventory.store.get(slot)
+    ]
 
 
 def key_of(core: Core, accumulator: Accumulator) -> str:
