@@ -2,10 +2,10 @@
 # need another Paddle. The package is installed there from a wheel, as a user would have it.
 PYTHON ?= python3
 PADDLE ?= paddlepaddle
-SOURCES := setup.py pyproject.toml tools/cuda_toolkit.py $(shell find custom_ops -type f)
+SOURCES := setup.py pyproject.toml $(wildcard tools/*.py) $(shell find custom_ops -type f)
 PACKAGE := $(shell find paddle_opt_ext -name '*.py')
 CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) \
-	$(wildcard tests/second_device/*.cc tests/second_device/*.h) benchmarks/floor.cc
+	$(wildcard tests/second_device/*.cc tests/second_device/*.h tests/platforms/*.cc) benchmarks/floor.cc
 PIP = bin/python -m pip install --quiet --no-compile
 UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 PYTEST = bin/pytest -q
@@ -17,7 +17,7 @@ export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-references test-op test-cuda test-nvcc test-sanitizers test-gpu-wheel \
-	simulator test-asan test-device test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer wheel \
+	simulator test-asan test-device test-ranks test-trainer test-suites test-versions test-install test-slow example-trainer \
 	test-cli bench bench-launcher bench-versions gpu-check gpu-bench evidence
 
 demo: .venv/ready
@@ -115,10 +115,6 @@ build/wheel/ready: $(SOURCES) $(PACKAGE) | .venv/has-tools
 		|| (tail -40 build/wheel.log; false)
 	touch $@
 
-# For users: machine code for every card from sm_70 that this nvcc knows, and PTX for later ones.
-wheel:
-	PADDLE_OPT_EXT_CUDA=1 PADDLE_OPT_EXT_CUDA_ARCHS=all $(PYTHON) -m pip wheel --no-deps -w dist .
-
 NEEDS_gpu := paddlepaddle-gpu==2.6.2
 NEEDS_2.6.2 := paddlepaddle==2.6.2
 NEEDS_3.0.0 := paddlepaddle==3.0.0
@@ -162,7 +158,8 @@ test-cli: .venv-trainer/ready
 		paddleclas==2.6.0
 	touch $@
 
-# SUITES may name some: paddleclas, paddledetection, paddleocr, paddleseg or test_averages.
+# SUITES may name some: paddleclas, paddledetection, paddleocr, paddlescience, paddleseg or
+# test_averages.
 test-suites: .venv-suites/has-suites
 	.venv-suites/$(PYTEST) -m suites tests/suites -k "$(SUITES)"
 	SECOND_DEVICE=1 .venv-suites/$(PYTEST) -m suites tests/suites/test_averages.py -k waits
@@ -179,13 +176,14 @@ test-install: build/wheel/ready
 	tests/install.sh $(PYTHON) build/wheel/*.whl build/wheel/*.tar.gz git+file://$(CURDIR)
 	for python in $(PYTHONS); do tests/install.sh $$python build/wheel/*.tar.gz || exit 1; done
 	tests/install_without_nvcc.sh $(PYTHON) build/wheel/*.tar.gz
+	tests/install_without_compiler.sh $(PYTHON) git+file://$(CURDIR)
 
 .venv/has-deepspeed: .venv/has-torch
 	.venv/$(PIP) deepspeed ninja
 	touch $@
 
 # DeepSpeed looks for ninja on the PATH.
-bench: .venv/has-deepspeed
+bench: .venv/has-deepspeed bench-compilers
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python benchmarks/step.py --chart build/step.png
 	.venv/bin/python benchmarks/formats.py
 	.venv/bin/python benchmarks/beside_stock.py
@@ -210,3 +208,5 @@ gpu-bench:
 
 evidence: .venv/ready
 	for study in rules large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done
+
+include tools/platforms.mk

@@ -3,6 +3,8 @@
 PADDLE_OPT_EXT_CUDA         1 or 0 forces the CUDA kernels on or off; by default they are built
                             when a GPU is present
 PADDLE_OPT_EXT_CUDA_ARCHS   "all", or for example "80;90"; the newest also gets PTX, for later GPUs
+PADDLE_OPT_EXT_TARGET       a platform by Zig's name, such as aarch64-linux-gnu.2.17, to build for
+                            it with ziglang
 PADDLE_OPT_EXT_WERROR       1 makes compiler warnings errors
 """
 
@@ -21,8 +23,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
-from cuda_toolkit import Nvcc, build_requirements, find_nvcc
+import cuda_toolkit
+import cxx_compiler
 
+COMPILER, TARGET = cxx_compiler.choose_compiler(), cxx_compiler.asked_target()
 ROOT = Path("custom_ops")
 SOURCES = [*sorted(ROOT.glob("cpu/*.cc")), *sorted(ROOT.glob("core/*.cc"))]
 SOURCES += [ROOT / "bindings/entry.cc", ROOT / "bindings/extension.cc"]
@@ -31,15 +35,9 @@ OP_SOURCES = ["bindings/op.cc", "core/request.h"]
 STARTUP = Path("paddle_opt_ext/integrations/startup")
 STARTUP_FILES = ["paddle_opt_ext.pth", "paddle_opt_ext_startup.py"]
 
-# Without contraction into FMA, every instruction set and CUDA round alike.
-CXX_FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
-CXX_FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"]
-# These interleave a pack's lanes, so that their square roots and quotients overlap.
-GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 NVCC_FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-NVCC_FLAGS += ["-Xfatbin=-compress-all"]
+NVCC_FLAGS += ["-Xfatbin=-compress-all", "--threads=0"]
 if os.environ.get("PADDLE_OPT_EXT_WERROR") == "1":
-    CXX_FLAGS.append("-Werror")
     NVCC_FLAGS += ["-Werror", "all-warnings"]
 
 
@@ -47,38 +45,40 @@ class BuildKernels(build_ext):
     """Compiles the sources side by side, and the CUDA kernels with nvcc."""
 
     def build_extension(self, ext: Extension) -> None:
-        nvcc, flags = find_nvcc(), self.cxx_flags()
+        cxx_compiler.check_is_present(COMPILER)
+        nvcc = cuda_toolkit.find_nvcc(COMPILER)
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        flags = [f"-D{name}={value}" for name, value in ext.define_macros]
+        flags += [f"-I{ROOT}", *(f"-isystem{folder}" for folder in self.include_dirs)]
+        libraries = [f"-L{folder}" for folder in self.library_dirs if os.path.isdir(folder)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = []
             if nvcc:
-                ext.define_macros.append(("OPTEXT_WITH_CUDA", "1"))
+                flags.append("-DOPTEXT_WITH_CUDA")
+                libraries += [f"-L{folder}" for folder in nvcc.library_folders()]
                 # The static runtime looks for the driver only when a GPU is first used.
-                ext.libraries += ["cudart_static", "dl", "rt"]
-                ext.library_dirs += nvcc.library_folders()
-                ext.extra_link_args.append("-Wl,--exclude-libs,ALL")
-                jobs.append(pool.submit(self.compile_cuda, nvcc, nvcc.architecture_flags()))
-            jobs += [pool.submit(self.compile_cxx, ext, source, flags) for source in ext.sources]
-            ext.extra_objects = [job.result() for job in jobs]
-        sources, ext.sources, self.force = ext.sources, [], True
-        super().build_extension(ext)
-        ext.sources = sources
+                libraries += ["-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
+                command = [nvcc.path, *NVCC_FLAGS, *nvcc.architecture_flags(), f"-I{ROOT}"]
+                jobs.append(pool.submit(self.compile, command, ROOT / "cuda/kernels.cu"))
+            command = [*COMPILER.compile_command(), *flags]
+            jobs += [pool.submit(self.compile, command, Path(source)) for source in ext.sources]
+            objects = [job.result() for job in jobs]
 
-    def compile_cxx(self, ext: Extension, source: str, flags: list[str]) -> str:
-        return self.compiler.compile(
-            [source], self.build_temp, ext.define_macros, [str(ROOT)], extra_postargs=flags
-        )[0]
+        # It is linked elsewhere, since a link for Windows leaves more files beside the library.
+        library = Path(self.get_ext_fullpath(ext.name))
+        linked = os.path.join(self.build_temp, library.name)
+        subprocess.run([*COMPILER.link_command(), *objects, *libraries, "-o", linked], check=True)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(linked, str(library))
 
-    def cxx_flags(self) -> list[str]:
-        version = subprocess.check_output([*self.compiler.compiler_cxx, "--version"], text=True)
-        return CXX_FLAGS + (GCC_FLAGS if "Free Software Foundation" in version else [])
+    def compile(self, command: list[str], source: Path) -> str:
+        target = os.path.join(self.build_temp, f"{source.parent.name}_{source.stem}.o")
+        subprocess.run([*command, "-c", str(source), "-o", target], check=True)
+        return target
 
-    def compile_cuda(self, nvcc: Nvcc, architectures: list[str]) -> str:
-        target = Path(self.build_temp, "cuda_kernels.o")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        flags = [*NVCC_FLAGS, *architectures, "--threads=0", f"-I{ROOT}"]
-        source = ROOT / "cuda/kernels.cu"
-        subprocess.run([nvcc.path, *flags, "-c", source, "-o", target], check=True)
-        return str(target)
+    def get_ext_filename(self, fullname: str) -> str:
+        suffix = ".pyd" if COMPILER.system == "windows" else ".abi3.so"
+        return os.path.join(*fullname.split(".")) + suffix
 
 
 class ShipMoreFiles(build_py):
@@ -98,6 +98,24 @@ class ShipMoreFiles(build_py):
             shutil.copyfile(STARTUP / name, Path(top, name))
 
 
+def build_requirements() -> list[str]:
+    return [cxx_compiler.PYPI_COMPILER] if COMPILER.is_zig else cuda_toolkit.build_requirements()
+
+
+def command_options() -> dict[str, dict[str, str]]:
+    wheel = {"py_limited_api": "cp39"}
+    if not TARGET:
+        return {"bdist_wheel": wheel}
+    machine = TARGET.partition("-")[0]
+    tags = {"windows": "win_amd64", "linux": f"linux_{machine}"}
+    if COMPILER.system not in tags:
+        raise SystemExit(f"PADDLE_OPT_EXT_TARGET is {TARGET!r}, which is neither Linux nor Windows")
+    return {
+        "bdist_wheel": {**wheel, "plat_name": tags[COMPILER.system]},
+        "build": {"build_base": f"build/{TARGET}"},  # or a wheel would get another's library too
+    }
+
+
 setup(
     ext_modules=[
         Extension(
@@ -107,12 +125,11 @@ setup(
                 ("Py_LIMITED_API", "0x03090000"),
                 ("OPTEXT_INTERFACE", f'"{INTERFACE}"'),
             ],
-            extra_link_args=["-pthread"],
             language="c++",
             py_limited_api=True,
         )
     ],
     setup_requires=build_requirements(),
     cmdclass={"build_ext": BuildKernels, "build_py": ShipMoreFiles},
-    options={"bdist_wheel": {"py_limited_api": "cp39"}},
+    options=command_options(),
 )

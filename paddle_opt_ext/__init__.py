@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 import importlib.util as _importlib_util
+import pkgutil as _pkgutil
 import typing as _typing
 
 if _importlib_util.find_spec("paddle") is None:
@@ -9,6 +10,9 @@ if _importlib_util.find_spec("paddle") is None:
         "paddle_opt_ext needs PaddlePaddle, which is not installed. Run `pip install paddlepaddle` "
         "for the CPU, or install paddlepaddle-gpu as https://www.paddlepaddle.org.cn/install says."
     )
+
+# In the source folder Python finds this copy first, and only the installed one has the kernels.
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 if _typing.TYPE_CHECKING:
     from . import functional

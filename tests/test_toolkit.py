@@ -1,10 +1,12 @@
-"""The build's choice of nvcc and cards, with scripts in place of nvcc and nvidia-smi."""
+"""The build's choice of compilers and cards, with scripts in place of nvcc and nvidia-smi."""
 
 import shutil
 
 import cuda_toolkit
+import cxx_compiler
 import pytest
 
+GCC = cxx_compiler.Compiler(["g++"], "linux", [])
 KNOWN = {
     "11.4": [35, 50, 60, 70, 75, 80, 86],
     "12.0": [50, 60, 61, 70, 72, 75, 80, 86, 87, 89, 90],
@@ -47,7 +49,7 @@ def machine(tmp_path, monkeypatch):
 )
 def test_architectures(machine, nvcc, gpu, asked, machine_code):
     machine(nvcc, gpu, CUDA="1", CUDA_ARCHS=asked)
-    codes = [flag.rpartition("=")[2] for flag in cuda_toolkit.find_nvcc().architecture_flags()]
+    codes = [flag.rpartition("=")[2] for flag in cuda_toolkit.find_nvcc(GCC).architecture_flags()]
     assert codes == [*(f"sm_{n}" for n in machine_code), f"compute_{machine_code[-1]}"]
     assert cuda_toolkit.build_requirements() == []
 
@@ -56,7 +58,7 @@ def test_architectures(machine, nvcc, gpu, asked, machine_code):
 def test_an_architecture_that_nvcc_lacks_gets_a_plain_message(machine, asked, named):
     machine("13.0", CUDA="1", CUDA_ARCHS=asked)
     with pytest.raises(SystemExit, match=f"nvcc 13.0 .* cannot build for {named}. It knows 75;80"):
-        cuda_toolkit.find_nvcc().architecture_flags()
+        cuda_toolkit.find_nvcc(GCC).architecture_flags()
 
 
 @pytest.mark.parametrize("nvcc", [None, "11.4"])
@@ -79,25 +81,48 @@ def test_a_new_driver_gets_the_compiler_from_pypi(machine, nvcc):
 def test_otherwise_the_cause_and_a_remedy_are_given(machine, nvcc, gpu, message, capsys):
     machine(nvcc, gpu)
     assert cuda_toolkit.build_requirements() == []
-    assert cuda_toolkit.find_nvcc() is None
+    assert cuda_toolkit.find_nvcc(GCC) is None
     said = capsys.readouterr().err
     machine(nvcc, gpu, CUDA="1")
     with pytest.raises(SystemExit, match=message) as error:
-        cuda_toolkit.find_nvcc()
+        cuda_toolkit.find_nvcc(GCC)
     assert str(error.value) == said.strip()
 
 
 def test_without_a_gpu_there_are_no_cuda_kernels(machine):
     machine("13.0")
-    assert cuda_toolkit.find_nvcc() is None
+    assert cuda_toolkit.find_nvcc(GCC) is None
 
 
 def test_an_nvcc_that_rejects_the_hosts_gcc_stops_the_build_only_if_cuda_was_asked_for(
     machine, capsys
 ):
     machine("12.0", "8.6, 535.104.05", rejects_gcc=True)
-    assert cuda_toolkit.find_nvcc() is None
+    assert cuda_toolkit.find_nvcc(GCC) is None
     assert "unsupported GNU version" in capsys.readouterr().err
     machine("12.0", "8.6, 535.104.05", rejects_gcc=True, CUDA="1")
     with pytest.raises(SystemExit, match="unsupported GNU version"):
-        cuda_toolkit.find_nvcc()
+        cuda_toolkit.find_nvcc(GCC)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [("x86_64-linux-gnu", "nvcc needs g[+][+]"), ("x86_64-windows-gnu", "none for Windows")],
+)
+def test_the_compiler_from_pypi_builds_without_cuda_and_says_why(machine, target, cause, capsys):
+    machine("13.0", "9.0, 580.65.06")
+    assert cuda_toolkit.find_nvcc(cxx_compiler.zig(target)) is None
+    assert "The CUDA kernels cannot be built" in capsys.readouterr().err
+    machine("13.0", "9.0, 580.65.06", CUDA="1")
+    with pytest.raises(SystemExit, match=cause):
+        cuda_toolkit.find_nvcc(cxx_compiler.zig(target))
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_taken"), [("g++", True), ("no-such-c++", False), ("g++ -nostdinc++", False)]
+)
+def test_pypi_serves_only_where_the_machines_compiler_does_not(setting, is_taken, monkeypatch):
+    monkeypatch.setenv("CXX", setting)
+    compiler = cxx_compiler.choose_compiler()
+    assert compiler.is_zig != is_taken
+    assert ("-fschedule-insns" in compiler.compile_command()) == is_taken

@@ -12,12 +12,18 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from cxx_compiler import Compiler
+
 # PyPI has nvcc only from CUDA 13 on. Every driver for CUDA 13 runs what 13.0 makes.
 PYPI_TOOLKIT = "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
 PYPI_OLDEST_CARD = 75
 OLDEST_TOOLKIT = (11, 8)
 OLDEST_DEFAULT_CARD = 70
+WITH_NEWER_DRIVER = (
+    "Update the driver to version 525 or later, or install NVIDIA's CUDA 11.8 toolkit."
+)
 WITH_CUDA_12 = (
+    "This builds them with CUDA 12:\n  "
     "conda create -y -p ./cuda12 -c conda-forge cuda-version=12 cuda-nvcc-impl cuda-cudart-dev "
     '&& CUDA_HOME="$PWD/cuda12" PADDLE_OPT_EXT_CUDA=1 pip install --force-reinstall --no-deps .'
 )
@@ -149,19 +155,22 @@ def build_requirements() -> list[str]:
     return [] if any(not nvcc.fault(target_gpus()) for nvcc in installed()) else [PYPI_TOOLKIT]
 
 
-def find_nvcc() -> Nvcc | None:
-    """The compiler to use, or None for a build without CUDA."""
+def find_nvcc(cxx: Compiler) -> Nvcc | None:
+    """The compiler to use beside `cxx`, or None for a build without CUDA."""
     if not is_wanted():
         return None
     gpus, faults = target_gpus(), []
-    for nvcc in installed():
-        fault = nvcc.fault(gpus)
-        if fault is None:
-            return nvcc
-        faults.append(fault)
-    remedy = f"This builds them with CUDA 12:\n  {WITH_CUDA_12}"
-    if gpus and gpus.cuda < 12:
-        remedy = "Update the driver to version 525 or later, or install NVIDIA's CUDA 11.8 toolkit."
+    if cxx.system == "windows":
+        faults, remedy = ["there are none for Windows yet"], "The composite backend serves there."
+    elif cxx.is_zig:  # whose C++ library is not the one that nvcc's objects call
+        faults, remedy = ["nvcc needs g++ 9 or later"], "Install it, and then this package again."
+    else:
+        for nvcc in installed():
+            fault = nvcc.fault(gpus)
+            if fault is None:
+                return nvcc
+            faults.append(fault)
+        remedy = WITH_NEWER_DRIVER if gpus and gpus.cuda < 12 else WITH_CUDA_12
     cause = "; ".join(faults) or "nvcc is neither on PATH nor under CUDA_HOME"
     message = f"The CUDA kernels cannot be built: {cause}. {remedy}"
     if is_forced():

@@ -1,7 +1,5 @@
 // A small thread pool. OpenMP will not do: Paddle loads its own runtime and sets it to one thread,
 // and GNU's hangs in a forked child.
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -11,6 +9,9 @@
 #include <thread>
 #if defined(__SSE2__)
 #include <immintrin.h>
+#endif
+#if !defined(_WIN32)
+#include <pthread.h>
 #endif
 
 #include "cpu/cpu.h"
@@ -123,7 +124,9 @@ class Pool {
 // Never destroyed, since its threads live as long as the process. A forked child has none of them
 // and may have inherited a held lock, so it starts a new pool.
 Pool* pool = new Pool;
+#if !defined(_WIN32)
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
 std::atomic<int> threads{1};
 
 }  // namespace

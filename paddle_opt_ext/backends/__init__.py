@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Collection
 from typing import Literal
@@ -59,6 +60,8 @@ def _reaches_the_host(device: tuple[int, int]) -> bool:
 def _gpu_obstacle(device: int) -> str | None:
     if paddle.is_compiled_with_rocm():
         return "this Paddle is built for ROCm, and the kernels are for NVIDIA's GPUs."
+    if sys.platform == "win32":
+        return "there are no CUDA kernels for Windows yet."
     cause = native.kernels.cuda_obstacle(device)
     remedy = (
         "To build them for this machine, run `PADDLE_OPT_EXT_CUDA=1 pip install --force-reinstall "

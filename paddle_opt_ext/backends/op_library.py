@@ -19,6 +19,7 @@ from . import native
 
 OP_NAME = "paddle_opt_ext_step"
 BUILD_COMMAND = "python -m paddle_opt_ext build-op"
+IS_SUPPORTED = sys.platform == "linux"
 
 _SOURCES = ("bindings/op.cc", "core/request.h")
 
@@ -32,6 +33,11 @@ def library_path() -> Path:
     cache = Path(os.environ.get("PADDLE_OPT_EXT_CACHE") or Path(home, "paddle_opt_ext"))
     device = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
     return cache / f"op-paddle{paddle.__version__}-{device}-{digest.hexdigest()[:16]}.so"
+
+
+def _check_system() -> None:
+    if not IS_SUPPORTED:
+        raise RuntimeError("the registered op, which static graphs need, exists only for Linux")
 
 
 def _cuda_flags() -> list[str]:
@@ -71,6 +77,7 @@ def _compile_command(target: Path) -> list[str]:
 
 def build(force: bool = False) -> Path:
     """Compiles the op unless it is cached. Of several ranks, one compiles and the rest wait."""
+    _check_system()
     import fcntl
 
     path = library_path()
@@ -97,6 +104,7 @@ def build(force: bool = False) -> Path:
 @functools.cache
 def load() -> None:
     """Registers the op with Paddle, once in a process."""
+    _check_system()
     if native.kernels is None:
         raise RuntimeError(f"the op needs the compiled kernels: {native.import_error}")
     path = library_path()

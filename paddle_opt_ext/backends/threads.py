@@ -54,13 +54,13 @@ def _asked_for() -> int | None:
     """Returns OMP_NUM_THREADS if the user set it. Importing Paddle sets it to 1 otherwise."""
     try:
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-    except OSError:
-        entries = []
-    at_start = dict(entry.partition("=")[::2] for entry in entries)
+        at_start = dict(entry.partition("=")[::2] for entry in entries)
+        may_be_paddles = "PADDLE_TRAINER_ID" in at_start  # from paddle.distributed.launch
+    except OSError:  # only Linux keeps the environment as it was
+        at_start, may_be_paddles = dict(os.environ), True
     value = at_start.get("OMP_NUM_THREADS", "")
-    if value == "1" and "PADDLE_TRAINER_ID" in at_start:
-        # A rank inherits the 1 of paddle.distributed.launch. Our launcher passes on the user's.
-        value = at_start.get("PADDLE_OPT_EXT_OMP_NUM_THREADS", "")
+    if value == "1" and may_be_paddles:
+        value = at_start.get("PADDLE_OPT_EXT_OMP_NUM_THREADS", "")  # the user's, from our launcher
     outermost = value.partition(",")[0].strip()  # OpenMP takes a count for each level of nesting
     return int(outermost) if outermost.isdecimal() else None
 

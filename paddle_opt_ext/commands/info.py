@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 
 import paddle
@@ -10,29 +11,30 @@ from .. import backends
 from ..backends import native, op_library
 from ..paddle_api import compat
 
+_LEAVES_STOCK = "without options, leaves Paddle's optimizers in place, since they are faster here"
+
 
 def info(version: str) -> str:
-    kernels = native.kernels
-    op = op_library.library_path()
+    backend, reasons = _chosen_backend()
     lines = {
         "paddle_opt_ext": version,
         "Paddle": f"{paddle.__version__} on {paddle.get_device()}",
-        "backend": _chosen_backend(),
+        "backend": " ".join([backend, *reasons]),
+        "launcher": "replaces Paddle's optimizers" if backend == "native" else _LEAVES_STOCK,
         "CPU kernels": _cpu_kernels(),
         "threads": backends.get_num_threads(),
-        "CUDA kernels": "built" if kernels and kernels.has_cuda else "not built",
-        "registered op": op if op.exists() else f"not built; run `{op_library.BUILD_COMMAND}`",
+        "CUDA kernels": _cuda_kernels(),
+        "registered op": _registered_op(),
     }
     return "\n".join(f"{name:16}{value}" for name, value in lines.items())
 
 
-def _chosen_backend() -> str:
+def _chosen_backend() -> tuple[str, list[str]]:
     """Returns its name, and the reason if it is the slow one."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         backend = backends.choose("auto", [compat.device_of(compat.default_place())])
-    reasons = [f"({warning.message})" for warning in caught]
-    return " ".join([type(backend).__name__.lower(), *reasons])
+    return type(backend).__name__.lower(), [f"({warning.message})" for warning in caught]
 
 
 def _cpu_kernels() -> str:
@@ -40,3 +42,18 @@ def _cpu_kernels() -> str:
     if kernels is None:
         return f"not built ({native.import_error})"
     return f"{kernels.instruction_set()} (available: {', '.join(kernels.instruction_sets())})"
+
+
+def _cuda_kernels() -> str:
+    if native.kernels and native.kernels.has_cuda:
+        return "built"
+    if sys.platform == "win32":
+        return "none for Windows yet; on a GPU, our classes use the slower composite backend"
+    return "not built"
+
+
+def _registered_op() -> str:
+    if not op_library.IS_SUPPORTED:
+        return "only for Linux"
+    path = op_library.library_path()
+    return str(path) if path.exists() else f"not built; run `{op_library.BUILD_COMMAND}`"
