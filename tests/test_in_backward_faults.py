@@ -95,6 +95,15 @@ def test_a_handler_of_sigterm_sees_a_whole_step():
     assert seen == [6]
 
 
+def test_a_handler_that_is_set_inside_the_block_stays():
+    try:
+        with step_in_backward(build(SGD)[1]):
+            signal.signal(signal.SIGINT, print)
+        assert signal.getsignal(signal.SIGINT) is print
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def test_ctrl_c_before_the_pass_does_not_wait():
     model, optimizer = build(AdamWCustom)
     with pytest.raises(KeyboardInterrupt), step_in_backward(optimizer):

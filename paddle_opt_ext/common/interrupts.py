@@ -37,6 +37,7 @@ def holding_back_interrupts(when: Callable[[], bool] = lambda: True) -> Iterator
         yield
     finally:
         for each, handler in handlers.items():
-            signal.signal(each, handler)
+            if signal.getsignal(each) is hold:  # unless the program has set its own since
+                signal.signal(each, handler)
         for each, frame in held.items():
             handlers[each](each, frame)
