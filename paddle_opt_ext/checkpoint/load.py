@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
+from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import State
 from ..distributed import dist_tensors
@@ -62,6 +63,10 @@ class Loaded(NamedTuple):
         inventory.is_validated = False
         inventory.is_fresh = False
         for slot, state in self.states.items():
+            kept = slot.adapter.kept_master(slot.param)
+            if kept is not None and formats.is_plain_master(state.get("master")):
+                compat.overwrite(kept, state["master"])
+                state = {role: tensor for role, tensor in state.items() if role != "master"}
             if inventory.config.capturable:
                 state = _into_old_storage(inventory.store.get(slot), state)
             inventory.store.set(slot, state)

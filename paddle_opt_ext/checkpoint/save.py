@@ -58,6 +58,8 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     rates = run.rate_facts
     for slot, state, settings, steps in _parameters(run):
         keys = {}
+        if state:
+            state = state | kept_by_wrapper(slot)
         for role, tensor in state.items():
             if role == "master" and formats.is_plain_master(tensor):
                 keys[role] = "master_weights"
@@ -112,6 +114,12 @@ def stock_state_dict(
         entries |= _named(plain, prefix)
         _add_powers(small, settings, steps, prefix)
     return with_extras(entries | small.tensors(), masters, run.rate)
+
+
+def kept_by_wrapper(slot: Slot) -> State:
+    """Returns the master that an offloading wrapper keeps, and that no other checkpoint has."""
+    master = slot.adapter.kept_master(slot.param)
+    return {} if master is None else {"master": master}
 
 
 def current_state(run: Run, create: bool = True) -> Iterator[tuple[Slot, State]]:

@@ -189,11 +189,13 @@ def _hand_out_one(
         settings = saved_settings
         check_supported(slot, settings)
         state = folders.blank_state(run, slot, settings)
+    lacks_master = saved and f"{key}.w_0" not in saved  # the wrapper's own then stays
+    stored = state if lacks_master else state | save.kept_by_wrapper(slot)
 
     facts = {
         "rule": inventory.algorithm.name,
         "blocks": record.listed(own_settings.blocks) or [],
-        "entries": sorted(entry_name(role, tensor) for role, tensor in state.items()),
+        "entries": sorted(entry_name(role, tensor) for role, tensor in stored.items()),
         **save.carried_facts(inventory, settings, state),
         **run.rate_facts,
     }
@@ -203,7 +205,7 @@ def _hand_out_one(
         state = save.as_stock(slot, settings, state, place)
         parts = {entry_name(role, each): layout.elements(each) for role, each in state.items()}
     else:
-        parts = _own_parts(layout, settings, state)
+        parts = _own_parts(layout, settings, stored)
         small[RECORD] = record.encode(facts, slot.name + record.SUFFIX)
     parts |= {name: Part.replicated(tensor) for name, tensor in small.items()}
 
@@ -217,7 +219,7 @@ def _hand_out_one(
 def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:
     parts = {}
     for role, tensor in state.items():
-        if settings.is_elementwise(role):
+        if role == "master" or settings.is_elementwise(role):
             part = layout.elements(tensor)
         elif is_scale_role(role):
             part = layout.scales(tensor)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import Settings, State
 from ..engine.parameters import Slot
-from ..paddle_api import compat
+from ..paddle_api import compat, discovery
 from ..paddle_api.discovery import ShardedCall
 from . import folders, load, rates, record
 from .check import Checked, check_dtype, count_and_betas
@@ -50,6 +51,24 @@ def begin(
             loan.make_blank(*saved[key][0].local_shape)
         elif key in saved:
             loan.take_dtype(saved[key][0].dtype)
+
+
+def refuse_skipped_weights(run: Run) -> None:
+    """Raises if a Trainer is about to make its bfloat16 weights from masters that lack their bits.
+
+    Under V2 it does so in place of loading them, unless `use_in_trainer` has told it not to.
+    """
+    trainer = next(discovery.callers_running("_load_flex_checkpoint"), None)
+    if trainer is None or not (trainer.args.bf16 and run.inventory.adapter.releases_weights):
+        return
+    for slot in run.trained:
+        master = run.inventory.store.get(slot).get("master")
+        if slot.state and slot.dtype == "bfloat16" and not formats.is_plain_master(master):
+            raise Unsupported(
+                "this Trainer has not loaded the bfloat16 weights, and would make them from "
+                "float32 masters, which this optimizer does not keep. Resume with "
+                "use_in_trainer(trainer, ...) in place of an optimizer that you build."
+            )
 
 
 def has_arrived(entries: Entries) -> bool:

@@ -93,6 +93,10 @@ class Adapter:
         """Returns the name under which the wrapper expects the state, if it has one of its own."""
         return None
 
+    def kept_master(self, param: Tensor) -> Tensor | None:
+        """Returns the float32 master that the wrapper hands over in place of a half weight."""
+        return None
+
     def may_offload(self, param: Tensor) -> bool:
         """Returns False for a parameter that is marked to keep its state on the device."""
         return getattr(param, "is_offload_opt", True)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
@@ -146,6 +147,9 @@ class Stage2(Adapter):
         owner = self.wrapper.param2rank.get(param.name, self.wrapper._rank)
         return super().piece_of(param)._replace(held=owner == self.wrapper._rank)
 
+    def kept_master(self, param: Tensor) -> Tensor | None:
+        return param if any(param is buffer for buffer in self.unlisted_buffers()) else None
+
     def unlisted_buffers(self) -> list[Tensor]:
         masters = self.wrapper.offload_params
         return [] if masters is None else [masters.buffer]
@@ -201,6 +205,14 @@ class Stage3(Adapter):
         values = compat.flat_view(param.detach().flatten(), begin, min(end, param._numel()))
         compat.overwrite(compat.flat_view(padded, 0, values.shape[0]), values)
         return padded
+
+    def kept_master(self, param: Tensor) -> Tensor | None:
+        if not self.wrapper._offload:
+            return None
+        # From a step until `clear_grad`, only its gradient's buffer tells a small weight's dtype.
+        buffers = self.wrapper._grad_storages.items()
+        dtype = next((each for each, at in buffers if id(param) in at._param_ids), param.dtype)
+        return None if dtype == paddle.float32 else getattr(param, "master_weight", None)
 
     def alias_of(self, param: Tensor) -> str | None:
         return f"slice@{param.name}" if self._range_of(param) else None

@@ -155,6 +155,7 @@ class Checkpoints:
     def state_dict(self) -> dict[str, Any]:
         if discovery.is_asked_by_a_trainer():
             with self.saving() as run:
+                sharded_load.refuse_skipped_weights(run)
                 return save.stock_state_dict(run, copy=False)
         if self.inventory.is_fresh and paddle.in_dynamic_mode():
             return self._initial_state_dict()

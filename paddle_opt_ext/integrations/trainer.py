@@ -142,10 +142,10 @@ def adopt(trainer: Any) -> None:
 
 def _refuse_fully_shard(trainer: Any) -> None:
     """Raises early for a Trainer that ends its auto-parallel setup with the fused `fully_shard`."""
-    trains = (inspect.unwrap(vars(cls).get("train")) for cls in type(trainer).__mro__)
-    codes = [train.__code__ for train in trains if inspect.isfunction(train)]
-    shards = any("fully_shard" in code.co_names for code in codes)
-    if shards and getattr(trainer.args, "enable_auto_parallel", False):
+    if not getattr(trainer.args, "enable_auto_parallel", False):
+        return
+    trains = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
+    if any("fully_shard" in inspect.unwrap(train).__code__.co_names for train in trains):
         raise Unsupported(f"with enable_auto_parallel, {fsdp.FUSED_REFUSAL}")
 
 

@@ -18,6 +18,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import 
 from paddle.distributed.fsdp.fully_shard import fully_shard
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
+from paddle_opt_ext.distributed.wrappers import Stage3
 from paddle_opt_ext.optimizer import own_core
 from paddle_opt_ext.rules.layers import LayerInfo
 
@@ -219,6 +220,30 @@ def offload_refuses(setup, folder):
     ]:
         with pytest.raises(ValueError, match=cause):
             trained(setup, [0], rule, m.VARIANTS["float16"])
+
+
+def checkpoints_without_the_wrappers_masters(setup, folder):
+    """Up to version 0.3.0 none had them. The wrapper's own, made from the weights, then stay."""
+    run = trained(setup, range(2), variant=BFLOAT16)
+    with mock.patch.object(Stage3, "kept_master", return_value=None):
+        state = run.optimizer.state_dict()
+        save_flex(run, folder / "flex")
+    dist.barrier()
+    weights, resumed = run.weights(), []
+    for form in ("files", "flex"):
+        twin = setup("adamw", BFLOAT16, weights)
+        if form == "files":
+            twin.optimizer.set_state_dict(state)
+        else:
+            entries = twin.optimizer.sharded_state_dict(
+                m.sharded(twin.model), saved_at=folder / "flex"
+            )
+            dist.load_state_dict(entries, str(folder / "flex"))
+        twin.step(2)
+        resumed.append(twin.weights())
+    run.step(2)
+    assert_same(*resumed)
+    assert_same(resumed[0], run.weights(), atol=2**-7)
 
 
 def adamw_into_mini(setup, folder):

@@ -82,18 +82,11 @@ class Setup:
     def weights(self):
         return m.weights(self.model)
 
-    def wrappers_masters(self):
-        """Returns the float32 weights that the wrapper keeps itself, in no checkpoint."""
-        return []
-
     def save(self, path):
         paddle.save(self.optimizer.state_dict(), path)
-        np.savez(f"{path}.npz", *(master.numpy() for master in self.wrappers_masters()))
 
     def load(self, path):
         self.optimizer.set_state_dict(paddle.load(path))
-        for master, saved in zip(self.wrappers_masters(), np.load(f"{path}.npz").values()):
-            master.detach().copy_(paddle.to_tensor(saved, place=master.place), True)
 
 
 class Tied(Setup):
@@ -263,9 +256,6 @@ class Stage2(DataParallel):
 class Stage2Offload(Stage2):
     offload, stock_variant = True, "float16"
 
-    def wrappers_masters(self):
-        return [self.optimizer.offload_params.buffer]
-
 
 class Stage3(Stage2):
     level = "p_g_os"
@@ -277,9 +267,6 @@ class Stage3(Stage2):
 
 class Stage3Offload(Stage3):
     offload = True
-
-    def wrappers_masters(self):
-        return [param.master_weight for param in self.model.parameters()]
 
 
 class FullyShard(Fleet):

@@ -62,9 +62,10 @@ TOPOLOGIES = {
                 forms=("files",),
                 rules=("adam", "momentum", "sgd", "rmsprop"),
             ),
-            "Stage3Offload": plan(
-                "clip", "adamw:bfloat16", stock=False, muon=True, forms=("files",)
-            ),
+            "Stage3Offload": [
+                *plan("clip", stock=False, muon=True, forms=("files",)),
+                ("adamw", "bfloat16", ("files", "flex")),
+            ],
         },
         faults(
             overflow_on_one_rank="Stage2 Stage3",
@@ -77,6 +78,7 @@ TOPOLOGIES = {
             only_own_state="Stage2",
             adamw_into_mini="Stage3",
             the_whole_queries_of_0_2_0_stay_whole="Stage3",
+            checkpoints_without_the_wrappers_masters="Stage3Offload",
             offload_refuses="Stage2Offload",
             subclass_hooks="Stage3",
             **cut_matrices("Stage3"),

@@ -76,12 +76,15 @@ FLEX = {
         "flex", "AdamWCustom-bfloat16-split32", "AdamWMini-int8-split24", "Lamb-int8-float32"
     ),
 }
+OVERRIDING = {"optimizer": "AdamWMini", "dtype": "bfloat16", "overrides": True}
 SPLIT = {
     **FLEX,
     **in_formats("unmerged", "AdamWMini-float32-float32", "AdamWCustom-int8-stochastic"),
     **in_formats("shards", "AdamWMini-int8-split32", "AdamWCustom-float32-float32"),
     "stock": {},
+    "overriding": OVERRIDING,
 }
+OVERRIDING_COMPACT = {**OVERRIDING, "options": {"master_format": "split24"}}
 MUON = {"muon": {"optim": "muon"}}
 UNSPLIT = {
     **in_formats("unsplit", "AdamWMini-float32-float32", "AdamWCustom-int8-split24"),
@@ -119,13 +122,20 @@ def resumed(runs):
 COMMANDS = {
     "first": (
         None,
-        {**SPLIT, **in_both_grad_formats("V2"), "merged": {"optimizer": "Lamb", **UNIFIED}},
+        {
+            **SPLIT,
+            **in_both_grad_formats("V2"),
+            "merged": {"optimizer": "Lamb", **UNIFIED},
+            "compact": OVERRIDING_COMPACT,
+        },
     ),
     "second": (
         None,
         {
             **resumed(SPLIT),
             **SWITCHED,
+            **resumed({"compact": OVERRIDING_COMPACT}),
+            "remedied": {**OVERRIDING_COMPACT, "overrides": False, "resume": "compact"},
             "from-stock": {"optimizer": "AdamWCustom", "resume": "stock"},
             "launched-then-stock": {"resume": "launched"},
         },
@@ -307,6 +317,13 @@ def test_a_unified_checkpoint_that_would_mix_up_slices_is_refused(result_of, fol
     with pytest.raises(AssertionError, match="Unsupported: with split_param"):
         result_of("merged")
     assert not (folder / "merged/checkpoint-3").exists()
+
+
+def test_a_resume_that_would_skip_the_weights_is_refused(result_of):
+    """Under V2 the Trainer makes bfloat16 weights from the masters, unless it is told not to."""
+    with pytest.raises(AssertionError, match="Unsupported: this Trainer has not loaded"):
+        result_of("resumed-compact")
+    assert result_of("remedied")["losses"][-3] == result_of("compact")["losses"][-3]
 
 
 def test_the_launcher_replaces_the_optimizer_on_each_rank(result_of):

@@ -78,6 +78,7 @@ def in_order(rows):
 
 def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", seed=0, **arguments):
     trainers = importlib.import_module(f"{package}.trainer")
+    overrides = arguments.pop("overrides", False)
     device = paddle.get_device().partition(":")[0]
     if device == "cpu":
         arguments = {"amp_master_grad": False, **arguments}
@@ -125,8 +126,21 @@ def make_trainer(package, folder, optimizer=None, options=(), dtype="float32", s
     trainer.add_callback(Recorder())
     if optimizer:
         ours = importlib.import_module("paddle_opt_ext")
-        ours.use_in_trainer(trainer, getattr(ours, optimizer), **dict(options))
+        use = by_override if overrides else ours.use_in_trainer
+        use(trainer, getattr(ours, optimizer), **dict(options))
     return trainer
+
+
+def by_override(trainer, cls, **options):
+    """Does what a subclass does that builds its own optimizer, as sharding requires of it."""
+
+    def create_optimizer(lr_scheduler=None):
+        clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+        trainer.optimizer = cls.from_model(
+            trainer.model, learning_rate=trainer.lr_scheduler, grad_clip=clip, **options
+        )
+
+    trainer.create_optimizer = create_optimizer
 
 
 def train(package, folder, resume=None, **arguments):
