@@ -133,7 +133,7 @@ def check_version(version: object, key: str) -> None:
 
 
 def host_tensor(values: ArrayLike, dtype: str, name: str) -> Tensor:
-    tensor = compat.from_numpy(values, dtype, "cpu")
+    tensor = compat.from_numpy(values, dtype, compat.host_place())
     tensor.name = name
     return tensor
 

@@ -261,7 +261,8 @@ def item(tensor: Tensor) -> Any:
 
 
 def from_numpy(array: ArrayLike, dtype: str | None, place: Place) -> Tensor:
-    return paddle.to_tensor(np.asarray(array, dtype), place=place)
+    with _in_stream_order(host_place(), place):
+        return paddle.to_tensor(np.asarray(array, dtype), place=place)
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
