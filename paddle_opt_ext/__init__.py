@@ -5,6 +5,8 @@ import importlib.util as _importlib_util
 import pkgutil as _pkgutil
 import typing as _typing
 
+from .checkpoint.legacy.modules import let_pickles_find_them as _let_pickles_find_them
+
 if _importlib_util.find_spec("paddle") is None:
     raise ImportError(
         "paddle_opt_ext needs PaddlePaddle, which is not installed. Run `pip install paddlepaddle` "
@@ -49,7 +51,7 @@ __all__ = [
     "use_in_trainer",
 ]
 
-_MODULES = ("align", "amp", "callbacks", "functional", "groups", "quantization")
+_let_pickles_find_them()
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -57,8 +59,8 @@ def __getattr__(name: str) -> _typing.Any:
 
     Importing Paddle edits the environment, which the launcher must pass on as it is.
     """
-    if name in _MODULES:
-        return _importlib.import_module(f".{name}", __name__)
+    if name == "functional":
+        return _importlib.import_module(".functional", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals().setdefault(name, getattr(_importlib.import_module("._public", __name__), name))

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from . import __version__
-from .integrations import launch
+from .launcher import command as launch
 
 
 def _parser() -> argparse.ArgumentParser:

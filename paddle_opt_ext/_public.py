@@ -1,22 +1,22 @@
 """The public names, which the package imports when the first is asked for."""
 
-from .adam import Adam
-from .adamw import AdamWCustom
-from .adamw_mini import AdamWMini
-from .align import _patch_grads_for_step, patch_grads_for_step
-from .amp import GradScaler
 from .backends import get_num_threads, set_num_threads
-from .callbacks import OptimizerLogger
 from .checkpoint.load import LoadReport
-from .ema import EMA
-from .engine.report import StepReport
-from .groups import decay_groups, layerwise_groups
-from .in_backward import step_in_backward
-from .integrations.install import install
-from .integrations.trainer import use_in_trainer
-from .lamb import Lamb
-from .momentum import Momentum
-from .muon import Muon
-from .quantization import PerChannelInt8, QuantizedWeight, WeightCodec
-from .rmsprop import RMSProp
-from .sgd import SGD
+from .launcher.install import install
+from .optimizers.adam import Adam
+from .optimizers.adamw import AdamWCustom
+from .optimizers.adamw_mini import AdamWMini
+from .optimizers.lamb import Lamb
+from .optimizers.momentum import Momentum
+from .optimizers.muon import Muon
+from .optimizers.rmsprop import RMSProp
+from .optimizers.sgd import SGD
+from .state.quantization import PerChannelInt8, QuantizedWeight, WeightCodec
+from .step.report import StepReport
+from .trainers.trainer import use_in_trainer
+from .training.align import _patch_grads_for_step, patch_grads_for_step
+from .training.callbacks import OptimizerLogger
+from .training.ema import EMA
+from .training.grad_scaler import GradScaler
+from .training.groups import decay_groups, layerwise_groups
+from .training.in_backward import step_in_backward

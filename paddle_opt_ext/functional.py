@@ -15,12 +15,12 @@ from .backends import BackendName
 from .backends.average import Averager, Columns
 from .common import checks
 from .common.request import Refused
-from .engine.bare_step import StepOptions, checked_lists, step_lists
-from .facade.arguments import GradClip, Regularizer, documented
+from .optimizers.arguments import GradClip, Regularizer, documented
 from .rules.adam import ADAM, ADAMW
 from .rules.adam_mini import ADAM_MINI
 from .rules.lamb import LAMB
 from .rules.momentum import MOMENTUM
+from .step.bare_step import StepOptions, checked_lists, step_lists
 
 __all__ = ["adam_", "adamw_", "adamw_mini_", "average_", "lamb_", "momentum_"]
 

@@ -16,7 +16,7 @@ import paddle
 from helpers import PADDLE_VERSION, scaler_on_cpu, to_default_place, wrap
 from paddle.regularizer import L1Decay, L2Decay
 
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
 SHAPES = ([3, 4], [4], [4, 2], [2], [5])

@@ -17,14 +17,13 @@ LAYERS = [  # from the top
     "__main__",
     "__init__",
     "_public commands",
-    "integrations",
-    "adam adamw adamw_mini lamb momentum muon rmsprop sgd",
-    "align amp callbacks ema functional groups in_backward",
-    "optimizer",
-    "facade",
-    "quantization",
+    "launcher",
+    "trainers",
+    "functional training",
+    "optimizers",
     "checkpoint",
-    "engine",
+    "step",
+    "state",
     "distributed",
     "backends",
     "rules",
@@ -72,13 +71,13 @@ def test_every_import_runs_down_the_layers():
 @pytest.mark.parametrize(
     "line",
     [
-        "if TYPE_CHECKING:\n from ..optimizer import FusedOptimizer",
+        "if TYPE_CHECKING:\n from ..optimizers.base import FusedOptimizer",
         "def f():\n from .. import checkpoint",
-        "import paddle_opt_ext.lamb",
+        "import paddle_opt_ext.optimizers.lamb",
     ],
 )
 def test_an_upward_import_is_noticed(line):
-    assert upward_imports({("engine", "step"): ast.parse(line)})
+    assert upward_imports({("step", "run"): ast.parse(line)})
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -106,9 +105,8 @@ def test_few_modules_read_private_attributes_of_an_optimizer():
             for node in ast.walk(tree)
         )
 
-    # old_pickles edits the dict in a pickle, before there is an optimizer.
-    readers = {module for module, tree in MODULES.items() if reads(tree)} - {("old_pickles",)}
-    assert ("optimizer",) in readers and len(readers) <= 5, readers
+    readers = {module for module, tree in MODULES.items() if reads(tree)}
+    assert ("optimizers", "base") in readers and len(readers) <= 5, readers
 
 
 PUBLIC = [*ALL_CLASSES.values(), *(getattr(functional, name) for name in functional.__all__)]

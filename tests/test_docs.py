@@ -12,8 +12,9 @@ import paddle
 import pytest
 from helpers import step_with, values
 
-from paddle_opt_ext import adam, adamw, adamw_mini, functional, lamb, momentum, muon, rmsprop, sgd
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext import functional
+from paddle_opt_ext.optimizers import adam, adamw, adamw_mini, lamb, momentum, muon, rmsprop, sgd
+from paddle_opt_ext.optimizers.base import core_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])

@@ -31,7 +31,7 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_opt_ext
 from paddle_opt_ext import SGD, AdamWCustom, install, step_in_backward
 from paddle_opt_ext.backends import tensor_step, waves
-from paddle_opt_ext.engine import buckets
+from paddle_opt_ext.step import buckets
 
 pytestmark = pytest.mark.filterwarnings("ignore:step_in_backward failed")
 
@@ -438,9 +438,9 @@ def failing(owner, name, at_call):
 
 
 FAULTS = {
-    "making state": ("native", paddle_opt_ext.engine.state.StateStore, "ensure", 1),
+    "making state": ("native", paddle_opt_ext.state.store.StateStore, "ensure", 1),
     "amid the tensors": ("composite", tensor_step.TensorStep, "_finish", 3),
-    "after the kernels": ("native", paddle_opt_ext.engine.step, "show_norms", 1),
+    "after the kernels": ("native", paddle_opt_ext.step.run, "show_norms", 1),
 }
 
 

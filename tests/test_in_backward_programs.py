@@ -14,7 +14,7 @@ from helpers import ALL_CLASSES, BACKENDS, accepted, make_clip, parameter, value
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_opt_ext import step_in_backward
-from paddle_opt_ext.engine import buckets
+from paddle_opt_ext.step import buckets
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -381,7 +381,7 @@ def launch(*words, cwd, **environment):
 
 def test_the_launcher_reaches_a_grandchild_and_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 'loaded'")
-    (tmp_path / "train.py").write_text(f"from paddle_opt_ext.lamb import Lamb{TRAIN}")
+    (tmp_path / "train.py").write_text(f"from paddle_opt_ext.optimizers.lamb import Lamb{TRAIN}")
     child = (
         "import subprocess, sys, sitecustomize;"
         "print(sitecustomize.MINE, 'paddle' in sys.modules, sys.argv[1:], flush=True);"

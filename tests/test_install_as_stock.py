@@ -16,7 +16,7 @@ from helpers import Net, assert_same_weights, loss_of, needs_paddle, parameter, 
 from paddle.regularizer import L1Decay
 
 from paddle_opt_ext import install, step_in_backward
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from helpers import Net, assert_same_weights, parameter, train
 import paddle_opt_ext
 from paddle_opt_ext import Muon, install
 from paddle_opt_ext.__main__ import _parser
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 UNSERVED = {
     "another rule": (paddle.optimizer.Adagrad, "serves only AdamW"),

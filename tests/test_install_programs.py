@@ -5,7 +5,7 @@ import pytest
 from programs import Program
 
 from paddle_opt_ext import install
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -7,7 +7,7 @@ from helpers import Net, assert_same_weights, loss_of, make_clip, scaler_on_cpu
 from programs import NAMES
 
 from paddle_opt_ext import install
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 
 @pytest.fixture(autouse=True)

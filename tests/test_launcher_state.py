@@ -16,7 +16,7 @@ from programs import NAMES, through_a_file
 
 from paddle_opt_ext import install, step_in_backward
 from paddle_opt_ext.checkpoint import load
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The input state dict is empty")
 every_name = pytest.mark.parametrize("name", NAMES)

@@ -12,7 +12,7 @@ from paddle import nn
 
 from paddle_opt_ext import AdamWMini
 from paddle_opt_ext.common.request import Blocks
-from paddle_opt_ext.optimizer import own_core
+from paddle_opt_ext.optimizers.base import own_core
 from paddle_opt_ext.rules.adam_mini import ADAM_MINI
 from paddle_opt_ext.rules.layers import LayerInfo, read_model, role_of
 

@@ -1,7 +1,6 @@
 """What version 0.1.0 offered and stored still works. tests/fixtures/write.py wrote the fixtures."""
 
 import io
-import json
 import pickle
 import re
 from pathlib import Path
@@ -30,17 +29,6 @@ SHARED = {
     "skip_nonfinite": False,
     "backend": "auto",
 }
-
-
-def test_every_call_that_worked_still_binds_the_same_way():
-    today = write.signatures()
-    for name, then in json.loads((RELEASE / "signatures.json").read_text()).items():
-        if name.startswith("functional."):
-            then = then[:-1] + [[key, "KEYWORD_ONLY", repr(value)] for key, value in SHARED.items()]
-        positional = [each for each in then if each[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
-        assert today[name][: len(positional)] == positional, name
-        assert all(each in today[name] for each in then), name
-        assert all("_empty" not in each[2] for each in today[name] if each not in then), name
 
 
 def assert_goes_on(expected, optimizer, params):

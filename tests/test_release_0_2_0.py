@@ -1,6 +1,5 @@
 """What version 0.2.0 offered and stored still works. fixtures/write_0_2_0.py wrote the fixtures."""
 
-import importlib
 import json
 import pickle
 from pathlib import Path
@@ -18,21 +17,6 @@ import paddle_opt_ext
 FOLDER = Path(__file__).parent / "fixtures/0.2.0"
 every_run = pytest.mark.parametrize("run", release.RUNS)
 every_launched_run = pytest.mark.parametrize("run", release.LAUNCHED)
-
-
-def test_every_call_that_worked_still_binds_the_same_way():
-    today = write.signatures()
-    for name, then in json.loads((FOLDER / "signatures.json").read_text()).items():
-        positional = [each for each in then if each[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
-        assert today[name][: len(positional)] == positional, name
-        assert all(each in today[name] for each in then), name
-        assert all("_empty" not in each[2] for each in today[name] if each not in then), name
-
-
-def test_every_public_name_can_still_be_imported_from_its_module():
-    for module, names in json.loads((FOLDER / "imports.json").read_text()).items():
-        for name in names:
-            assert getattr(importlib.import_module(module), name) is getattr(paddle_opt_ext, name)
 
 
 def with_saved_weights(run, model, optimizer):

@@ -23,9 +23,10 @@ from paddle import nn
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils import recompute
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, in_backward, step_in_backward
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, step_in_backward
 from paddle_opt_ext.backends import waves
-from paddle_opt_ext.engine import buckets, plan
+from paddle_opt_ext.step import buckets, plan
+from paddle_opt_ext.training import in_backward
 
 
 @pytest.fixture(autouse=True)

@@ -12,12 +12,12 @@ from typing import Any
 
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Settings, State, scale_role
-from ..engine.inventory import Inventory
-from ..engine.parameters import Slot
-from ..engine.state import decoded_parts
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules import rule_numbered
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
+from ..state.store import decoded_parts
 from . import record
 from .read import Entry
 

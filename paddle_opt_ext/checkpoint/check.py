@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
-from ..engine.parameters import Slot
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
+from ..state.parameters import Slot
 from . import betas
 from .read import Entry, Saved
 

@@ -11,13 +11,13 @@ from paddle import Tensor
 from ..common.request import Settings, Spec, State, scale_role
 from ..distributed.exchange import Reduction, Share
 from ..distributed.pieces import Piece
-from ..engine.inventory import Inventory
-from ..engine.parameters import Slot
-from ..engine.settings import lines_of
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules.base import Group
 from ..rules.blocks import block_sizes, sum_blocks
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
+from ..state.settings import lines_of
 from .check import Checked, saved_blocks
 from .read import Saved
 

@@ -13,8 +13,8 @@ import paddle
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import Settings, State
-from ..engine.parameters import Slot
 from ..paddle_api import compat
+from ..state.parameters import Slot
 from .save import Run
 
 Folder = Union[str, os.PathLike]

@@ -15,9 +15,9 @@ from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import State
 from ..distributed import dist_tensors
-from ..engine.inventory import Inventory
-from ..engine.parameters import Slot
 from ..paddle_api import compat
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
 from . import betas, rates
 from .betas import Betas
 from .check import Checked, check_state

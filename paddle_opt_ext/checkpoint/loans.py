@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ..common.request import FLOAT_DTYPES
 from ..paddle_api import compat
-from .layouts import Part
+from .legacy.layouts import Part
 
 _ShardedWeight: Any = getattr(dist, "ShardedWeight", object)  # which came with Paddle 3.2
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from ..common.errors import Unsupported
-from ..engine.parameters import Slot
+from ..state.parameters import Slot
 from .read import Saved
 
 Owners = dict[Saved, Slot]

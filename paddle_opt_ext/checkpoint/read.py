@@ -17,7 +17,8 @@ from ..distributed import dist_tensors
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules.base import Algorithm
-from . import format1, record
+from . import record
+from .legacy import format1
 
 _NOT_STATE = (
     "LR_Scheduler",

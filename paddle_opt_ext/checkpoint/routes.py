@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..engine.inventory import Inventory
-from ..engine.parameters import Slot
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
 
 
 @contextlib.contextmanager

@@ -13,15 +13,15 @@ from .. import formats
 from ..common.request import FLOAT_DTYPES, Settings, State
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
-from ..engine.inventory import Inventory
-from ..engine.parameters import Slot
-from ..engine.settings import lines_of
-from ..engine.state import decoded_parts
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Group
 from ..rules.blocks import spread_blocks
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
+from ..state.settings import lines_of
+from ..state.store import decoded_parts
 from . import betas, record
 from .small_entries import SmallEntries, read_counts
 

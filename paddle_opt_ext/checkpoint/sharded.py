@@ -15,13 +15,13 @@ import paddle.distributed as dist
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import Settings, State, is_scale_role
-from ..engine.inventory import Inventory
-from ..engine.parameters import NAMESAKE, Slot
-from ..engine.state import entry_name
 from ..paddle_api import compat
+from ..state.inventory import Inventory
+from ..state.parameters import NAMESAKE, Slot
+from ..state.store import entry_name
 from . import folders, record, save
 from .folders import RECORD, Folder, Metadata
-from .layouts import Layout, Part
+from .legacy.layouts import Layout, Part
 from .loans import Loan
 from .routes import following_saved_routes
 

@@ -8,9 +8,9 @@ from typing import Any
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import Settings, State
-from ..engine.parameters import Slot
 from ..paddle_api import compat, discovery
 from ..paddle_api.discovery import ShardedCall
+from ..state.parameters import Slot
 from . import folders, load, rates, record
 from .check import Checked, check_dtype, count_and_betas
 from .conversion import converted

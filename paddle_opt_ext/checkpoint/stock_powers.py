@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..common.errors import Unsupported
-from ..engine.parameters import Slot
 from ..rules import rule_numbered
+from ..state.parameters import Slot
 from . import record, save
 from .read import Entry
 from .small_entries import read_counts

@@ -16,9 +16,9 @@ from paddle import Tensor
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import Settings, scale_role
-from ..engine.parameters import Slot
 from ..formats import convert
 from ..paddle_api import compat
+from ..state.parameters import Slot
 from .read import Saved
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adam import Adam
-from ..adamw import AdamWCustom
-from ..adamw_mini import AdamWMini
-from ..lamb import Lamb
-from ..momentum import Momentum
-from ..muon import Muon
-from ..rmsprop import RMSProp
-from ..sgd import SGD
+from ..optimizers.adam import Adam
+from ..optimizers.adamw import AdamWCustom
+from ..optimizers.adamw_mini import AdamWMini
+from ..optimizers.lamb import Lamb
+from ..optimizers.momentum import Momentum
+from ..optimizers.muon import Muon
+from ..optimizers.rmsprop import RMSProp
+from ..optimizers.sgd import SGD
 
 RATE = 0.1
 DECAY = 0.1

@@ -15,8 +15,8 @@ import paddle
 from paddle import Tensor
 from paddle.device.cuda.graphs import CUDAGraph
 
-from ..adamw import AdamWCustom
-from ..muon import Muon
+from ..optimizers.adamw import AdamWCustom
+from ..optimizers.muon import Muon
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from .equations import DECAY, EQUATIONS, RATE

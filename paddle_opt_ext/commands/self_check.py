@@ -14,9 +14,9 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..adamw import AdamWCustom
-from ..muon import Muon
-from ..optimizer import own_core
+from ..optimizers.adamw import AdamWCustom
+from ..optimizers.base import own_core
+from ..optimizers.muon import Muon
 from ..paddle_api import compat
 from . import gpu_checks
 from .equations import DECAY, EQUATIONS, RATE, State

@@ -21,7 +21,7 @@ from setups import topology
 
 from paddle_opt_ext import Muon
 from paddle_opt_ext.backends import orthogonal, waves
-from paddle_opt_ext.optimizer import own_core
+from paddle_opt_ext.optimizers.base import own_core
 
 RANK = dist.get_rank()
 # Each weight's whole shape, the axis that tensor parallelism cuts, and the columns of its parts.

@@ -19,7 +19,7 @@ from paddle.distributed.fsdp.fully_shard import fully_shard
 
 from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
 from paddle_opt_ext.distributed.wrappers import Stage3
-from paddle_opt_ext.optimizer import own_core
+from paddle_opt_ext.optimizers.base import own_core
 from paddle_opt_ext.rules.layers import LayerInfo
 
 RANK = dist.get_rank()

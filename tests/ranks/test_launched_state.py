@@ -8,7 +8,7 @@ import pytest
 import second_device
 
 from paddle_opt_ext import install
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.ranks
 

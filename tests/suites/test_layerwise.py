@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same_weights, train
 
 from paddle_opt_ext import install
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.suites
 

@@ -14,7 +14,7 @@ from helpers import Net, assert_same_weights, step_with, wrap
 from test_trainers import UNIFIED
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, install, use_in_trainer
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.paddleformers
 COPY = "renamedformers"

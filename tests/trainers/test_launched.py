@@ -13,7 +13,7 @@ from helpers import Net, assert_same_weights, train
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
 
 from paddle_opt_ext import AdamWCustom, install, use_in_trainer
-from paddle_opt_ext.optimizer import core_of
+from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.paddleformers
 

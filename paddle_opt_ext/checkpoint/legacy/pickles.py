@@ -1,0 +1,133 @@
+"""Opens the optimizers that earlier releases pickled.
+
+Version 0.1.0 pickled its inner classes, and 0.2.0 kept everything in attributes of the optimizer.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import types
+from typing import Any
+
+from ...rules import ALGORITHMS
+from ...state.quantization import read_config
+
+ATTRIBUTE = "_paddle_opt_ext"  # on which an optimizer's own parts hang today
+_PACKAGE = "paddle_opt_ext"
+_CLASSES_OF_0_1_0 = {
+    "batch": ("Clip", "Moments", "Rule", "Settings", "Weights"),
+    "distributed.shards": ("Shard",),
+    "gradients": ("FusedClip",),
+    "parameters": ("Registry", "Slot"),
+    "partition": ("Clues",),
+    "planner": ("Options", "Planner"),
+    "state": ("StateStore",),
+}
+_GONE_FROM_SLOTS = ("fields", "origin", "dtype", "shard", "settings", "settings_key")
+_GONE_SINCE_0_1_0 = (
+    *("_own_parameter_list", "_group_sizes", "_attributes", "_lent"),
+    *("_planner", "_stepper", "_store", "_model_names"),
+)
+_CONFIG = ("backend", "skip_nonfinite", "capturable", "rounding_seed")
+
+
+class _AnyMember(type):
+    def __getattr__(cls, name: str) -> None:
+        """Some versions of Python pickle an enum's members by name."""
+        if not name.isupper():
+            raise AttributeError(name)
+
+
+class _Former(metaclass=_AnyMember):
+    """Takes the place of any class of 0.1.0, and only keeps what it is given."""
+
+    fields: tuple[Any, ...]
+
+    def __new__(cls, *fields: Any) -> _Former:
+        former = super().__new__(cls)
+        former.fields = fields
+        return former
+
+
+def _supply_former_modules() -> None:
+    for name, classes in _CLASSES_OF_0_1_0.items():
+        module = types.ModuleType(f"{_PACKAGE}.{name}")
+        module = sys.modules.setdefault(module.__name__, module)  # state/ is a package today
+        vars(module).update(dict.fromkeys(classes, _Former))
+
+
+_supply_former_modules()
+
+
+def upgraded(state: dict[str, Any], cls: type) -> dict[str, Any]:
+    """Returns the pickled attributes of an optimizer of that class, laid out as they are today."""
+    state = dict(state)
+    if "_registry" in state:
+        _from_0_1_0_to_0_2_0(state)
+    if "_arguments" in state and ATTRIBUTE not in state:
+        _from_0_2_0(state, cls)
+    return state
+
+
+def _from_0_1_0_to_0_2_0(state: dict[str, Any]) -> None:
+    registry = state.pop("_registry")
+    state["_slots"] = [
+        {key: value for key, value in vars(slot).items() if key not in _GONE_FROM_SLOTS}
+        for slot in (*registry.slots, *registry.stand_ins.values())
+    ]
+    state["_members"] = [list(group["params"]) for group in state["_groups"]]
+    state["_grouped"] = state["_param_groups"] is state["_groups"]
+    state["_format_version"] = 1
+    if "_always_adapt" in state:
+        state["always_adapt"] = state.pop("_always_adapt")
+    for gone in _GONE_SINCE_0_1_0:
+        state.pop(gone, None)
+
+    heads = state.pop("_heads", {})
+    state["_arguments"] = {
+        **{key: state.pop(f"_{key}") for key in _CONFIG},
+        "quantization_config": list(state.pop("_quantized", {}).values()),
+        "tensorwise_offload_optimizer": state.pop("_offload", False),
+        "n_heads": heads.get("n_heads"),
+        "n_kv_heads": heads.get("n_kv_heads"),
+        "partition": state.pop("_partition", "auto"),
+        "kinds": state.pop("_kinds", {}),
+        "layers": {name: clues.fields for name, clues in state.pop("_model_clues", {}).items()},
+    }
+
+
+def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
+    own_classes = [base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}.")]
+    algorithm = next(ALGORITHMS[base.__name__] for base in own_classes if _is_public(base))
+    arguments, slots = state.pop("_arguments"), state.pop("_slots")
+    params = {slot["name"]: slot["param"] for slot in slots}
+    router_fields = [field.name for field in dataclasses.fields(algorithm.router_class)]
+    state[ATTRIBUTE] = {
+        "algorithm": algorithm.name,
+        "config": {
+            **{key: arguments[key] for key in _CONFIG},
+            "offload": arguments.get("tensorwise_offload_optimizer", False),
+            "quantized": read_config(arguments.get("quantization_config"), params),
+        },
+        "router": {key: arguments[key] for key in router_fields if key in arguments},
+        "names": arguments.get("names", {}),
+        "slots": slots,
+        "groups": {
+            "dicts": state.pop("_groups"),
+            "members": state.pop("_members"),
+            "were_given": state.pop("_grouped"),
+            "first_rate": state.pop("_first_rate"),
+        },
+    }
+    if "ns_method" in algorithm.options:
+        state["_ns_method"] = "plain"  # the only one that there was
+    state["_grad_clip"] = state.pop("_clip")
+    state["_shard_fn"] = state.pop("_sharding_stage", None)
+    for gone in ("_queue", "_waiting_load"):
+        state.pop(gone, None)
+
+
+def _is_public(cls: type) -> bool:
+    """The launcher's classes have the names of Paddle's, some of which ours have too."""
+    return cls.__name__ in ALGORITHMS and ".launcher." not in cls.__module__

@@ -1,1 +1,0 @@
-"""From parameters, groups and gradients to a step on a backend. Start reading at step.py."""

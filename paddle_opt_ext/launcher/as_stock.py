@@ -1,0 +1,431 @@
+"""Our optimizers in the place of stock Paddle's, for `install`.
+
+Stock's constructor runs first, so its checks and its side effects on parameters stay. The object
+then changes its class to one that also derives from ours. Without options it is "plain": results
+and checkpoints are stock's, and at the first thing that we cannot serve it changes back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, cast
+
+import paddle
+
+from ..checkpoint import stock_powers
+from ..checkpoint.legacy import pickles as old_pickles
+from ..checkpoint.read import Entry
+from ..common.errors import Unsupported
+from ..formats.weights import HALF_DTYPES
+from ..optimizers import hooks, pickles
+from ..optimizers.base import FusedOptimizer, own_core
+from ..optimizers.core import Core, reading_groups_with
+from ..optimizers.muon import Muon
+from ..paddle_api import compat
+from ..paddle_api.optimizers import PaddleAttributes
+from ..state.groups import attribute_of
+from ..step.report import StepReport
+from .hand_over import forget_us, hand_over, warn_of_stock
+from .layerwise import LayerwiseRates, is_layerwise
+from .renames import follow_renames
+from .replacements import listeners, replacement_of
+from .stock_entries import key_of, tensors_before_load, unused_buffers
+from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
+
+# The attributes that our constructor sets, and that stock's values must not replace.
+_OURS_ALONE = {
+    "_accumulators",
+    "_master_weights",
+    "_grad_clip",
+    "_multi_precision",
+    "_parameter_list",
+    "_param_groups",
+}
+# The code that is known to ask `_accumulators` only for what we keep there.
+_KNOWN_READERS = ("paddle", "paddleformers", "paddlenlp", "paddle_opt_ext", "inspect")
+_always = always  # as the pickles of version 0.2.0 name it
+
+
+class AsStock(FusedOptimizer):
+    stock_class: Any
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """Runs only when a program calls it again, which starts afresh with a stock optimizer."""
+        groups, stock = _groups_of(self), self.stock_class
+        if not (groups.is_plain or listeners):
+            raise Unsupported(
+                "this optimizer would lose its options: build it anew under install()"
+            )
+        forget_us(self, own_core(self), groups)
+        stock.__init__(self, *arguments, **keywords)
+
+    # Steps.
+
+    @compat.untraced
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with paddle.set_grad_enabled(True):
+                loss = closure()
+        _step(self, "step")
+        return loss
+
+    @compat.untraced
+    def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
+        return _step(self, "_apply_optimize", *arguments, **keywords)
+
+    def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        core = own_core(self)
+        if not core.engine.steps:
+            _follow_renames(self)
+        _groups_of(self).entries.start(core)
+        super()._create_accumulators(block, parameters)
+
+    def set_lr(self, value: float) -> None:
+        _ours_or_stocks(self, "set_lr", without_rounding_error(value))
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """Stock has no such name, so a program may keep something of its own under it."""
+        if "last_step" in vars(self):
+            return vars(self)["last_step"]
+        return super().last_step
+
+    @last_step.setter
+    def last_step(self, value: Any) -> None:
+        self.__dict__["last_step"] = value
+
+    # What only stock can do.
+
+    def use_fusion_storage(self) -> None:
+        _ours_or_stocks(self, "use_fusion_storage")
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        _give_up(self, Unsupported("a group was added after construction"))
+        self._add_param_group(param_group)
+
+    def _add_accumulator(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        _give_up(self, Unsupported(f"it adds the accumulator {name!r}, which we would not save"))
+        return self._add_accumulator(name, *arguments, **keywords)
+
+    @property
+    def _accumulators(self) -> dict[str, Any]:
+        """Ours lack the powers of β and `mean_grad`, so a program that looks here gets stock's."""
+        reader = sys._getframe(1)
+        if reader.f_code.co_name.startswith("_get_accumulator"):
+            reader = reader.f_back or reader
+        if reader.f_globals.get("__name__", "").partition(".")[0] not in _KNOWN_READERS:
+            algorithm = own_core(self).inventory.algorithm
+            if _groups_of(self).is_plain and (algorithm.powers or algorithm.saved_when_unused):
+                _give_up(self, Unsupported("the program reads its _accumulators"))
+        return self.__dict__["_accumulators"]
+
+    @_accumulators.setter
+    def _accumulators(self, accumulators: dict[str, Any]) -> None:
+        self.__dict__["_accumulators"] = accumulators
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        groups = _groups_of(self)
+        try:
+            _catch_up(self)
+            if not groups.is_plain:
+                return super().state_dict()
+            state = groups.entries.state_dict(own_core(self), groups.keeps_blocks)
+        except Unsupported as refusal:
+            return _give_up(self, refusal).state_dict(self)
+        return groups.key_numbers.renumbered(state)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Stock keeps its own constant rate, and takes some checkpoints that we would not."""
+        core, groups, rate = own_core(self), _groups_of(self), self._learning_rate
+        is_stocks = "format_version" not in state_dict
+        is_empty = not state_dict.keys() - {"LR_Scheduler"}
+        try:
+            _catch_up(self)
+            if groups.is_plain and is_stocks:
+                _refuse_half_state(core)
+            if strict and is_empty:
+                _start_afresh(self)
+            before = tensors_before_load(core) if groups.is_plain else {}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "the checkpoint's learning rate")
+                if groups.is_plain:  # stock then takes over, with the checkpoint as it is
+                    warnings.filterwarnings("ignore", "the checkpoint has taken steps")
+                report = super().set_state_dict(state_dict, strict and not is_empty)
+            groups.entries.after_load(core, before)
+            if groups.is_plain and is_stocks:
+                _after_stock_load(self, state_dict)
+        except Unsupported as refusal:
+            if not is_stocks:
+                raise
+            return _give_up(self, refusal).set_state_dict(self, state_dict)
+        if isinstance(rate, float):
+            self.set_lr(rate)
+        return report
+
+    load_state_dict = set_state_dict
+
+    def sharded_state_dict(self, model: Mapping[str, Any], **keywords: Any) -> dict[str, Any]:  # type: ignore[override]
+        groups = _groups_of(self)
+        keywords.setdefault("stock_keys", groups.is_plain and not groups.keeps_blocks)
+        try:
+            _catch_up(self)
+            return super().sharded_state_dict(model, **keywords)
+        except Unsupported as refusal:
+            if "saved_at" in keywords or not hasattr(self.stock_class, "sharded_state_dict"):
+                raise
+            stock = _give_up(self, refusal)
+        return stock.sharded_state_dict(self, model)
+
+    def export_float32_state(self) -> dict[str, Any]:
+        _catch_up(self)
+        return super().export_float32_state()
+
+    # Pickles.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _catch_up(self)
+        users_class, serving_class = type(self).__bases__
+        _, ours, *_ = serving_class.__bases__
+        fused = hooks.fused_methods(self)
+        return _blank, (users_class, self.stock_class.__name__, ours, fused), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_pickles.upgraded(state, type(self))
+        own, version = state.pop("_paddle_opt_ext"), state.pop("_format_version")
+        if "_is_plain" in state:  # version 0.2.0 kept these in attributes
+            own["groups"] |= {
+                "is_plain": state.pop("_is_plain"),
+                "stock_defaults": state.pop("_stock_defaults"),
+                "first_clip": state.pop("_first_clip"),
+                "last_resolved": state.pop("_last_groups"),
+            }
+        self.__dict__.update(state, helper=None, _learning_rate_map={})
+        make_groups = _groups_factory(self.stock_class, {})
+        self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
+        _follow_renames(self)
+        _watch(self)
+
+
+def _groups_of(optimizer: AsStock) -> StockGroups:
+    return cast(StockGroups, own_core(optimizer).groups)
+
+
+# Ours first, and else stock's.
+
+
+def _step(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        _before_step(optimizer)
+    except Unsupported as refusal:
+        stock = _give_up(optimizer, refusal)
+        return getattr(stock, method)(optimizer, *arguments, **keywords)
+    return _ours_or_stocks(optimizer, method, *arguments, **keywords)
+
+
+def _before_step(optimizer: AsStock) -> None:
+    """Checks what may have changed since construction, such as by `amp.decorate`."""
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if compat.in_to_static_mode():
+        raise Unsupported("the step is part of a static graph")
+    if groups.is_plain:
+        patched = hooks.patched_onto(optimizer)
+        if patched:
+            raise Unsupported(f"its {patched[0]} was replaced")
+        if not core.inventory.is_validated:
+            _refuse_half_state(core)
+
+
+@contextlib.contextmanager
+def _around_step(reference: Callable[[], Any]) -> Iterator[None]:
+    """Surrounds every step, also under `step_in_backward` and in Paddle's own pass."""
+    optimizer = reference()
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if groups.steps_by_name or not core.engine.steps:  # other steps need not look at the names
+        _follow_renames(optimizer)
+    _ask_for_layerwise_rates(optimizer)
+    groups.entries.before_step(core)
+    try:
+        yield
+    except BaseException:
+        groups.entries.read_counts(core)
+        raise
+    groups.entries.after_step(core)
+    if groups.is_plain:
+        groups.key_numbers.draw(core.inventory)
+
+
+def _catch_up(optimizer: AsStock) -> None:
+    """Takes up the names and the powers of β that a program has changed without telling us."""
+    core = own_core(optimizer)
+    with core.engine.lock:
+        _follow_renames(optimizer)
+        _groups_of(optimizer).entries.take_fills(core)
+
+
+def _follow_renames(optimizer: AsStock) -> None:
+    if follow_renames(own_core(optimizer).inventory):
+        _groups_of(optimizer).layerwise = None  # which goes by name
+
+
+def _ask_for_layerwise_rates(optimizer: AsStock) -> None:
+    groups = _groups_of(optimizer)
+    if not groups.has_layerwise_rates:
+        return
+    if groups.layerwise is None:  # after unpickling, or a change of names
+        users_class = type(optimizer).__bases__[0]
+        groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
+    groups.layerwise.before_step(optimizer)
+
+
+def _ours_or_stocks(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
+    """Calls our method, and stock's if ours refuses. A refusal has changed nothing."""
+    engine = own_core(optimizer).engine
+    steps = engine.steps
+    try:
+        return getattr(super(AsStock, optimizer), method)(*arguments, **keywords)
+    except Unsupported as refusal:
+        if not isinstance(optimizer, AsStock) or engine.steps != steps:
+            raise
+        stock = _give_up(optimizer, refusal)
+    return getattr(stock, method)(optimizer, *arguments, **keywords)
+
+
+def _give_up(optimizer: AsStock, cause: Unsupported) -> Any:
+    """Hands the optimizer back to stock, and returns stock's class. With options, it raises."""
+    groups, stock = _groups_of(optimizer), optimizer.stock_class
+    if not groups.is_plain:
+        raise cause
+    hand_over(optimizer, own_core(optimizer), groups)
+    warn_of_stock(optimizer, cause)
+    return stock
+
+
+def _refuse_half_state(core: Core) -> None:
+    """Raises where stock would keep its state in half precision. Its Adam and Lamb never do."""
+    algorithm = core.inventory.algorithm
+    if core.attributes.multi_precision or algorithm.powers or not algorithm.declared:
+        return
+    for param in core.attributes.parameters:
+        if compat.dtype_name(param) in HALF_DTYPES and not param.stop_gradient:
+            raise Unsupported("without multi_precision, stock keeps its state in half precision")
+
+
+def _start_afresh(optimizer: AsStock) -> None:
+    """Drops an earlier checkpoint for an empty one. Once it has stepped, stock raises instead."""
+    core = own_core(optimizer)
+    slots = [slot for slot in core.inventory.registry.all_slots if slot.state]
+    if not core.inventory.algorithm.declared:
+        return
+    if slots and (core.engine.steps or core.inventory.adapter.released()):
+        raise Unsupported("the checkpoint is empty: to start afresh, build a new optimizer")
+    core.checkpoints.forget_loads()
+    for slot in slots:
+        core.inventory.store.drop(slot)
+
+
+def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
+    """Takes over the keys' numbers, and raises unless we hold all that was saved."""
+    core, groups = own_core(optimizer), _groups_of(optimizer)
+    if not groups.key_numbers.drawn_for:
+        groups.key_numbers.take_from(state)
+    if core.inventory.algorithm.powers and core.checkpoints.pending is None:
+        held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.current_run()))
+        stock_powers.check_same(held, state)
+    for unused in unused_buffers(core):
+        key = groups.key_numbers.key(key_of(core, unused))
+        if key in state and Entry.of(key, state[key]).numpy().any():
+            raise Unsupported(f"the checkpoint has a {unused.role}, which no option here uses")
+
+
+# Changing the class.
+
+
+def rebuild_as(
+    ours: Any,
+    stock: type,
+    optimizer: Any,
+    keywords: dict[str, Any],
+    is_plain: bool,
+    fused: Collection[str],
+) -> None:
+    """Runs our constructor on a stock optimizer, with its arguments and those keywords.
+
+    `fused` names the methods of its class whose work our step does.
+    """
+    before = dict(vars(optimizer))
+    if before.get("_use_lowprecision_moment"):
+        raise Unsupported("stock's use_lowprecision_moment rounds in another way")
+    served = SERVED[stock.__name__]
+    options = [*served.group_options, *served.other_options, "name", "grad_clip"]
+    given = {key: before[attribute_of(key)] for key in options if attribute_of(key) in before}
+    has_masters = before["_multi_precision"] or keywords["master_format"] != "float32"
+    if ours is Muon:
+        given = with_muons_names(given)
+    given |= {**keywords, "multi_precision": has_masters}
+    accepted = inspect.signature(ours).parameters
+    given = {key: value for key, value in given.items() if key in accepted}
+    has_layerwise_rates = bool(fused) and is_layerwise(optimizer)
+
+    optimizer.__class__ = joined(optimizer.__class__, ours, stock, frozenset(fused))
+    with reading_groups_with(_groups_factory(stock, before)):
+        rate, parameters = before["_learning_rate"], before["_param_groups"]
+        ours.__init__(optimizer, rate, parameters=parameters, **given)
+    vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
+    vars(optimizer)["_multi_precision"] = has_masters
+
+    groups = _groups_of(optimizer)
+    groups.is_plain, groups.has_layerwise_rates = is_plain, has_layerwise_rates
+    _watch(optimizer)
+
+
+def _groups_factory(stock: type, attributes: Mapping[str, Any]) -> Callable[..., StockGroups]:
+    return functools.partial(StockGroups, stock_name=stock.__name__, stock_attributes=attributes)
+
+
+def _watch(optimizer: AsStock) -> None:
+    own_core(optimizer).around_step = functools.partial(_around_step, weakref.ref(optimizer))
+    groups, inventory = _groups_of(optimizer), own_core(optimizer).inventory
+    if groups.is_plain:
+        groups.betas_are_fixed = lambda: not inventory.is_fresh
+        own_core(optimizer).checkpoints.may_drop_frozen_state = True
+
+
+@functools.cache
+def _serving(ours: type, stock: type) -> type:
+    """Returns the class with our step under stock's name."""
+    bases = (AsStock, ours) if issubclass(ours, stock) else (AsStock, ours, stock)
+    return type(stock.__name__, bases, {"__module__": __name__, "stock_class": stock})
+
+
+@functools.cache
+def joined(users_class: type, ours: type, stock: type, fused: frozenset[str]) -> type:
+    """Returns the class of an optimizer that was taken over. The user's overrides come first."""
+    serving = _serving(ours, stock)
+
+    def build_anew(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        """Makes `type(optimizer)(...)` start from the user's class."""
+        return users_class(*arguments, **keywords)
+
+    class Rebuilding(type(users_class)):  # type: ignore[misc]
+        __call__ = build_anew
+
+    body = {name: getattr(serving, name) for name in fused}
+    body |= {"__module__": "paddle.optimizer", hooks.FUSED_METHODS: fused}
+    return Rebuilding(users_class.__name__, (users_class, serving), body)
+
+
+def _blank(users_class: type, name: str, ours: type, fused: frozenset[str] = frozenset()) -> Any:
+    """Returns an optimizer without attributes, for a pickle to fill."""
+    stock = next(base for base in reversed(users_class.__mro__) if base.__name__ == name)
+    if users_class is stock:  # a pickle of version 0.2.0, opened outside an installation
+        users_class = replacement_of(stock)
+    return object.__new__(joined(users_class, ours, stock, fused))

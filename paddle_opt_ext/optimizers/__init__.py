@@ -1,0 +1,1 @@
+"""The public optimizers, and their base class. Start reading at base.py."""

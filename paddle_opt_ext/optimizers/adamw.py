@@ -1,0 +1,112 @@
+"""AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from paddle import Tensor
+
+from ..backends import BackendName
+from ..rules.adam import ADAMW
+from ..state.quantization import QuantizedWeight
+from .arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    documented,
+)
+from .base import FusedOptimizer
+
+
+@documented
+class AdamWCustom(FusedOptimizer):
+    """AdamW (Loshchilov and Hutter, arXiv 1711.05101) on fused kernels.
+
+        m ← β₁m + (1−β₁)g        v ← β₂v + (1−β₂)g²
+        w ← w·(1 − ηλ) − η · (m / (1−β₁ᵗ)) / (√(v / (1−β₂ᵗ)) + ε)
+
+    It takes the arguments of paddle.optimizer.AdamW, with multi_precision=True by default.
+
+    Args:
+        quantization_config: A list of QuantizedWeight, or PaddleFormers' QuantizationConfig.
+        tensorwise_offload_optimizer: Keeps the masters and moments of GPU parameters in pinned
+            host memory. Those of CPU parameters are in host memory already.
+
+    Example:
+        >>> import paddle
+        >>> from paddle_opt_ext import AdamWCustom
+        >>> model = paddle.nn.Linear(4, 2)
+        >>> optimizer = AdamWCustom(1e-3, parameters=model.named_parameters())
+        >>> model(paddle.ones([3, 4])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.clear_grad()
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: Number = 0.9,
+        beta2: Number = 0.999,
+        epsilon: Number = 1e-8,
+        parameters: Parameters = None,
+        weight_decay: Number | None = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: GradClip = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        maximize: bool = False,
+        caution: bool = False,
+        corrected_weight_decay: bool = False,
+        max_learning_rate: float | None = None,
+        skip_nonfinite: bool = False,
+        backend: BackendName = "auto",
+        capturable: bool = False,
+        moment_format: MomentFormat = "float32",
+        master_format: MasterFormat = "float32",
+        rounding_seed: int = 0,
+        quantization_config: Sequence[QuantizedWeight] | Any = None,
+        tensorwise_offload_optimizer: bool = False,
+    ) -> None:
+        options = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            "weight_decay": weight_decay,
+            "lr_ratio": lr_ratio,
+            "apply_decay_param_fun": apply_decay_param_fun,
+            "lazy_mode": lazy_mode,
+            "amsgrad": amsgrad,
+            "corrected_weight_decay": corrected_weight_decay,
+            "max_learning_rate": max_learning_rate,
+            "caution": caution,
+        }
+        arguments = Arguments(
+            ADAMW,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+            use_lowprecision_moment=use_lowprecision_moment,
+            quantization_config=quantization_config,
+            offload=tensorwise_offload_optimizer,
+        )
+        super().__init__(arguments)

@@ -1,0 +1,111 @@
+"""Lamb."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from paddle import Tensor
+
+from ..backends import BackendName
+from ..rules.lamb import LAMB
+from .arguments import (
+    Arguments,
+    GradClip,
+    MasterFormat,
+    MomentFormat,
+    Number,
+    Parameters,
+    Rate,
+    documented,
+)
+from .base import FusedOptimizer
+
+
+@documented
+class Lamb(FusedOptimizer):
+    """Lamb (You et al., arXiv 1904.00962, Algorithm 2): Adam's step, scaled to each layer's norm.
+
+        m ← β₁m + (1−β₁)g        v ← β₂v + (1−β₂)g²
+        u = (m / (1−β₁ᵗ)) / (√(v / (1−β₂ᵗ)) + ε) + λw
+        w ← w − η · φ(‖w‖)/‖u‖ · u            (the ratio is 1 if either norm is 0)
+
+    It takes the arguments of paddle.optimizer.Lamb, with multi_precision=True by default.
+    Unlike Paddle's, it adapts every tensor also when λ is 0.
+
+    Args:
+        exclude_from_weight_decay_fn: The parameters it names get no decay, and no trust ratio
+            either, unless `always_adapt` or the like says otherwise.
+        exclude_from_layer_adaptation_fn: Names the parameters that get no trust ratio.
+        lamb_weight_decay: λ.
+        always_adapt: Give a trust ratio also to the parameters that get no decay.
+
+    Example:
+        >>> import paddle
+        >>> from paddle_opt_ext import Lamb
+        >>> model = paddle.nn.Linear(4, 2)
+        >>> optimizer = Lamb(1e-2, parameters=model.named_parameters())
+        >>> model(paddle.ones([3, 4])).sum().backward()
+        >>> optimizer.step()
+        >>> sorted(optimizer.last_step.trust_ratios)
+        ['bias', 'weight']
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        lamb_weight_decay: Number | None = 0.01,
+        beta1: Number = 0.9,
+        beta2: Number = 0.999,
+        epsilon: Number = 1e-6,
+        parameters: Parameters = None,
+        grad_clip: GradClip = None,
+        exclude_from_weight_decay_fn: Callable[[Tensor], bool] | None = None,
+        multi_precision: bool = True,
+        always_adapt: bool = False,
+        name: str | None = None,
+        *,
+        exclude_from_layer_adaptation_fn: Callable[[Tensor], bool] | None = None,
+        trust_clip: bool = False,
+        weight_norm_bounds: tuple[float, float] | None = None,
+        maximize: bool = False,
+        caution: bool = False,
+        corrected_weight_decay: bool = False,
+        max_learning_rate: float | None = None,
+        skip_nonfinite: bool = False,
+        backend: BackendName = "auto",
+        capturable: bool = False,
+        moment_format: MomentFormat = "float32",
+        master_format: MasterFormat = "float32",
+        rounding_seed: int = 0,
+    ) -> None:
+        options = {
+            "lamb_weight_decay": lamb_weight_decay,
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            "exclude_from_weight_decay_fn": exclude_from_weight_decay_fn,
+            "always_adapt": always_adapt,
+            "exclude_from_layer_adaptation_fn": exclude_from_layer_adaptation_fn,
+            "trust_clip": trust_clip,
+            "weight_norm_bounds": weight_norm_bounds,
+            "corrected_weight_decay": corrected_weight_decay,
+            "max_learning_rate": max_learning_rate,
+            "caution": caution,
+        }
+        arguments = Arguments(
+            LAMB,
+            options,
+            learning_rate=learning_rate,
+            parameters=parameters,
+            grad_clip=grad_clip,
+            multi_precision=multi_precision,
+            name=name,
+            maximize=maximize,
+            skip_nonfinite=skip_nonfinite,
+            backend=backend,
+            capturable=capturable,
+            moment_format=moment_format,
+            master_format=master_format,
+            rounding_seed=rounding_seed,
+        )
+        super().__init__(arguments)

@@ -1,0 +1,1 @@
+"""What an optimizer keeps: parameters, groups, options and state tensors."""

@@ -1,0 +1,116 @@
+"""From a group's options and a parameter's own to the Settings that the kernels take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from .. import formats
+from ..common import checks
+from ..common.errors import Unsupported
+from ..common.request import NO_CLIP, Blocks, Clip, ClipKind, Lines, Matrices, Settings
+from ..distributed.pieces import Piece
+from ..rules.base import Algorithm, Group, Route, Terms, WithBlocks, WithMatrices, WithTrustRatio
+from ..rules.blocks import lines_in
+from .regularizers import Penalty
+
+
+class Inputs(NamedTuple):
+    """All that one parameter's Settings follow from."""
+
+    route: Route
+    group: Group
+    dtype: str
+    piece: Piece
+    terms: Terms = Terms()
+    noise_key: int = 0
+    clip: Clip = NO_CLIP
+    own_rate: float = 1.0  # from ParamAttr
+    penalty: Penalty = Penalty()
+
+
+def make_settings(inputs: Inputs) -> Settings:
+    """Returns the settings, or raises Unsupported for options that do not go together."""
+    group, terms, piece = inputs.group, inputs.terms, inputs.piece
+    rule, blocks, _ = inputs.route
+    weights = formats.choose_weight_format(
+        inputs.dtype, group["master_format"], group["multi_precision"]
+    )
+    own_rate = checks.number("ParamAttr's learning_rate", inputs.own_rate)
+    rate_ratio = checks.number("the result of lr_ratio", terms.rate_ratio)
+    return Settings(
+        rule=rule.number,
+        buffers=rule.buffers(group),
+        constants=rule.constants(group),
+        weights=weights.code,
+        moments=_moment_format(inputs).code,
+        total_size=math.prod(piece.shape),
+        noise_key=inputs.noise_key,
+        first_element=piece.slice.elements.start if piece.slice else 0,
+        padding=piece.slice.padding if piece.slice else 0,
+        rate_scale=group["learning_rate"] * own_rate * rate_ratio,
+        weight_decay=terms.weight_decay,
+        peak_rate=group["max_learning_rate"] if group.get("corrected_weight_decay") else 0.0,
+        grad_factor=-terms.grad_scale if group["maximize"] else terms.grad_scale,
+        l1=inputs.penalty.l1 * terms.grad_scale,  # Paddle adds L1 before it rescales, L2 after
+        l2=inputs.penalty.l2,
+        caution=group["caution"],
+        adapt=terms.adapt,
+        clip=inputs.clip,
+        blocks=blocks,
+        lines=lines_of(blocks, piece) if blocks else Lines(),
+        matrices=matrices_of(inputs.route, group, piece),
+    )
+
+
+def lines_of(blocks: Blocks, piece: Piece) -> Lines:
+    """Returns those lines of the blocks that this rank's piece holds."""
+    if blocks.lines > 1 and not piece.axis_known:
+        raise Unsupported("it is_distributed, and needs the attribute split_axis for its blocks")
+    lines = lines_in(blocks, piece.shape, piece.offsets, piece.local_shape)
+    if piece.slice is None:
+        return lines
+    return lines.sliced(blocks, math.prod(piece.local_shape), piece.slice.elements)
+
+
+def matrices_of(route: Route, group: Group, piece: Piece) -> Matrices | None:
+    """Returns the whole parameter's matrices with the options of their iteration, if it has any."""
+    if route.matrices is None:
+        return None
+    if not piece.axis_known:
+        raise Unsupported("it is_distributed, and needs the attribute split_axis for its matrices")
+    layout = cast(WithMatrices, route.rule).matrices(route.matrices, group)
+    is_alone = layout.batch == "alone" or piece.replicas == "tied"  # stages hold different layers
+    return layout._replace(batch="alone" if is_alone else piece.replicas)
+
+
+def check_fused_buffer(algorithm: Algorithm, inputs: Inputs, lost_options: Sequence[str]) -> None:
+    """Raises for whatever needs single parameters, where a wrapper hands over many as one."""
+    in_use = {
+        "Adam-mini's blocks": algorithm.has(WithBlocks),
+        "Lamb's trust ratio": algorithm.has(WithTrustRatio),
+        algorithm.name: algorithm.has(WithMatrices),
+        "caution": inputs.group["caution"],
+        "ClipGradByNorm": inputs.clip.kind is ClipKind.NORM,
+        **{option: inputs.group.get(option) for option in lost_options},
+    }
+    for feature, is_used in in_use.items():
+        if is_used:
+            raise Unsupported(
+                f"{feature} cannot work on a fused buffer, which has lost its layers. Turn off "
+                "tensor fusion, or the offloading of group-sharded stage 2."
+            )
+
+
+def _moment_format(inputs: Inputs) -> formats.MomentFormat:
+    moments = formats.MOMENT_FORMATS[inputs.group["moment_format"]]
+    is_sharded_on_mesh = inputs.piece.groups and inputs.piece.mesh is not None
+    if moments.group_size > 1 and is_sharded_on_mesh:
+        raise Unsupported(
+            f"moment_format={moments.name!r} does not work on a sharded DistTensor, since its "
+            "groups would change with the mesh. Use 'bfloat16'."
+        )
+    if inputs.dtype == "float64" and not moments.is_plain:
+        raise Unsupported(f"moment_format={moments.name!r} is not for float64 parameters")
+    return moments

@@ -1,0 +1,1 @@
+"""One step: gather, plan, run and report. Start reading at run.py."""

@@ -1,0 +1,168 @@
+"""A step on lists of tensors whose state the caller keeps, for the functional interface."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import paddle
+from paddle import Tensor
+
+from .. import backends
+from ..common import checks
+from ..common.request import FLOAT_DTYPES, Batch, Blocks, Refused, State, Table, Update
+from ..distributed.pieces import Piece
+from ..paddle_api import compat
+from ..paddle_api.lending import refuse_if_lent
+from ..rules.adam_mini import BlockRouter
+from ..rules.base import Algorithm, Group, Route
+from ..state import options
+from ..state.parameters import Slot
+from ..state.regularizers import fused_regularizer, shared_regularizer
+from ..state.settings import Inputs, make_settings
+from .clips import fused_clip
+
+_ROLE_OF_LIST = {
+    "moments1": "moment1",
+    "moments2": "moment2",
+    "moments2_max": "moment2_max",
+    "velocities": "velocity",
+    "steps": "step",
+    "masters": "master",
+}
+_OPTIONAL_LISTS = ("masters", "moments2_max")
+
+
+class StepOptions(NamedTuple):
+    """The arguments that all the functions share."""
+
+    learning_rate: float
+    maximize: bool
+    caution: bool
+    grad_clip: Any
+    skip_nonfinite: bool
+    backend: backends.BackendName
+
+
+def step_lists(
+    algorithm: Algorithm,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    state_lists: Mapping[str, Any],
+    own_options: Mapping[str, Any],
+    shared: StepOptions,
+) -> None:
+    """Takes one step in place, or raises and changes nothing."""
+    config = options.Config(algorithm, shared.backend, shared.skip_nonfinite)
+    rate = checks.number("learning_rate", shared.learning_rate)
+    group = _group_of(algorithm, own_options, shared)
+    clip = fused_clip(group["grad_clip"])
+    if clip is None:
+        raise TypeError("grad_clip must be ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue")
+    penalty = fused_regularizer(shared_regularizer(algorithm, group))
+    if penalty is None:
+        raise TypeError("weight_decay must be a number, L1Decay or L2Decay")
+
+    refuse_if_lent("a step", params)
+    updates = []
+    for index, row in enumerate(_rows({"params": params, "grads": grads, **state_lists})):
+        param, grad = row.pop("params"), row.pop("grads")
+        dtype, shape = compat.dtype_name(param), list(param.shape)
+        if dtype not in FLOAT_DTYPES:
+            raise TypeError(f"params[{index}] is {dtype}, not floating-point")
+        state = {_ROLE_OF_LIST[name]: tensor for name, tensor in row.items() if tensor is not None}
+        route, state = _route_for(algorithm, index, shape, state)
+        own = {**group, "multi_precision": "master" in state, "amsgrad": "moment2_max" in state}
+        terms = algorithm.terms(Slot(param, "", None, 0, index), own)
+        inputs = Inputs(route, own, dtype, Piece.whole(shape), terms, clip=clip, penalty=penalty)
+        updates.append(Update(param, grad, state, make_settings(inputs)))
+    _run(config, Batch(Table.of(updates), rate, [clip], config.skip_nonfinite))
+
+
+def _group_of(algorithm: Algorithm, own_options: Mapping[str, Any], shared: StepOptions) -> Group:
+    """Returns the options of an optimizer's group, with None for those that no function has."""
+    given = {
+        **own_options,
+        "maximize": shared.maximize,
+        "caution": shared.caution,
+        "grad_clip": shared.grad_clip,
+    }
+    return {
+        **dict.fromkeys(algorithm.options),
+        **options.checked(given, algorithm),
+        "learning_rate": 1.0,
+        "regularization": None,
+        "moment_format": "float32",
+        "master_format": "float32",
+    }
+
+
+def _rows(lists: Mapping[str, Any]) -> list[dict[str, Tensor]]:
+    """Checks the lists, and returns each parameter's entries by the names of their lists."""
+    lists = checked_lists(lists)
+    return [dict(zip(lists, row)) for row in zip(*lists.values())]
+
+
+def checked_lists(lists: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the lists that were given. Each must have a dense tensor for each of the first."""
+    lists = {k: v for k, v in lists.items() if v is not None or k not in _OPTIONAL_LISTS}
+    first = "params" if "params" in lists else next(iter(lists))
+    for name, tensors in lists.items():
+        if not isinstance(tensors, (list, tuple)):
+            raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
+        count = len(lists[first])
+        if len(tensors) != count:
+            raise ValueError(f"{name} has {len(tensors)} entries, but {first} has {count}")
+        for index, tensor in enumerate(tensors):
+            if tensor is None and name in _OPTIONAL_LISTS:
+                continue
+            if not (isinstance(tensor, paddle.Tensor) and tensor.is_dense()):
+                raise TypeError(f"{name}[{index}] must be a dense tensor")
+    return lists
+
+
+def _route_for(
+    algorithm: Algorithm, index: int, shape: list[int], state: State
+) -> tuple[Route, State]:
+    """Returns the route that the state's shapes call for, and the state with flat blocks."""
+    for_blocks = [b.name for b in algorithm.declared if b.for_blocks and b.name in state]
+    if not for_blocks:
+        return Route(algorithm.rules[0]), state
+    blocks = _blocks_of(index, shape, list(state[for_blocks[0]].shape))
+    if blocks:
+        state = state | {role: _flat(index, state[role]) for role in for_blocks}
+    return cast(BlockRouter, algorithm.new_router()).route_by_blocks(blocks), state
+
+
+def _blocks_of(index: int, shape: list[int], moment_shape: list[int]) -> Blocks | None:
+    if moment_shape == shape:
+        return None
+    if math.prod(moment_shape) == 1:
+        return Blocks(by_column=False, lines=1)
+    if shape and moment_shape == [shape[0]] + [1] * (len(shape) - 1):
+        return Blocks(by_column=False, lines=shape[0])
+    are_matrices = len(shape) == len(moment_shape) == 2 and 0 not in shape + moment_shape
+    if are_matrices and moment_shape[0] == 1 and shape[1] % moment_shape[1] == 0:
+        return Blocks(by_column=True, lines=shape[1], head_width=shape[1] // moment_shape[1])
+    raise ValueError(
+        f"moments2[{index}] has shape {moment_shape}, which is no partition of {shape}"
+    )
+
+
+def _flat(index: int, moment: Tensor) -> Tensor:
+    """Returns a view, never a copy, since the step writes to it."""
+    if not (moment.is_contiguous() and compat.has_storage(moment)):
+        raise ValueError(f"params[{index}]: a second moment is not contiguous in memory")
+    return compat.flattened(moment)
+
+
+def _run(config: options.Config, batch: Batch) -> None:
+    places = [compat.place_of(update.param) for update in batch.updates]
+    places = places or [compat.default_place()]
+    backend = backends.choose(config.backend, set(map(compat.device_of, places)))
+    try:
+        with paddle.no_grad():
+            backend.run(batch, places[0])
+    except Refused as refusal:
+        raise ValueError(f"params[{refusal.index}]: {refusal.reason}") from None

@@ -1,0 +1,275 @@
+"""Using these optimizers in the Trainers of PaddleFormers and PaddleNLP, and in their copies."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..checkpoint import sharded
+from ..common import checks
+from ..common.errors import Unsupported
+from ..distributed import fsdp
+from ..distributed.topology import single_rank_topology
+from ..optimizers.adamw import AdamWCustom
+from ..optimizers.adamw_mini import AdamWMini
+from ..optimizers.base import FusedOptimizer, core_of
+from ..optimizers.lamb import Lamb
+from ..optimizers.muon import Muon
+from ..paddle_api.optimizers import innermost
+from . import main_grad
+
+_CLASSES = (AdamWCustom, AdamWMini, Lamb, Muon)
+# Arguments of the Trainers.
+_NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
+_NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
+
+
+def use_in_trainer(
+    trainer: Any,
+    optimizer_class: type[FusedOptimizer],
+    *,
+    grad_format: str = "float32",
+    **keywords: Any,
+) -> None:
+    """Makes a Trainer build `optimizer_class` in place of its own. Call it before `train()`.
+
+    Rate, betas, epsilon, decay and clipping come from the Trainer's arguments, and `keywords`
+    override or add to them. The Trainer still does the building, so its sharding works.
+    `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
+    """
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, _CLASSES)):
+        raise TypeError("optimizer_class must be AdamWCustom, AdamWMini, Lamb or Muon")
+    if trainer.optimizer is not None:
+        raise ValueError("this Trainer already has an optimizer")
+    check_arguments(trainer.args, keywords)
+    has_bfloat16_grads = (
+        checks.choice("grad_format", grad_format, ("float32", "bfloat16")) == "bfloat16"
+    )
+
+    def create_optimizer(lr_scheduler: Any = None) -> Any:
+        if trainer.optimizer is None:
+            rate = lr_scheduler or trainer.lr_scheduler
+            arguments = {"learning_rate": rate, **_arguments(trainer, optimizer_class), **keywords}
+            if hasattr(optimizer_class, "from_model"):
+                trainer.optimizer = optimizer_class.from_model(trainer.model, **arguments)
+            else:
+                trainer.optimizer = optimizer_class(**arguments)
+            if has_bfloat16_grads:
+                main_grad.watch(trainer.optimizer)
+        return trainer.optimizer
+
+    adopt(trainer)
+    trainer.create_optimizer = create_optimizer
+    if has_bfloat16_grads:
+        trainer._wrap_model = main_grad.without_main_grad()(trainer._wrap_model)
+
+
+def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
+    """Raises for what would otherwise fail at the first save. `keywords` are the optimizer's."""
+    for name in _NEED_ONE_BUFFER:
+        if _is_on(args, name):
+            raise Unsupported(
+                f"{name} needs the state in one fused buffer, which ours is not: unset it"
+            )
+    has_compact_masters = keywords.get("master_format", "float32") != "float32"
+    for name in _NEED_FLOAT32_MASTERS:
+        if has_compact_masters and _is_on(args, name):
+            raise Unsupported(f"{name} reads the masters: unset it, or use master_format='float32'")
+    if keywords.get("amsgrad") and not _saves_as(args, "flex_checkpoint"):
+        raise Unsupported(
+            "this checkpoint format has no place for the third moment of amsgrad: turn that off, "
+            "or use save_checkpoint_format='flex_checkpoint'"
+        )
+    if _merges_slices(args):
+        raise Unsupported(
+            "with split_param, PaddleFormers files two ranks' slices under one key of a unified "
+            "checkpoint, which then cannot be loaded: use flex_checkpoint, split_param=False, "
+            "or unified_checkpoint_config='ignore_merge_optimizer'"
+        )
+
+
+def _is_on(args: Any, name: str) -> bool:
+    """Returns whether an option is set, as an argument or as a word of the sharding config."""
+    sharding_config = str(getattr(args, "sharding_parallel_config", ""))
+    return bool(getattr(args, name, None)) or f"enable_{name}" in sharding_config
+
+
+def _saves_as(args: Any, checkpoint_format: str) -> bool:
+    return getattr(args, "save_checkpoint_format", None) == checkpoint_format
+
+
+def _merges_slices(args: Any) -> bool:
+    """Returns whether a unified checkpoint would take the slices of V2 for whole tensors."""
+    if not (_saves_as(args, "unified_checkpoint") and args.split_param):
+        return False
+    is_stage1 = any(option.value == "stage1" for option in args.sharding)
+    keeps_slices = {"ignore_merge_optimizer", "gather_split_param"}
+    return (
+        is_stage1
+        and args.sharding_parallel_size > 1
+        and keeps_slices.isdisjoint(args.unified_checkpoint_config)
+    )
+
+
+def adopt(trainer: Any) -> None:
+    """Prepares a Trainer's checks and flex checkpoints for one of our optimizers."""
+    _refuse_fully_shard(trainer)
+    original_wrap = trainer._wrap_model
+    original_load = getattr(trainer, "_load_flex_checkpoint", None)  # PaddleNLP 3.0 has none
+
+    def wrap_model(*arguments: Any, **keywords: Any) -> Any:
+        model = original_wrap(*arguments, **keywords)
+        if trainer.optimizer is not None:
+            _after_wrapping(trainer.optimizer, trainer.args)
+        return model
+
+    def load_flex_checkpoint(folder: str) -> None:
+        assert original_load is not None
+        if core_of(trainer.optimizer) is None:  # the launcher has left it to stock after all
+            return original_load(folder)
+        with _fitted_to_checkpoint(trainer.optimizer, trainer.args, Path(folder)):
+            return original_load(folder)
+
+    trainer._wrap_model = wrap_model
+    if original_load is not None:
+        trainer._load_flex_checkpoint = load_flex_checkpoint
+
+
+def _refuse_fully_shard(trainer: Any) -> None:
+    """Raises early for a Trainer that ends its auto-parallel setup with the fused `fully_shard`."""
+    if not getattr(trainer.args, "enable_auto_parallel", False):
+        return
+    trains = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
+    if any("fully_shard" in inspect.unwrap(train).__code__.co_names for train in trains):
+        raise Unsupported(f"with enable_auto_parallel, {fsdp.FUSED_REFUSAL}")
+
+
+def _after_wrapping(optimizer: Any, args: Any) -> None:
+    """Does what must wait until it is known which pieces this rank holds."""
+    core = core_of(optimizer)
+    if core is None:
+        return
+    if _offloads(args):
+        # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
+        vars(optimizer).pop("_insert_sync", None)
+    if not core.inventory.adapter.is_ready:
+        return
+    run = core.checkpoints.current_run()
+    for slot in run.trained:
+        settings = run.settings(slot)  # it raises for what cannot be stepped
+        if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
+            sharded.check_supported(slot, settings)
+
+
+def _offloads(args: Any) -> bool:
+    return bool(getattr(args, "tensorwise_offload_optimizer", False))
+
+
+@contextlib.contextmanager
+def _fitted_to_checkpoint(optimizer: Any, args: Any, folder: Path) -> Iterator[None]:
+    """Sets up the optimizer and the Trainer's arguments for as long as a flex checkpoint loads."""
+    with contextlib.ExitStack() as stack:
+        state, masters = folder / "optimizer_state", folder / "master_weight"
+        if state.exists() and not args.ignore_load_lr_and_optim:
+            saved_at = [state, masters] if any(masters.glob("*.metadata")) else [state]
+            method = functools.partial(innermost(optimizer).sharded_state_dict, saved_at=saved_at)
+            stack.enter_context(_replaced(optimizer, "sharded_state_dict", method))
+        if _has_bfloat16_weights(folder / "model_state"):
+            # With this flag the Trainer would skip them, and make them from float32 masters.
+            stack.enter_context(_replaced(args, "bf16", False))
+        if _offloads(args):  # or Paddle would read all the state onto the device
+            stack.enter_context(_replaced(args, "load_via_cpu", True))
+        stack.enter_context(single_rank_topology())  # PaddleFormers 1.2 asks even on one rank
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute of this very object, whereas wrappers would pass `setattr` inwards."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _has_bfloat16_weights(folder: Path) -> bool:
+    """Returns whether any were saved there. Stock Paddle's zero-cost checkpoints have none."""
+    saved = sharded.saved_entries(folder) if folder.exists() else {}
+    return any(parts[0].dtype == "bfloat16" for parts in saved.values())
+
+
+def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
+    """Returns the optimizer's keywords that stand for the Trainer's arguments."""
+    args = trainer.args
+    clip = paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None
+    has_half_moments = getattr(args, "use_lowprecision_moment", False)
+    adam_prefix = "adam_" if issubclass(optimizer_class, Muon) else ""
+    arguments = {
+        "parameters": _parameters(trainer),
+        f"{adam_prefix}beta1": args.adam_beta1,
+        f"{adam_prefix}beta2": args.adam_beta2,
+        f"{adam_prefix}epsilon": args.adam_epsilon,
+        "grad_clip": clip,
+        "moment_format": "bfloat16" if has_half_moments else "float32",
+        **_decay_arguments(trainer, optimizer_class),
+    }
+    if issubclass(optimizer_class, Muon):
+        arguments["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
+    if issubclass(optimizer_class, AdamWCustom):
+        config = getattr(trainer.model, "config", None)
+        arguments["quantization_config"] = getattr(config, "quantization_config", None)
+        arguments["tensorwise_offload_optimizer"] = _offloads(args)
+    elif _offloads(args):
+        raise Unsupported("tensorwise_offload_optimizer works only with AdamWCustom")
+    return arguments
+
+
+def _parameters(trainer: Any) -> list[Any]:
+    """Returns the parameters or groups that the Trainer would train, with their names."""
+    named = list(trainer.model.named_parameters())
+    chosen = trainer.optimizer_grouped_parameters
+    if chosen is None:
+        # A quantized weight's scale is frozen, but the optimizer rewrites it.
+        return [
+            (name, param)
+            for name, param in named
+            if not param.stop_gradient or "quantization_linear" in param.name
+        ]
+    pairs = {id(param): (name, param) for name, param in named}
+
+    def with_names(params: Any) -> list[Any]:
+        return [pairs.get(id(param), param) for param in params]
+
+    if _has_groups(trainer):
+        return [{**group, "params": with_names(group["params"])} for group in chosen]
+    return with_names(chosen)
+
+
+def _has_groups(trainer: Any) -> bool:
+    chosen = trainer.optimizer_grouped_parameters
+    return chosen is not None and isinstance(chosen[0], dict)
+
+
+def _decay_arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
+    """Returns the weight decay, which as in the Trainer spares biases and norms."""
+    is_lamb = issubclass(optimizer_class, Lamb)
+    arguments = {"lamb_weight_decay" if is_lamb else "weight_decay": trainer.args.weight_decay}
+    named = trainer.model.named_parameters()
+    exempt = {param.name for name, param in named if "bias" in name or "norm" in name}
+    if not exempt or _has_groups(trainer):  # groups decide their own decay
+        return arguments
+    if is_lamb:
+        arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
+    else:
+        arguments["apply_decay_param_fun"] = lambda name: name not in exempt
+    return arguments

@@ -1,0 +1,1 @@
+"""What serves a training loop beside the optimizer."""
