@@ -5,7 +5,7 @@ PADDLE ?= paddlepaddle
 SOURCES := setup.py pyproject.toml $(wildcard tools/*.py) $(shell find custom_ops -type f)
 PACKAGE := $(shell find paddle_opt_ext -name '*.py')
 CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) \
-	$(wildcard tests/second_device/*.cc tests/second_device/*.h tests/platforms/*.cc) benchmarks/floor.cc
+	$(wildcard tests/support/second_device/*.cc tests/support/second_device/*.h tests/platforms/*.cc) benchmarks/floor.cc
 PIP = bin/python -m pip install --quiet --no-compile
 UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 PYTEST = bin/pytest -q
@@ -57,9 +57,9 @@ test-op: .venv/ready
 	.venv/$(PYTEST) -n 2 -m op
 
 test-ranks: .venv/ready
-	.venv/$(PYTEST) -n 2 --dist loadgroup -m ranks tests/ranks
+	.venv/$(PYTEST) -n 2 --dist loadgroup -m ranks tests/distributed
 
-# The simulated device of tests/second_device is the default place. It has no float16 matmul, which
+# The simulated device of tests/support/second_device is the default place. It has no float16 matmul, which
 # the samples of mixed-precision.md need, so only `make test` runs those.
 test-device: .venv/ready
 	SECOND_DEVICE=1 SAMPLE= .venv/$(PYTEST) -n 2 -m device
@@ -132,7 +132,8 @@ NEEDS_suites := -r tests/suites/requirements.txt
 	touch $@
 
 # What is left out here takes long, and does not depend on Paddle's version.
-CORE_TESTS := $(patsubst %,--ignore tests/test_%.py,architecture launcher_process partition properties scale toolkit) \
+CORE_TESTS := $(patsubst %,--ignore tests/%.py,test_architecture test_toolkit \
+	launcher/test_launcher_process rules/test_partition step/test_properties step/test_scale) \
 	-k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready

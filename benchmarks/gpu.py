@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/kernels")]
+sys.path[:0] = [str(ROOT / "tests/support"), str(ROOT / "tests/kernels")]
 
 import averaging  # noqa: E402
 import cases  # noqa: E402

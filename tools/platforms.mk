@@ -72,7 +72,7 @@ build/arm/ready: | build/tools/ready build/arm/python/bin/python3.11
 	touch $@
 
 build/host-checkpoints/ready: .venv/ready $(PACKAGE) tests/platforms/test_checkpoint_from_host.py
-	PYTHONPATH=tests .venv/bin/python tests/platforms/test_checkpoint_from_host.py
+	PYTHONPATH=tests/support .venv/bin/python tests/platforms/test_checkpoint_from_host.py
 	touch $@
 
 WINE_REGISTRY = WINEPREFIX="$(CURDIR)/build/windows/wine" WINEDEBUG=-all wine reg add
@@ -96,12 +96,12 @@ build/arm/installed: build/wheels/arm/ready build/arm/ready
 	touch $@
 
 # The tests run in build/, where Python finds the installed package and not the checkout's.
-ELSEWHERE := ../tests/test_table.py ../tests/test_release_0_3_0.py \
+ELSEWHERE := ../tests/backends/test_table.py ../tests/checkpoint/test_release_0_3_0.py \
 	../tests/platforms/test_checkpoint_from_host.py
 
 test-windows: build/windows/installed build/host-checkpoints/ready
 	cd "$(WINDOWS_SOURCE)" && "$(ON_WINDOWS)" -m paddle_opt_ext check
-	cd build && "$(ON_WINDOWS)" -m pytest -q $(ELSEWHERE) ../tests/test_checkpoints.py \
+	cd build && "$(ON_WINDOWS)" -m pytest -q $(ELSEWHERE) ../tests/checkpoint/test_checkpoints.py \
 		../tests/platforms/test_windows.py
 
 test-arm: build/arm/installed build/host-checkpoints/ready

@@ -6,7 +6,7 @@ import types
 import warnings
 
 import pytest
-from test_partition import blocks, summary
+from rules.test_partition import blocks, summary
 
 from paddle_opt_ext import AdamWMini
 from paddle_opt_ext.common.request import Blocks

@@ -169,7 +169,7 @@ def start_two_ranks(runs, launcher_options, folder, log):
     ]
     if launcher_options is not None:
         command = [sys.executable, "-m", "paddle_opt_ext", "run", *launcher_options, "--", *command]
-    path = [HERE.parent, HERE.parents[1] / "examples", os.environ.get("PYTHONPATH")]
+    path = [HERE.parent / "support", HERE.parents[1] / "examples", os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
     subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log)
 

@@ -1,13 +1,13 @@
 """The real Trainer under tensor or pipeline parallelism: python train_in_parts.py KIND.
 
-The device lacks kernels that Llama needs there, so this trains the model of tests/ranks. Each rank
-asserts that bfloat16 gradients give the losses and the gradient norms of float32 ones.
+The device lacks kernels that Llama needs there, so this trains the model of tests/distributed.
+Each rank asserts that bfloat16 gradients give the losses and the gradient norms of float32 ones.
 """
 
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "ranks"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "distributed"))
 
 import model as m
 import numpy as np

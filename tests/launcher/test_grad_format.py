@@ -1,4 +1,4 @@
-"""grad_format="bfloat16" in one process. tests/ranks and tests/trainers have the wrappers."""
+"""grad_format="bfloat16" in one process. tests/distributed and tests/trainers have the wrappers."""
 
 import warnings
 

@@ -12,7 +12,7 @@ import pytest
 import paddle_opt_ext
 from paddle_opt_ext.backends import threads
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, "-m", "paddle_opt_ext", "run", "--"]
 TRAIN = "import paddle; paddle.optimizer.AdamW(parameters=paddle.nn.Linear(1, 1).parameters())"
 

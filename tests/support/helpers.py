@@ -243,7 +243,8 @@ def assert_same_weights(one, other, rtol=0.0, atol=0.0):
 
 def run_python(code, *arguments, check=True, on_device=second_device.IS_WANTED, **environment):
     """Runs code in a new process, where the test modules can be imported."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    folders = [*map(str, Path(__file__).parents)][:2]  # this one, and tests/
+    path = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     prelude = "import second_device; second_device.enter()\n" if on_device else ""
     done = subprocess.run(
         [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],

@@ -286,7 +286,7 @@ def test_an_optimizer_that_is_built_after_the_profiler_has_run_is_taken_over():
         import numpy.random  # after Paddle 2.6, this import can crash
         import paddle
         from helpers import assert_same_weights
-        from test_install import AdamWCustom, build, install, train
+        from launcher.test_install import AdamWCustom, build, install, train
 
         expected, stock = build("AdamW")
         train(expected, stock, range(3))

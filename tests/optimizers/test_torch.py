@@ -13,7 +13,7 @@ from helpers import every_backend, parameter, run_python, step_with, values
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, Muon, _kernels, decay_groups
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 from language_model import LanguageModel, read_text
 
 pytestmark = pytest.mark.torch
@@ -136,13 +136,13 @@ def test_the_gpu_scripts_run_on_cpu_buffers_without_paddle(script, options, expe
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
     options = ["--device", "cpu", "--library", _kernels.__file__, *options]
-    assert expected in run_python(code, Path(__file__).parents[1] / script, *options).stdout
+    assert expected in run_python(code, Path(__file__).parents[2] / script, *options).stdout
 
 
 @pytest.mark.parametrize("method", ["plain", "gram"])
 def test_the_gpu_benchmark_times_muons_iteration(method):
     torch = importlib.import_module("torch")
-    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu_muon.py"))
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu_muon.py"))
     grad = np.random.default_rng(0).standard_normal((1, 8, 32))
     found = benchmark[method](torch.tensor(grad), torch.float64).numpy()
     np.testing.assert_allclose(0.2 * 2 * found, reference.orthogonalized(grad), atol=1e-9)

@@ -8,7 +8,7 @@ It is no GPU. Work is synchronous, so it shows no stream race and no timing, and
 memory. It borrows the CPU's kernels, so it computes in half precision only what kernels.cc
 supplies. DistTensors do not reshard on it.
 
-    python -m second_device script.py        with tests/ on the PYTHONPATH
+    python -m second_device script.py        with tests/support on the PYTHONPATH
     SECOND_DEVICE=1 pytest ...               as `make test-device` does
 """
 
@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parents[2]
 NAME = "npu"
 VARIABLE = "SECOND_DEVICE"
 IS_WANTED = bool(os.environ.get(VARIABLE))
@@ -117,7 +117,9 @@ def launch(script, *arguments, **options):
     import ranks
 
     build()
-    path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(HERE.parent), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    )
     with tempfile.TemporaryDirectory() as mail:
         added = {"PYTHONPATH": path, "SECOND_DEVICE_MAIL": mail, VARIABLE: "1"}
         return ranks.launch("-m", __name__, script, *arguments, environment=added, **options)

@@ -212,7 +212,7 @@ def test_a_file_that_is_filled_up_from_state_dict_as_in_paddledetection(saver, c
 
 @pytest.mark.parametrize("form", ["file", pytest.param("sharded", marks=needs_paddle(3, 3))])
 def test_blocks_that_a_release_guessed_are_kept_also_by_the_next_checkpoint(form, tmp_path):
-    folder = Path(__file__).parent / "fixtures/0.1.0"
+    folder = Path(__file__).parents[1] / "fixtures/0.1.0"
     saved = paddle.load(str(folder / "old-guess.pdopt"), return_numpy=True)
 
     def resumed(state, path):

@@ -14,7 +14,7 @@ from paddle_opt_ext.backends.waves import WAVE
 from paddle_opt_ext.common.request import Matrices
 from paddle_opt_ext.distributed.owners import CutMatrix, Run, schedule
 
-WORKLOADS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/workloads.py"))
+WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/workloads.py"))
 
 
 def flops_by_rank(parameters, plan, chosen):

@@ -14,7 +14,7 @@ from helpers import needs_paddle, stored_state, to_default_place, train
 
 import paddle_opt_ext
 
-FOLDER = Path(__file__).parent / "fixtures/0.2.0"
+FOLDER = Path(__file__).parents[1] / "fixtures/0.2.0"
 every_run = pytest.mark.parametrize("run", release.RUNS)
 every_launched_run = pytest.mark.parametrize("run", release.LAUNCHED)
 

@@ -12,7 +12,7 @@ from fixtures import write
 from fixtures import write_0_3_0 as release
 from helpers import needs_paddle, to_default_place
 
-FOLDER = Path(__file__).parent / "fixtures/0.3.0"
+FOLDER = Path(__file__).parents[1] / "fixtures/0.3.0"
 every_run = pytest.mark.parametrize("run", release.RUNS)
 every_average = pytest.mark.parametrize("dtype", release.EMA_DTYPES)
 

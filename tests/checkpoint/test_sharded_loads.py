@@ -29,7 +29,7 @@ from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Muon, install
 
 pytestmark = needs_paddle(3, 3)
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RESHARDING = {"unique_id": 1}  # under which Paddle goes the way that it takes for other ranks
 with_either_keys = pytest.mark.parametrize("stock_keys", [False, True])
 

@@ -15,7 +15,7 @@ from helpers import CLASSES, needs_paddle, stored_state, tensor, to_default_plac
 
 import paddle_opt_ext
 
-RELEASE = Path(__file__).parent / "fixtures/0.1.0"
+RELEASE = Path(__file__).parents[1] / "fixtures/0.1.0"
 # What the functions of 0.1.0 took through **shared.
 SHARED = {
     "masters": None,

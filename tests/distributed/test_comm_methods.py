@@ -86,8 +86,7 @@ def load_whole(method, weights, masters):
 
 
 def load_a_released_folder(method):
-    import test_release_0_2_0
-    import test_release_0_3_0
+    from checkpoint import test_release_0_2_0, test_release_0_3_0
 
     load, options = dist.load_state_dict, {"comm_method": method}
     options["worker_groups"] = groups_for(method)
