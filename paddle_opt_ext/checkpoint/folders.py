@@ -84,7 +84,7 @@ def check_shapes(entries: Mapping[str, Any], saved: Metadata) -> None:
             raise Unsupported(
                 f"checkpoint entry {key!r}: expected shape {wanted}, found {found}. Resume with "
                 "the model and optimizer that saved it, and pass its folder as saved_at. int8 "
-                "moments also need the same degree of tensor and expert parallelism."
+                "moments resume only at the degree of tensor and expert parallelism of the save."
             )
 
 

@@ -269,14 +269,13 @@ def test_a_load_that_ctrl_c_ends_has_loaded_all_or_nothing():
         states = stored_state(optimizer, params)
         return optimizer.get_lr(), [(s["step"].item(), s["moment1"].tobytes()) for s in states]
 
-    saved, outcomes = started(0.5, 2), set()
+    saved, outcomes = started(0.1, 2), set()
+    saved[0].set_lr(0.5)
     state, both = saved[0].state_dict(), [facts(*started(0.1, 1)), facts(*saved)]
     for line in itertools.count(0, 7):
         optimizer, params = started(0.1, 1)
-        with np.testing.suppress_warnings() as quiet:
-            quiet.filter(UserWarning)
-            if not interrupted(lambda: optimizer.set_state_dict(state), line):  # noqa: B023
-                break
+        if not interrupted(lambda: optimizer.set_state_dict(state), line):  # noqa: B023
+            break
         outcomes.add(both.index(facts(optimizer, params)))
     assert outcomes == {0, 1}
 
