@@ -20,7 +20,7 @@ if _typing.TYPE_CHECKING:
     from . import functional
     from ._public import *
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "EMA",
