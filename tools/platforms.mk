@@ -68,7 +68,7 @@ build/windows/ready: | build/tools/ready build/windows/python/python.exe
 # Paddle has no later wheel for Arm.
 build/arm/ready: | build/tools/ready build/arm/python/bin/python3.11
 	command -v qemu-aarch64 || ($(call apt_install,qemu-user))
-	$(ARM_PIP) paddlepaddle==3.2.2 $(TEST_TOOLS)
+	$(ARM_PIP) --compile paddlepaddle==3.2.2 $(TEST_TOOLS)
 	touch $@
 
 build/host-checkpoints/ready: .venv/ready $(PACKAGE) tests/platforms/test_checkpoint_from_host.py

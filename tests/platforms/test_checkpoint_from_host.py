@@ -18,6 +18,8 @@ RUNS = list(itertools.product(ALL_CLASSES, FORMATS))
 
 def build(name, formats):
     dtype, options = FORMATS[formats]
+    if name == "sgd":  # which has no moments
+        options = {key: value for key, value in options.items() if key != "moment_format"}
     model = paddle.nn.Sequential(*(paddle.nn.Linear(48, 48) for _ in range(3)))
     model.to(dtype=dtype)
     return model, ALL_CLASSES[name](0.01, parameters=model.named_parameters(), **options)
