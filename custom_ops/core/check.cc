@@ -124,8 +124,9 @@ struct Checker {
       is_declared &= in_use.has[i] ? rule.buffers[i] != kNoBuffer : i >= rule.required;
     }
     if (!is_declared || count != s.buffers) refuse("rule", "has another number of buffers");
-    const bool has_momentum = rule.momentum != kNoMomentum && in_use.has[rule.momentum];
-    if (s.caution && !has_momentum) refuse("rule", "has no momentum, which caution needs");
+    if (s.caution && rule.caution == kNoCaution) {
+      refuse("rule", "has no momentum, which caution needs");
+    }
     if (rule.objection && rule.objection(s)) refuse("rule", rule.objection(s));
   }
 

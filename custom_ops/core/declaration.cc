@@ -10,7 +10,7 @@ namespace optext {
 
 const Declaration* declaration_of(int64_t number) {
   const Declaration* found = nullptr;
-  with_rule(number, [&](auto rule) { found = &rule.kDeclaration; });
+  Rules::with(number, [&](auto rule) { found = &rule.kDeclaration; });
   return found;
 }
 

@@ -11,7 +11,7 @@ enum Buffer { kNoBuffer, kSigned, kNonnegative, kForBlocks };
 // What a step must work out before it can apply the rule.
 enum Needs { kNothing, kBlockMeans, kLayerNorms, kOrthogonal };
 
-constexpr int kNoMomentum = -1;
+constexpr int kNoCaution = -1, kByDirection = -2;
 
 // Which of the declared buffers a tensor has.
 struct BuffersInUse {
@@ -35,9 +35,9 @@ struct Declaration {
   Buffer buffers[kMostBuffers];
   int required;  // the buffers after these are optional
   Needs needs;
-  // The buffer whose signs caution compares with the gradient's. If it is the first, it must not
-  // depend on the others.
-  int momentum;
+  // Whose signs caution compares with the gradient's: kByDirection, or else a buffer's after the
+  // update. The first buffer is the quickest, and must then not depend on the others.
+  int caution;
   BuffersInUse (*buffers_in_use)(const Settings&) = first_buffers;
   // Why the rule cannot take these settings, or null. It completes "the rule ...".
   const char* (*objection)(const Settings&) = nullptr;

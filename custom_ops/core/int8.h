@@ -1,4 +1,4 @@
-// The 8-bit code of the moments. paddle_opt_ext/backends/int8.py has it in Paddle ops.
+// The 8-bit code of the moments. paddle_opt_ext/formats/int8.py has it in Paddle ops.
 //
 // A code is a float32's own bit pattern, without its last `shift` bits and counted from a base that
 // the 16-bit header of each group gives. So all groups round on one grid, and a value that does not

@@ -11,6 +11,16 @@ OPTEXT_INLINE L where_agreeing(L m, L g, L x) {
   return (g > zero ? m : g < zero ? -m : zero) > zero ? x : zero;
 }
 
+// What caution compares with the gradient.
+template <class Rule, class L>
+OPTEXT_INLINE L compared_by_caution(Updated<L> next) {
+  if constexpr (Rule::kDeclaration.caution == kByDirection) {
+    return next.direction;
+  } else {
+    return next.state[Rule::kDeclaration.caution];
+  }
+}
+
 // A pack of a tensor with its state, on its way through the rule.
 // Declare none const: GCC would then keep it out of registers.
 template <class Rule, class Real, class At>
@@ -28,29 +38,26 @@ struct Elements {
 
   OPTEXT_INLINE void read_gradient() { g = tensor.gradient(at, s, w); }
 
-  OPTEXT_INLINE void advance() {
-    OPTEXT_UNROLL
-    for (int k = 0; k < At::kParts; ++k) {
-      auto x = state(k);
-      Rule::advance(g[k], x, s.rule);
-      buffers[0][k] = x[0], buffers[1][k] = x[1], buffers[2][k] = x[2];
-    }
-  }
-
-  OPTEXT_INLINE Pack<Real, At> direction() const {
+  // Updates the buffers, and returns the direction r.
+  OPTEXT_INLINE Pack<Real, At> update() {
     return each(at, [&](int k) OPTEXT_LAMBDA {
-      auto x = state(k);
-      return Rule::direction(g[k], x, s.rule);
+      auto next = Rule::update(g[k], state(k), s.rule);
+      buffers[0][k] = next.state[0], buffers[1][k] = next.state[1], buffers[2][k] = next.state[2];
+      return next.direction;
     });
   }
 
+  OPTEXT_INLINE Pack<Real, At> last_direction() const {
+    return each(at, [&](int k) OPTEXT_LAMBDA { return Rule::last_direction(state(k), s.rule); });
+  }
+
   // The u of rules.h.
-  OPTEXT_INLINE Pack<Real, At> update(Pack<Real, At> r) const {
-    constexpr int kMomentum = Rule::kDeclaration.momentum;
-    if constexpr (kMomentum != kNoMomentum) {
+  OPTEXT_INLINE Pack<Real, At> with_caution_and_decay(Pack<Real, At> r) const {
+    if constexpr (Rule::kDeclaration.caution != kNoCaution) {
       if (tensor.kind.caution) {
         r = each(at, [&](int k) OPTEXT_LAMBDA {
-          return where_agreeing(buffers[kMomentum][k], g[k], r[k] * s.caution_scale);
+          const auto compared = compared_by_caution<Rule, Lane<Real>>({state(k), r[k]});
+          return where_agreeing(compared, g[k], r[k] * s.caution_scale);
         });
       }
     }
@@ -96,7 +103,6 @@ template <class Rule>
 struct CountAgreeing {
   static constexpr Domain kOver = kChunks;
   static constexpr Reads kReads = kNoElements;  // caution has no kernels for single formats
-  static constexpr int kMomentum = Rule::kDeclaration.momentum;
 
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
@@ -109,15 +115,15 @@ struct CountAgreeing {
       Pack<Real, decltype(at)> buffers[kMostBuffers] = {};
       for_each_buffer<Rule>(tensor.kind, [&](auto b) OPTEXT_LAMBDA {
         // A momentum that comes first needs no other buffer.
-        if constexpr (kMomentum > 0 || decltype(b)::kIndex == 0) {
+        if constexpr (Rule::kDeclaration.caution != 0 || decltype(b)::kIndex == 0) {
           buffers[b.kIndex] = tensor.template buffer<b.kBuffer, b.kIndex>(at);
         }
       });
       OPTEXT_UNROLL
       for (int k = 0; k < at.kParts; ++k) {
         auto x = state_of(tensor.kind, buffers[0][k], buffers[1][k], buffers[2][k]);
-        Rule::advance(g[k], x, s.rule);
-        count += where_agreeing(x[kMomentum], g[k], splat(Real(1)));
+        const auto compared = compared_by_caution<Rule>(Rule::update(g[k], x, s.rule));
+        count += where_agreeing(compared, g[k], splat(Real(1)));
       }
     });
     item.report(0, lane_sum<Real>(count));
@@ -143,10 +149,10 @@ struct MeasureLayers {
       sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
         Elements<Rule, Real, decltype(at)> x(tensor, at, s);
         x.read_gradient();  // also when it is not needed: CUDA then starts all loads at once
-        if (!stored) x.advance();
+        if (!stored) x.update();
         if (access.writes_state) x.store_state(Noise(s.noise_key, at));
         weights.add(x.w);
-        updates.add(x.update(x.direction()));
+        updates.add(x.with_caution_and_decay(x.last_direction()));
       });
       stored = stores;
     } while (int{weights.retry()} + int{updates.retry()} > 0);
@@ -168,8 +174,7 @@ struct Apply {
     sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
       Elements<Rule, Real, decltype(at)> x(tensor, at, s);
       x.read_gradient();
-      x.advance();
-      auto w = x.next_weight(x.update(factors.times(at, x.direction())));
+      auto w = x.next_weight(x.with_caution_and_decay(factors.times(at, x.update())));
       const Noise noise(s.noise_key, at);
       x.store_state(noise);
       tensor.set_weight(at, w, noise);
@@ -194,10 +199,9 @@ struct Propose {
       prefetch(tensor.data[kFirstBuffer], ahead, state_bytes);
       auto g = tensor.gradient(at, s), m = tensor.template buffer<kSigned, 0>(at);
       auto r = each(at, [&](int k) OPTEXT_LAMBDA {
-        auto x = state_of(tensor.kind, m[k]);
-        Rule::advance(g[k], x, s.rule);
-        m[k] = x[0];
-        return Rule::direction(g[k], x, s.rule);
+        auto next = Rule::update(g[k], state_of(tensor.kind, m[k]), s.rule);
+        m[k] = next.state[0];
+        return next.direction;
       });
       tensor.template set_buffer<kSigned, 0>(at, m, Noise(s.noise_key, at));
       tensor.set_direction(at, r);
@@ -239,7 +243,8 @@ struct ApplyStored {
     const Access access{false, false, true};
     sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
       Elements<Rule, Real, decltype(at)> x(tensor, at, s);
-      tensor.set_weight(at, x.next_weight(x.update(x.direction())), Noise(s.noise_key, at));
+      auto w = x.next_weight(x.with_caution_and_decay(x.last_direction()));
+      tensor.set_weight(at, w, Noise(s.noise_key, at));
     });
   }
 };

@@ -6,9 +6,8 @@
 // A rule has
 //   kDeclaration              its buffers, and the sums that it needs
 //   Scalars<Real>             what it makes of its constants at step t, in double, rounded once
-//   advance(g, state, s)      which updates the buffers
-//   direction(g, state, s)    which gives r from the new ones
-// These take lanes L: one number on CUDA, and a vector of them on the CPU. The rest of a rule is
+//   update(g, state, s)       which returns the new state and r
+// That takes lanes L: one number on CUDA, and a vector of them on the CPU. The rest of a rule is
 // optional, and inherited from RuleDefaults.
 //
 // Like the other kernel headers, this one is compiled once for each instruction set, after that
@@ -24,7 +23,7 @@ namespace {
 template <class L>
 L root(L x);
 
-// These three pass on a NaN in their first argument.
+// These four pass on a NaN in their first argument.
 template <class L>
 OPTEXT_INLINE L larger(L a, L b) {
   return b > a ? b : a;
@@ -37,6 +36,11 @@ template <class L>
 OPTEXT_INLINE L clamp(L x, L low, L high) {
   return smaller(larger(x, low), high);
 }
+template <class L>
+OPTEXT_INLINE L sign(L x) {
+  const L zero{};
+  return x > zero ? zero + 1 : x < zero ? zero - 1 : x;
+}
 
 // The buffers of one lane, in the order of the declaration.
 template <class L>
@@ -44,6 +48,12 @@ struct State {
   OPTEXT_INLINE L& operator[](int buffer) { return values[buffer]; }
   L values[kMostBuffers];
   bool has_optional[kMostBuffers];  // one that is absent starts as 0, and is not stored
+};
+
+template <class L>
+struct Updated {
+  State<L> state;
+  L direction;
 };
 
 struct RuleDefaults {
@@ -68,17 +78,18 @@ struct RuleDefaults {
 namespace optext {
 namespace {
 
-// Calls action(Rule{}). The numbers are those of paddle_opt_ext/rules/__init__.py.
-template <class Action>
-void with_rule(int64_t number, Action action) {
-  if (number == 0) action(Adam{});
-  if (number == 1) action(AdamMini{});
-  if (number == 2) action(Lamb{});
-  if (number == 3) action(Momentum{});
-  if (number == 4) action(Muon{});
-  if (number == 5) action(Sgd{});
-  if (number == 6) action(RmsProp{});
-}
+template <class... Rule>
+struct RuleList {
+  // Calls action(Rule{}) for the rule in that place of the list, if there is one.
+  template <class Action>
+  static void with(int64_t number, Action action) {
+    int64_t place = 0;
+    ((place++ == number ? action(Rule{}) : void()), ...);
+  }
+};
+
+// A rule's place here is the `number` of its twin in paddle_opt_ext/rules/.
+using Rules = RuleList<Adam, AdamMini, Lamb, Momentum, Muon, Sgd, RmsProp>;
 
 }  // namespace
 }  // namespace optext

@@ -64,7 +64,7 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
   };
   if (wanted(kCount) && (run.kind.caution || kNeeds == kBlockMeans)) {
     launch(Prepare<Rule, kCount>{}, run);
-    if constexpr (Rule::kDeclaration.momentum != kNoMomentum) {
+    if constexpr (Rule::kDeclaration.caution != kNoCaution) {
       if (run.kind.caution) {
         launch(CountAgreeing<Rule>{}, run);
         launch(FoldChunks<kAgreeing, 1>{}, run);
@@ -110,7 +110,7 @@ void run_directed(const Request& request, const Run& run, Launch launch) {
 // The second half may be taken for a few tensors at a time.
 template <class Launch>
 void take_step(const Plan& plan, const Run& run, Launch launch) {
-  with_rule(run.kind.rule, [&](auto rule) {
+  Rules::with(run.kind.rule, [&](auto rule) {
     using Rule = decltype(rule);
     if constexpr (Rule::kDeclaration.needs == kOrthogonal) {
       run_directed<Rule>(plan.request, run, launch);

@@ -105,7 +105,7 @@ class TensorStep:
         if self.settings.blocks:
             new_state |= self.block_state_and_factors[0]
         if not self.is_empty:
-            new_state |= self.state
+            new_state |= self.state_and_direction[0]
             change = self.u * compat.cast(step_size, self.settings.real)
         self._store_state(new_state)
         self._finish(change)
@@ -120,9 +120,9 @@ class TensorStep:
                 self._finish(None)
             return
         if Stage.NORM in stages:
-            proposed = self.rule.direction(self.g, self.state, self.scalars)
+            new_state, proposed = self.state_and_direction
             compat.overwrite(direction, proposed)
-            self._store_state(self.state)
+            self._store_state(new_state)
         if Stage.APPLY in stages:
             r = direction.reshape(self.w.shape)
             u = r + scaled(self.w, self.settings.weight_decay)
@@ -153,9 +153,9 @@ class TensorStep:
         return g
 
     @cached_property
-    def state(self) -> State:
-        """The new values of the buffers that have one for each element."""
-        return self.rule.advance(self.g, self._old_state(for_blocks=False), self.scalars)
+    def state_and_direction(self) -> tuple[State, Tensor]:
+        """The new values of the buffers that have one for each element, and r."""
+        return self.rule.update(self.g, self._old_state(for_blocks=False), self.scalars)
 
     @cached_property
     def block_state_and_factors(self) -> tuple[State, Tensor]:
@@ -169,15 +169,16 @@ class TensorStep:
 
     @cached_property
     def agreeing(self) -> Tensor:
-        """Where the new momentum has the gradient's sign."""
-        assert self.rule.momentum_buffer is not None
-        return paddle.sign(self.state[self.rule.momentum_buffer]) * paddle.sign(self.g) > 0
+        """Where the new momentum, or else the direction, has the gradient's sign."""
+        new_state, r = self.state_and_direction
+        compared = new_state[self.rule.caution_buffer] if self.rule.caution_buffer else r
+        return paddle.sign(compared) * paddle.sign(self.g) > 0
 
     @cached_property
     def u(self) -> Tensor:
         """The direction together with the decay."""
         settings = self.settings
-        r = self.rule.direction(self.g, self.state, self.scalars)
+        _, r = self.state_and_direction
         if settings.blocks:
             _, factors = self.block_state_and_factors
             r = r * spread_blocks(factors, settings.blocks, settings.lines, list(r.shape))

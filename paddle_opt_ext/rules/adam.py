@@ -60,7 +60,7 @@ class AdamRule(Rule):
         Buffer("moment2_max", signed=False, in_accumulators=False),
     )
     powers: ClassVar = {"beta1_pow_acc": 0, "beta2_pow_acc": 1}
-    momentum_buffer = "moment1"
+    caution_buffer = "moment1"
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
         return self.declared if group.get("amsgrad") else self.declared[:2]
@@ -68,11 +68,9 @@ class AdamRule(Rule):
     def constants(self, group: Group) -> Constants:
         return group["beta1"], group["beta2"], group["epsilon"]
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
-        return advance_first(g, state, scalars) | advance_second(g * g, state, scalars)
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        return state["moment1"] * preconditioner(state, scalars)
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
+        new = advance_first(g, state, scalars) | advance_second(g * g, state, scalars)
+        return new, new["moment1"] * preconditioner(new, scalars)
 
 
 def adamw_terms(named: Named, group: Group) -> Terms:

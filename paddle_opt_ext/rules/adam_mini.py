@@ -26,11 +26,9 @@ class AdamMiniRule(AdamRule, WithBlocks):
         Buffer("moment2_max", signed=False, for_blocks=True, in_accumulators=False),
     )
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
-        return advance_first(g, state, scalars)
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        return state["moment1"]
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
+        new = advance_first(g, state, scalars)
+        return new, new["moment1"]
 
     def advance_blocks(
         self, mean_g_squared: Tensor, state: State, scalars: Scalars

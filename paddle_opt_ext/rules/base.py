@@ -60,7 +60,8 @@ class Rule:
     powers: ClassVar[Mapping[str, int]] = {}
     # The buffers that stock Paddle saves, as zeros, even if its options leave them unused.
     saved_when_unused: ClassVar[tuple[str, ...]] = ()
-    momentum_buffer: ClassVar[str | None] = None  # whose signs caution compares with g's
+    # The buffer whose new signs caution compares with g's. Without one, it compares those of r.
+    caution_buffer: ClassVar[str | None] = None
     applies_rate: ClassVar[bool] = False  # whether r already has the factor η
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
@@ -71,12 +72,8 @@ class Rule:
         """Returns the options that the equations use, in the twin's order."""
         return ()
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
-        """Returns the new values of the buffers that have one for each element."""
-        return {}
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        """Returns r, from the new state."""
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
+        """Returns the new values of the buffers that have one for each element, and r."""
         raise NotImplementedError
 
 

@@ -13,20 +13,16 @@ from .base import CAUTION, Algorithm, Constants, Group, Rule, Scalars, Terms
 class MomentumRule(Rule):
     number = 3
     declared = (Buffer("velocity", signed=True),)
-    momentum_buffer = "velocity"
+    caution_buffer = "velocity"
 
     def constants(self, group: Group) -> Constants:
         return group["momentum"], float(group["use_nesterov"])
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
-        momentum, _ = scalars.constants
-        return {"velocity": scaled(state["velocity"], momentum) + g}
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
         momentum, looks_ahead = scalars.constants
-        if looks_ahead:
-            return g + scaled(state["velocity"], momentum)
-        return state["velocity"]
+        velocity = scaled(state["velocity"], momentum) + g
+        direction = g + scaled(velocity, momentum) if looks_ahead else velocity
+        return {"velocity": velocity}, direction
 
 
 MOMENTUM = Algorithm(

@@ -64,15 +64,12 @@ class MuonRule(Rule, WithMatrices):
     def constants(self, group: Group) -> Constants:
         return group["momentum"], float(group["nesterov"])
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
-        momentum, _ = scalars.constants
-        return {"moment1": scaled(state["moment1"], momentum) + scaled(g, 1 - momentum)}
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        _, looks_ahead = scalars.constants
-        if looks_ahead:
-            return self.advance(g, state, scalars)["moment1"]
-        return state["moment1"]
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
+        momentum, looks_ahead = scalars.constants
+        gain = scaled(g, 1 - momentum)
+        m = scaled(state["moment1"], momentum) + gain
+        direction = scaled(m, momentum) + gain if looks_ahead else m
+        return {"moment1": m}, direction
 
     def matrices(self, layout: Matrices, group: Group) -> Matrices:
         coefficients = _coefficients(group)

@@ -21,7 +21,6 @@ class RmsPropRule(Rule):
         Buffer("mean_grad", signed=True, in_accumulators=False),
     )
     saved_when_unused = ("mean_grad",)
-    momentum_buffer = "momentum"
     applies_rate = True
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
@@ -30,7 +29,7 @@ class RmsPropRule(Rule):
     def constants(self, group: Group) -> Constants:
         return group["rho"], group["epsilon"], group["momentum"], float(group["centered"])
 
-    def advance(self, g: Tensor, state: State, scalars: Scalars) -> State:
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
         rho, epsilon, momentum, is_centered = scalars.constants
         new = {"mean_square": scaled(state["mean_square"], rho) + scaled(g * g, 1 - rho)}
         variance = new["mean_square"]
@@ -40,11 +39,10 @@ class RmsPropRule(Rule):
             # Rounding can make it negative.
             variance = paddle.where(variance < 0, paddle.zeros_like(variance), variance)
         root = (variance + scalar_like(variance, max(epsilon, 1e-30))).sqrt()
-        new["momentum"] = scaled(state["momentum"], momentum) + scaled(g, scalars.rate) / root
-        return new
-
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        return state["momentum"]
+        direction = scaled(g, scalars.rate) / root
+        if "momentum" in state:
+            new["momentum"] = direction = scaled(state["momentum"], momentum) + direction
+        return new, direction
 
 
 def _check_format(group: Group) -> None:

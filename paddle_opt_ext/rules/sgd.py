@@ -12,8 +12,8 @@ from .base import Algorithm, Rule, Scalars
 class SgdRule(Rule):
     number = 5
 
-    def direction(self, g: Tensor, state: State, scalars: Scalars) -> Tensor:
-        return g
+    def update(self, g: Tensor, state: State, scalars: Scalars) -> tuple[State, Tensor]:
+        return {}, g
 
 
 PLAIN_SGD = Algorithm("SGD", rules=(SgdRule(),), options={"weight_decay": checks.regularizer})

@@ -29,14 +29,10 @@ struct Adam : RuleDefaults {
   };
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S& s) {
     advance_first(g, x, s);
     advance_second(g * g, x, s);
-  }
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L, State<L>& x, const S& s) {
-    return x[m] * preconditioner(x, s);
+    return {x, x[m] * preconditioner(x, s)};
   }
 
   template <class L, class S>

@@ -16,13 +16,9 @@ struct AdamMini : Adam {
   }
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S& s) {
     advance_first(g, x, s);
-  }
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L, State<L>& x, const S&) {
-    return x[m];
+    return {x, x[m]};
   }
 };
 

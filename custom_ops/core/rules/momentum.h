@@ -20,13 +20,9 @@ struct Momentum : RuleDefaults {
   };
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S& s) {
     x[v] = s.mu * x[v] + g;
-  }
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L g, State<L>& x, const S& s) {
-    return s.nesterov ? g + s.mu * x[v] : x[v];
+    return {x, s.nesterov ? g + s.mu * x[v] : x[v]};
   }
 };
 

@@ -24,13 +24,9 @@ struct Muon : RuleDefaults {
   };
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S& s) {
     x[m] = s.mu * x[m] + s.gain * g;
-  }
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L g, State<L>& x, const S& s) {
-    return s.nesterov ? s.mu * x[m] + s.gain * g : x[m];
+    return {x, s.nesterov ? s.mu * x[m] + s.gain * g : x[m]};
   }
 };
 

@@ -3,7 +3,7 @@
 //   v <- rho v + (1 - rho) g^2         a <- rho a + (1 - rho) g
 //   m <- mu m + rate g / sqrt(v - a^2 + eps)         r = m
 //
-// Unless it is centered, a is absent and counts as 0. With mu = 0, m need not be kept.
+// Unless it is centered, a is absent and counts as 0. With mu = 0, m is absent too.
 #pragma once
 
 namespace optext {
@@ -30,7 +30,7 @@ struct RmsProp : RuleDefaults {
                                                {kNonnegative, kSigned, kSigned},
                                                1,
                                                kNothing,
-                                               m,
+                                               kByDirection,
                                                buffers_in_use,
                                                objection};
   static constexpr bool kAppliesRate = true, kTunesCompactMoments = false;
@@ -47,7 +47,7 @@ struct RmsProp : RuleDefaults {
   };
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L g, State<L>& x, const S& s) {
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S& s) {
     x[v] = s.rho * x[v] + s.gain * (g * g);
     L variance = x[v];
     if (x.has_optional[a]) {
@@ -56,11 +56,7 @@ struct RmsProp : RuleDefaults {
     }
     // An absent m is 0 here.
     x[m] = s.mu * x[m] + s.rate * g / root(variance + s.epsilon);
-  }
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L, State<L>& x, const S&) {
-    return x[m];
+    return {x, x[m]};
   }
 };
 

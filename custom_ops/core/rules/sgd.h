@@ -5,7 +5,7 @@ namespace optext {
 namespace {
 
 struct Sgd : RuleDefaults {
-  static constexpr Declaration kDeclaration = {{}, {}, 0, kNothing, kNoMomentum};
+  static constexpr Declaration kDeclaration = {{}, {}, 0, kNothing, kNoCaution};
   static constexpr bool kTunesCompactMoments = false;
 
   template <class Real>
@@ -14,11 +14,8 @@ struct Sgd : RuleDefaults {
   };
 
   template <class L, class S>
-  OPTEXT_INLINE static void advance(L, State<L>&, const S&) {}
-
-  template <class L, class S>
-  OPTEXT_INLINE static L direction(L g, State<L>&, const S&) {
-    return g;
+  OPTEXT_INLINE static Updated<L> update(L g, State<L> x, const S&) {
+    return {x, g};
   }
 };
 
