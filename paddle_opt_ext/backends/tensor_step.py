@@ -47,8 +47,7 @@ def sum_of_squares(x: Tensor) -> Tensor:
     peak = x.abs().max()
     is_usable = paddle.logical_and(peak > scalar_like(peak, 1e-37), paddle.isfinite(peak))
     unit = paddle.where(is_usable, peak, paddle.ones_like(peak))
-    shrunk = x / (paddle.ones_like(x) * unit)  # Paddle rounds x / scalar differently
-    total = compat.cast(compat.long_sum(shrunk.square()), "float64")
+    total = compat.cast(compat.long_sum((x / unit).square()), "float64")
     unit = compat.cast(unit, "float64")
     return total * unit * unit
 

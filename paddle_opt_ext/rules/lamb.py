@@ -34,8 +34,7 @@ class LambRule(AdamRule, WithTrustRatio):
     def trust_ratio(self, weight_norm: Tensor, update_norm: Tensor, scalars: Scalars) -> Tensor:
         low, high, largest_ratio = (scalar_like(weight_norm, x) for x in scalars.constants[3:])
         bounded = weight_norm.maximum(low).minimum(high)
-        quotient = bounded.reshape([1]) / update_norm  # of equal shapes, MKL's may be a bit off
-        ratio = quotient.reshape([]).minimum(largest_ratio)
+        ratio = (bounded / update_norm).minimum(largest_ratio)
         # Not ==, for which Paddle takes any two floats within 1e-8 as equal.
         is_undefined = paddle.logical_or(weight_norm <= 0, update_norm <= 0)
         return paddle.where(is_undefined, paddle.ones_like(ratio), ratio)

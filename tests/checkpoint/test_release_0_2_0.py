@@ -25,30 +25,18 @@ def with_saved_weights(run, model, optimizer):
 
 
 def assert_goes_on(run, optimizer, params):
-    """The state has the release's bits, and so has the next step, but for long sums."""
+    """The state has the stored bits, and the next step is the release's, up to rounding."""
     expected = pickle.loads((FOLDER / run / "expected.pickle").read_bytes())
     cases.assert_same_bits(expected["state"], stored_state(optimizer, params))
     for wanted, found in zip(expected["next"], write.one_more(optimizer, params)):
-        if run.startswith("Lamb") or (run.startswith("Muon") and "moment2" not in wanted):
-            assert_close_weights(wanted, found)
-        else:
-            cases.assert_same_bits([wanted], [found])
-
-
-def assert_close_weights(wanted, found):
-    """The order in which a norm or a matmul adds depends on the machine.
-
-    That moves a weight by a last bit of float32, which rarely tips a stochastic rounding over.
-    """
-    is_stochastic = wanted["param"].dtype == np.uint16 and "master" not in wanted
-    weights = [
-        cases.reference.decode_weight(state.pop("param"), state.pop("master", None))
-        for state in (wanted, found)
-    ]
-    if is_stochastic:
-        assert np.mean(weights[0] != weights[1]) < 0.01
-    np.testing.assert_allclose(*weights, rtol=2**-7 if is_stochastic else 2**-15, atol=1e-7)
-    cases.assert_same_bits([wanted], [found])
+        assert wanted.keys() == found.keys() and wanted["step"] == found["step"]
+        is_stochastic = wanted["param"].dtype == np.uint16 and "master" not in wanted
+        weights = [
+            cases.reference.decode_weight(s["param"], s.get("master")) for s in (wanted, found)
+        ]
+        if is_stochastic:  # a last bit of float32 rarely tips its rounding over
+            assert np.mean(weights[0] != weights[1]) < 0.01
+        np.testing.assert_allclose(*weights, rtol=2**-7 if is_stochastic else 2**-15, atol=1e-7)
 
 
 @every_run

@@ -24,7 +24,6 @@ from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, step_in_backward
-from paddle_opt_ext.backends import waves
 from paddle_opt_ext.step import buckets, plan
 from paddle_opt_ext.training import in_backward
 
@@ -71,10 +70,7 @@ def assert_same_as_ordinary(build_model, build_optimizer=adamw, loss=loss_of, ke
 @every_optimizer
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype, monkeypatch):
-    # As for matrices of a real size. On the CPU, small ones that share a wave round differently.
-    monkeypatch.setattr(waves, "WAVE_ON_CPU", 1)
-
+def test_it_gives_the_bits_of_ordinary_steps(cls, backend, dtype):
     def build(model):
         rate = paddle.optimizer.lr.ExponentialDecay(0.02, 0.7)
         options = {"backend": backend, "grad_clip": nn.ClipGradByNorm(0.01)}
