@@ -300,22 +300,22 @@ struct AdvanceBlocks {
   }
 };
 
-// For a rule without blocks.
-template <bool kHasBlocks, class Real>
-struct BlockFactors {
-  OPTEXT_INLINE explicit BlockFactors(const Item&) {}
-  template <class At>
-  OPTEXT_INLINE Pack<Real, At> times(At, const Pack<Real, At>& r) {
+// The factor on a rule's direction that comes from its blocks. This one is for a rule without any.
+template <class Rule, class Real, Needs = Rule::kDeclaration.needs>
+struct Preconditioner {
+  OPTEXT_INLINE explicit Preconditioner(const Item&) {}
+  template <class At, class S>
+  OPTEXT_INLINE Pack<Real, At> times(At, const Pack<Real, At>& r, const S&) {
     return r;
   }
 };
 
 // Multiplies each pack of a sweep by its blocks' factors. For whole packs it keeps row and column
 // up to date by addition, because a 64-bit division would cost more than the update.
-template <class Real>
-class BlockFactors<true, Real> {
+template <class Rule, class Real>
+class Preconditioner<Rule, Real, kBlockMeans> {
  public:
-  OPTEXT_INLINE explicit BlockFactors(const Item& item)
+  OPTEXT_INLINE explicit Preconditioner(const Item& item)
       : factors_(in_workspace<Real>(item.context, item.job().lines.factors)),
         by_column_(item.job().settings.by_column),
         stacked_(item.kind.stacked),
@@ -327,8 +327,8 @@ class BlockFactors<true, Real> {
     seek(item.begin() + team().rank * Whole::kSize);
   }
 
-  template <class At>
-  OPTEXT_INLINE Pack<Real, At> times(At at, const Pack<Real, At>& r) {
+  template <class At, class S>
+  OPTEXT_INLINE Pack<Real, At> times(At at, const Pack<Real, At>& r, const S&) {
     if (At::kSize != Whole::kSize) seek(at.index);
     auto factor = current(at);
     row_ += row_stride_;

@@ -116,6 +116,20 @@ struct Checker {
     }
   }
 
+  // For a factored rule, whose blocks have been checked.
+  void expect_rows(const Settings& s, int64_t size) const {
+    const bool is_plain = s.by_column && blocks_in_stack(s) == s.rows + s.lines && s.rows > 0;
+    auto rows_fit = [&] {
+      return s.stack_size > 0 && s.first_row >= 0 &&
+             s.first_row + s.stack_size / s.local_lines <= s.rows;
+    };
+    if (!is_plain || (size > 0 && !rows_fit())) refuse("partition", "does not fit the parameter");
+    // The kernels count them in 32 bits, and up to a matrix past the end.
+    if (s.stacks * blocks_in_stack(s) > INT32_MAX / 4) {
+      refuse("partition", "has too many rows and columns");
+    }
+  }
+
   void expect_buffer_choice(const Declaration& rule, const Settings& s, BuffersInUse in_use) const {
     int count = 0;
     bool is_declared = true;
@@ -165,7 +179,10 @@ struct Checker {
     expect_elementwise(kGrad, grad);
     expect_elementwise(kMaster, master);
     if (s.padding < 0 || s.padding > size) refuse("padding", "does not fit the parameter");
-    if (rule->needs == kBlockMeans) expect_blocks(s, size - s.padding);
+    const bool is_factored = rule->needs == kRowsAndColumns;
+    if (is_factored || rule->needs == kBlockMeans) expect_blocks(s, size - s.padding);
+    if (is_factored) expect_rows(s, size - s.padding);
+    if (s.rows && !is_factored) refuse("rule", "is not factored");
     if (s.adapt && rule->needs != kLayerNorms) refuse("rule", "has no trust ratio");
     if (real == Dtype::kFloat64 && s.moments != Moments::kFull) refuse("moments", "need float64");
     const BuffersInUse in_use = rule->buffers_in_use(s);

@@ -9,7 +9,7 @@ namespace optext {
 enum Buffer { kNoBuffer, kSigned, kNonnegative, kForBlocks };
 
 // What a step must work out before it can apply the rule.
-enum Needs { kNothing, kBlockMeans, kLayerNorms, kOrthogonal };
+enum Needs { kNothing, kBlockMeans, kRowsAndColumns, kLayerNorms, kOrthogonal };
 
 constexpr int kNoCaution = -1, kByDirection = -2;
 

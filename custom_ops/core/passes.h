@@ -169,12 +169,12 @@ struct Apply {
   template <class Real>
   OPTEXT_INLINE static void run(const Item& item) {
     const auto s = item.scalars<Rule, Real>();
-    BlockFactors<Rule::kDeclaration.needs == kBlockMeans, Real> factors(item);
+    Preconditioner<Rule, Real> of_blocks(item);
     const Access access{true, true, true};
     sweep_chunk<Rule, Real>(item, access, s.noise_key, [&](auto& tensor, auto at) OPTEXT_LAMBDA {
       Elements<Rule, Real, decltype(at)> x(tensor, at, s);
       x.read_gradient();
-      auto w = x.next_weight(x.with_caution_and_decay(factors.times(at, x.update())));
+      auto w = x.next_weight(x.with_caution_and_decay(of_blocks.times(at, x.update(), s.rule)));
       const Noise noise(s.noise_key, at);
       x.store_state(noise);
       tensor.set_weight(at, w, noise);

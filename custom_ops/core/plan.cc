@@ -33,7 +33,7 @@ Kind kind_of(const Update& update, const Request& request) {
   kind.caution = s.caution != 0;
   for (int i = rule.required; i < kMostBuffers; ++i) kind.has_optional[i] = in_use.has[i];
   kind.adapt = s.adapt != 0;
-  kind.stacked = s.stack_size != 0;
+  kind.stacked = s.stack_size != 0 && rule.needs == kBlockMeans;
   if (rule.needs == kOrthogonal) kind.direction = update.views[kDirection].dtype;
   // The same u must come from the stored state alone: so no rounding of it, and no caution, which
   // needs g. And a step taken in stages may be abandoned between them.
@@ -63,6 +63,15 @@ int64_t line_tiles(const Job& job) {
   if (p.count == 0) return 0;
   return job.settings.by_column ? p.stacks * p.segments * ceil_div(p.count, kPanel)
                                 : ceil_div(p.segments * p.count, p.pieces_per_tile);
+}
+
+int64_t block_tiles(const Job& job) {
+  const Settings& s = job.settings;
+  return s.rows ? s.stacks * tiles_in_stack(s) : ceil_div(job.lines.blocks, kBlockTile);
+}
+
+int64_t real_bytes(const Settings& s) {
+  return s.weights == Weights::kFloat64 ? sizeof(double) : sizeof(float);
 }
 
 }  // namespace
@@ -96,20 +105,21 @@ void Plan::add(const Update& update) {
   job.aligned = aligned(job);
   job.first_chunk_sum = chunks_;
   chunks_ += ceil_div(job.size, kChunk);
-  if (rule.needs == kBlockMeans) plan_lines(job);
+  if (rule.needs != kBlockMeans && rule.needs != kRowsAndColumns) return;
+
+  job.lines.blocks = s.stacks * blocks_in_stack(s);
+  job.lines.block_sums = sums_size_;
+  sums_size_ += job.lines.blocks;
+  if (job.size == 0) return;
+  job.lines.count = s.local_lines;
+  job.lines.stacks = s.stack_size ? ceil_div(s.first_column + job.size, s.stack_size) : 1;
+  rule.needs == kBlockMeans ? plan_lines(job) : plan_rows_and_columns(job);
 }
 
 // The caps on segments keep the partial sums small.
 void Plan::plan_lines(Job& job) {
   const Settings& s = job.settings;
   LinePlan& p = job.lines;
-  p.blocks = s.stacks * blocks_in_stack(s);
-  p.block_sums = sums_size_;
-  sums_size_ += p.blocks;
-  if (job.size == 0) return;
-
-  p.count = s.local_lines;
-  p.stacks = s.stack_size ? ceil_div(s.first_column + job.size, s.stack_size) : 1;
   p.length = s.width && !s.by_column ? s.width : (s.stack_size ? s.stack_size : job.size) / p.count;
   // Pairs of rows are joined for as long as the rows come in pairs.
   while (s.by_column && p.count < kWideEnough && p.length > kFewRows && p.length % 2 == 0) {
@@ -123,9 +133,23 @@ void Plan::plan_lines(Job& job) {
   p.segments = ceil_div(p.length, p.segment_length) + (s.by_column && s.width);
   p.pieces_per_tile =
       std::max<int64_t>(8, kChunk / std::clamp<int64_t>(p.length, 1, p.segment_length));
-  const int64_t real = s.weights == Weights::kFloat64 ? sizeof(double) : sizeof(float);
-  p.partials = reserve(p.stacks * p.segments * round_up(p.count, kGroup) * real);
-  p.factors = reserve((p.stacks * s.local_lines + kGroup) * real);
+  p.partials = reserve(p.stacks * p.segments * round_up(p.count, kGroup) * real_bytes(s));
+  p.factors = reserve((p.stacks * s.local_lines + kGroup) * real_bytes(s));
+}
+
+// Segments stay short, so that a tall embedding is work for many teams.
+void Plan::plan_rows_and_columns(Job& job) {
+  const Settings& s = job.settings;
+  LinePlan& p = job.lines;
+  p.length = s.stack_size / p.count;
+  const int64_t whole_rows = std::min(p.length, job.size / p.count);
+  p.segment_length = whole_rows > 16 * kFewRows ? 2 * kFewRows : kFewRows;
+  p.segments = ceil_div(whole_rows, p.segment_length) + (s.width ? 2 : 0);
+  const int64_t of_columns = p.segments * round_up(p.count, kGroup);
+  const int64_t of_rows = ceil_div(p.count, kStrip) * p.length;
+  p.partials = reserve(p.stacks * (of_columns + of_rows) * real_bytes(s));
+  p.factors = reserve((p.stacks * (p.count + p.length) + kGroup) * real_bytes(s));
+  p.tile_sums = reserve(p.stacks * tiles_in_stack(s) * sizeof(double));
 }
 
 void Plan::take_turns() {
@@ -146,7 +170,7 @@ void Plan::take_turns() {
       turns.push_back(next);
       next.first_item[kChunks] += ceil_div(jobs[tensor].size, kChunk);
       next.first_item[kLineTiles] += line_tiles(jobs[tensor]);
-      next.first_item[kBlockTiles] += ceil_div(jobs[tensor].lines.blocks, kBlockTile);
+      next.first_item[kBlockTiles] += block_tiles(jobs[tensor]);
     }
     runs[run].last = turns.size();
   }

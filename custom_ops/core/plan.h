@@ -21,6 +21,7 @@ namespace optext {
 constexpr int64_t kChunk = 16384;    // elements in an item
 constexpr int64_t kGroup = 32;       // elements that share an int8 scale
 constexpr int64_t kPanel = 4096;     // columns in an item of column sums
+constexpr int64_t kStrip = 512;      // the fewest of those in a partial sum of a factored row
 constexpr int64_t kBlockTile = 256;  // Adam-mini blocks in an item
 constexpr int64_t kScalarBytes = 192;
 
@@ -52,7 +53,8 @@ struct Kind {
   }
 };
 
-// Adam-mini sums each row or column in segments, and adds those up afterwards.
+// Adam-mini sums each row or column in segments, and adds those up afterwards. For a factored rule
+// the lines are the shard's columns, and their length is its rows.
 struct LinePlan {
   // The lines as they are summed. A narrow matrix is read as a wider one, with several of its rows
   // side by side, so line i adds to the shard's line i % local_lines.
@@ -61,8 +63,8 @@ struct LinePlan {
   int64_t stacks;                    // the matrices that this shard touches
   int64_t pieces_per_tile;           // row segments in an item
   int64_t blocks;
-  int64_t partials, factors;  // byte offsets in the workspace
-  int64_t block_sums;         // index in the sums
+  int64_t partials, factors, tile_sums;  // byte offsets in the workspace
+  int64_t block_sums;                    // index in the sums
 };
 
 struct Job {
@@ -134,6 +136,7 @@ class Plan {
   int64_t reserve(int64_t bytes);
   void add(const Update& update);
   void plan_lines(Job& job);
+  void plan_rows_and_columns(Job& job);
   void take_turns();
 
   int64_t chunks_ = 0, sums_size_, scalars_, chunk_sums_;
@@ -142,7 +145,12 @@ class Plan {
 // Of one matrix.
 OPTEXT_SHARED int64_t blocks_in_stack(const Settings& s) {
   const int64_t periods = s.lines / (s.heads * s.head_width + s.singles);
-  return periods * s.heads + (s.pooled ? 1 : periods * s.singles);
+  return s.rows + periods * s.heads + (s.pooled ? 1 : periods * s.singles);
+}
+
+// A factored rule's tiles of blocks end with each matrix.
+OPTEXT_SHARED int64_t tiles_in_stack(const Settings& s) {
+  return ceil_div(s.rows + s.lines, kBlockTile);
 }
 
 // The one gate between a caller's tensors and the kernels.

@@ -92,13 +92,17 @@ struct Settings {
   // `pooled` one last block for all singles. It may also be `stacks` matrices, each with its own
   // blocks of columns.
   int64_t by_column, lines, head_width, heads, singles, pooled, stacks;
+  // For a factored rule, else 0: each matrix's rows, which are blocks too, before its columns.
+  int64_t rows;
   // This shard holds `local_lines` from `first_line` on.
   int64_t first_line, local_lines;
   // For a flat slice, else 0: the matrix's width, and the column at which the slice begins. In a
   // stack, that counts on through the rows of the slice's first matrix.
   int64_t width, first_column;
-  // For stacks, else 0: this shard's first matrix, and the elements that it holds of each.
+  // For stacks or a factored rule, else 0: this shard's first matrix, and the elements that it
+  // holds of each.
   int64_t first_stack, stack_size;
+  int64_t first_row;  // of this shard, for a factored rule
 };
 
 // Each buffer is followed by its scales, which only int8 has.

@@ -69,6 +69,7 @@ struct RuleDefaults {
 
 #include "core/rules/adam.h"
 #include "core/rules/adam_mini.h"
+#include "core/rules/factored.h"
 #include "core/rules/lamb.h"
 #include "core/rules/momentum.h"
 #include "core/rules/muon.h"
@@ -89,7 +90,7 @@ struct RuleList {
 };
 
 // A rule's place here is the `number` of its twin in paddle_opt_ext/rules/.
-using Rules = RuleList<Adam, AdamMini, Lamb, Momentum, Muon, Sgd, RmsProp>;
+using Rules = RuleList<Adam, AdamMini, Lamb, Momentum, Muon, Sgd, RmsProp, Factored>;
 
 }  // namespace
 }  // namespace optext

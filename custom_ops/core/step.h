@@ -8,6 +8,7 @@
 #include "core/formats.h"
 #include "core/sweep.h"
 #include "core/blocks.h"
+#include "core/factors.h"
 #include "core/passes.h"
 #include "core/scalars.h"
 #include "core/variants.h"
@@ -62,7 +63,7 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
   auto wanted = [&](Stage stage) {
     return request.first_stage <= stage && stage <= request.last_stage;
   };
-  if (wanted(kCount) && (run.kind.caution || kNeeds == kBlockMeans)) {
+  if (wanted(kCount) && (run.kind.caution || kNeeds == kBlockMeans || kNeeds == kRowsAndColumns)) {
     launch(Prepare<Rule, kCount>{}, run);
     if constexpr (Rule::kDeclaration.caution != kNoCaution) {
       if (run.kind.caution) {
@@ -73,6 +74,9 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
     if constexpr (kNeeds == kBlockMeans) {
       launch(SumLines<Rule>{}, run);
       launch(FoldLines{}, run);
+    } else if constexpr (kNeeds == kRowsAndColumns) {
+      launch(SumRowsAndColumns<Rule>{}, run);
+      launch(FoldRowsAndColumns{}, run);
     }
   }
   if constexpr (kNeeds == kLayerNorms) {
@@ -85,6 +89,10 @@ void run_rule(const Request& request, const Run& run, Launch launch) {
   if (!wanted(kApply)) return;
   launch(Prepare<Rule, kApply>{}, run);
   if constexpr (kNeeds == kBlockMeans) launch(AdvanceBlocks<Rule>{}, run);
+  if constexpr (kNeeds == kRowsAndColumns) {
+    launch(AdvanceRowsAndColumns<Rule>{}, run);
+    launch(TakeRoots<Rule>{}, run);
+  }
   if constexpr (kNeeds != kLayerNorms) {
     launch(Apply<Rule>{}, run);
   } else if (run.kind.stores_early) {

@@ -23,6 +23,7 @@ constexpr bool kNeedsAlignment = true;
 constexpr int64_t kRowsAtOnce = INT32_MAX;  // a sum of columns stays in registers to its end
 constexpr int kThreads = 256;
 constexpr int kWarp = 32;
+static_assert(kPanel == kThreads / kWarp * kStrip);
 
 using Offset = int;  // within an item
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import paddle
@@ -102,7 +102,7 @@ class TensorStep:
         new_state: State = {}
         change = None
         if self.settings.blocks:
-            new_state |= self.block_state_and_factors[0]
+            new_state |= self.block_state
         if not self.is_empty:
             new_state |= self.state_and_direction[0]
             change = self.u * compat.cast(step_size, self.settings.real)
@@ -157,7 +157,8 @@ class TensorStep:
         return self.rule.update(self.g, self._old_state(for_blocks=False), self.scalars)
 
     @cached_property
-    def block_state_and_factors(self) -> tuple[State, Tensor]:
+    def block_state(self) -> State:
+        """The new values of the buffers that have one for each block."""
         settings = self.settings
         assert settings.blocks is not None
         squares = self._read_sums(self.block_sums_at, settings.block_count)
@@ -179,8 +180,10 @@ class TensorStep:
         settings = self.settings
         _, r = self.state_and_direction
         if settings.blocks:
-            _, factors = self.block_state_and_factors
-            r = r * spread_blocks(factors, settings.blocks, settings.lines, list(r.shape))
+            spread = partial(
+                spread_blocks, blocks=settings.blocks, lines=settings.lines, shape=list(r.shape)
+            )
+            r = r * cast(WithBlocks, self.rule).factor(self.block_state, self.scalars, spread)
         if settings.caution:
             r = paddle.where(self.agreeing, r * self._caution_factor(), paddle.zeros_like(r))
         decay = settings.weight_decay

@@ -72,9 +72,9 @@ def _are_counts(value: Any) -> bool:
 
 
 def _are_blocks(value: Any) -> bool:
-    if not (_are_counts(value) and len(value) in (5, 7)):
+    if not (_are_counts(value) and len(value) in (5, 7, 8)):
         return value in (None, [])
-    _, lines, head_width, heads, singles, _, stacks = Blocks(*value)
+    _, lines, head_width, heads, singles, _, stacks, _ = Blocks(*value)
     return min(lines, head_width, heads, stacks) > 0 and lines % (heads * head_width + singles) == 0
 
 
@@ -116,10 +116,12 @@ def rate_as_text(rate: object) -> str | None:
 
 
 def listed(blocks: Blocks | None) -> list[int] | None:
-    """Returns the blocks for a record, without the two fields that format 1 lacks if unused."""
+    """Returns the blocks for a record, without the unused fields that earlier formats lack."""
     if blocks is None:
         return None
-    return list(blocks) if blocks.pooled or blocks.stacks > 1 else list(blocks[:5])
+    if blocks.rows:
+        return list(blocks)
+    return list(blocks[:7] if blocks.pooled or blocks.stacks > 1 else blocks[:5])
 
 
 def check_version(version: object, key: str) -> None:

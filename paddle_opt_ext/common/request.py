@@ -146,6 +146,7 @@ class Blocks(NamedTuple):
     one line. That covers rows, columns, heads and both layouts of a fused QKV weight.
     With `pooled`, all the singles together are one block, which comes last.
     A tensor of `stacks` matrices, [stacks, in, out], has the blocks of columns once for each.
+    For a factored second moment, a matrix's `rows` are blocks too, and come before its columns.
     """
 
     by_column: bool
@@ -155,6 +156,7 @@ class Blocks(NamedTuple):
     singles: int = 0
     pooled: bool = False
     stacks: int = 1
+    rows: int = 0
 
     @property
     def repeats(self) -> int:
@@ -165,7 +167,7 @@ class Blocks(NamedTuple):
     def number(self) -> int:
         """How many blocks the whole tensor has."""
         singles = 1 if self.pooled else self.repeats * self.singles
-        return self.stacks * (self.repeats * self.heads + singles)
+        return self.stacks * (self.rows + self.repeats * self.heads + singles)
 
 
 class Lines(NamedTuple):
@@ -176,9 +178,10 @@ class Lines(NamedTuple):
     # For a flat slice: the matrix's width, and the column at which the slice begins.
     width: int = 0
     first_column: int = 0
-    # For stacked matrices: the first that is here, and the elements that the shard has of each.
+    # For stacked or factored matrices: the first that is here, and the shard's elements of each.
     first_stack: int = 0
     stack_size: int = 0
+    first_row: int = 0  # of the shard, in a factored matrix
 
     def sliced(self, blocks: Blocks, shard_size: int, elements: range) -> Lines:
         """Returns the lines that a flat slice of the shard touches."""
@@ -263,7 +266,7 @@ class Settings:
         gradient = (self.grad_factor, self.l1, self.l2, self.caution, self.adapt, *self.clip)
         blocks = self.blocks or [0] * len(Blocks._fields)
         fields = (*rule, *storage, *piece, *rates, *gradient, *blocks, *self.lines)
-        return struct.pack("2q6d 4q 2q 3d 3d4q2d 7q 6q", *fields)
+        return struct.pack("2q6d 4q 2q 3d 3d4q2d 8q 7q", *fields)
 
     @cached_property
     def roles(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, Optional, TypeVar, Union, cast
 
 from paddle import Tensor
 from paddle.nn import Layer
@@ -31,6 +31,7 @@ from .base import FusedOptimizer, own_core
 from .from_model import as_table, built_from_model, facts_of_shown_model
 
 _LARGE_MATRIX = 256 * 256  # elements
+Partition = Union[Literal["auto", "factored", "tensor"], Callable[[str, Tensor], Optional[str]]]
 _Self = TypeVar("_Self", bound="AdamWMini")
 
 
@@ -44,11 +45,15 @@ class AdamWMini(FusedOptimizer):
     A block is an attention head of a query or key weight, a row of an embedding, or an output
     neuron of any other layer: see docs/adam-mini.md. `from_model` finds them itself.
 
+    partition="factored" needs no blocks. It keeps a moment r for each row of a matrix and c for
+    each column, and takes v[i, j] = r[i]·c[j] / mean(c), as Adafactor does.
+
     Args:
         n_heads: The number of query heads. Queries and keys are found by structured name.
         n_kv_heads: The number of key heads, if it differs.
-        partition: "auto"; "tensor" for one block in each tensor, as in PaddleNLP; or a function
-            of (name, parameter) that returns a kind of partition, or None for the automatic one.
+        partition: "auto" for the paper's blocks; "factored"; "tensor" for one block in each tensor,
+            as in PaddleNLP; or a function of (name, parameter) that returns a kind of partition,
+            or None for the automatic one.
         value_blocks: "column" for a block in each output neuron of a value weight, or "matrix" for
             one in all, which Adam-mini's authors advise for runs under 10,000 to 20,000 steps.
 
@@ -89,7 +94,7 @@ class AdamWMini(FusedOptimizer):
         rounding_seed: int = 0,
         n_heads: int | None = None,
         n_kv_heads: int | None = None,
-        partition: Literal["auto", "tensor"] | Callable[[str, Tensor], str | None] = "auto",
+        partition: Partition = "auto",
         value_blocks: Literal["column", "matrix"] = "column",
     ) -> None:
         model = facts_of_shown_model()
@@ -171,7 +176,7 @@ def _checked_routing(
                 f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})"
             )
     if not callable(partition):
-        checks.choice("partition", partition, ("auto", "tensor"))
+        checks.choice("partition", partition, ("auto", "factored", "tensor"))
     return {
         "n_heads": n_heads,
         "n_kv_heads": n_kv_heads,
@@ -191,6 +196,8 @@ def _partition_of(inventory: Inventory, slot: Slot) -> tuple[str, int]:
     with naming(slot):
         blocks = inventory.route(slot).blocks
     kind = "as saved" if slot.name in router.kept else router.fitted_kind(slot, shape)
+    if blocks is None and kind == "factored":
+        kind = "element"
     return kind, blocks.number if blocks else math.prod(shape)
 
 

@@ -1,4 +1,4 @@
-"""Adam-mini: AdamW with one second moment for each block."""
+"""Adam-mini: AdamW with one second moment for each block, or a factored one."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from paddle import Tensor
 
 from ..common import checks
+from ..common.errors import Unsupported
 from ..common.request import Blocks, Buffer, State
 from .adam import ADAMW, AdamRule, advance_first, advance_second, preconditioner
-from .base import Named, Route, Router, Scalars, WithBlocks
+from .base import Group, Named, Route, Router, Scalars, Spread, WithBlocks
 from .layers import LayerInfo, role_of
-from .partition import KINDS, blocks_of, choose_kind, fit_guess
+from .partition import KINDS, blocks_of, choose_kind, factored_blocks, fit_guess
 
 
 class AdamMiniRule(AdamRule, WithBlocks):
     number = 1
-    declared = (
+    declared: ClassVar[tuple[Buffer, ...]] = (
         Buffer("moment1", signed=True),
         Buffer("moment2", signed=False, for_blocks=True),
         Buffer("moment2_max", signed=False, for_blocks=True, in_accumulators=False),
@@ -30,11 +31,29 @@ class AdamMiniRule(AdamRule, WithBlocks):
         new = advance_first(g, state, scalars)
         return new, new["moment1"]
 
-    def advance_blocks(
-        self, mean_g_squared: Tensor, state: State, scalars: Scalars
-    ) -> tuple[State, Tensor]:
-        new = advance_second(mean_g_squared, state, scalars)
-        return new, preconditioner(new, scalars)
+    def advance_blocks(self, mean_g_squared: Tensor, state: State, scalars: Scalars) -> State:
+        return advance_second(mean_g_squared, state, scalars)
+
+    def factor(self, state: State, scalars: Scalars, spread: Spread) -> Tensor:
+        return spread(preconditioner(state, scalars))
+
+
+class FactoredRule(AdamMiniRule):
+    """Its blocks are a matrix's rows and its columns: v[i, j] = r[i]·c[j] / mean(c)."""
+
+    number = 7
+    declared = AdamMiniRule.declared[:2]
+
+    def buffers(self, group: Group) -> tuple[Buffer, ...]:
+        if group.get("amsgrad"):
+            raise Unsupported(
+                "amsgrad needs each element's largest second moment, and partition='factored' "
+                "stores none. Turn amsgrad off, or use another partition."
+            )
+        return self.declared
+
+    def factor(self, state: State, scalars: Scalars, spread: Spread) -> Tensor:
+        return preconditioner({"moment2": spread(state["moment2"])}, scalars)
 
 
 @dataclass
@@ -60,12 +79,17 @@ class BlockRouter(Router):
             saved = self.kept[named.name]
             return self.route_by_blocks(Blocks(*saved) if saved else None)
         kind = self.fitted_kind(named, shape)
-        pool_values = self.value_blocks == "matrix"
-        return self.route_by_blocks(blocks_of(kind, shape, self._layer_of(named), pool_values))
+        layer = self._layer_of(named)
+        if kind == "factored":
+            role = role_of(named.name, named.structured_name, shape, layer)
+            return self.route_by_blocks(factored_blocks(role, shape))
+        return self.route_by_blocks(blocks_of(kind, shape, layer, self.value_blocks == "matrix"))
 
     def route_by_blocks(self, blocks: Blocks | None) -> Route:
-        by_block, by_element = self.rules
-        return Route(by_block, blocks) if blocks else Route(by_element)
+        by_block, by_element, factored = self.rules
+        if blocks is None:
+            return Route(by_element)
+        return Route(factored if blocks.rows else by_block, blocks)
 
     def is_guess(self, named: Named) -> bool:
         self.kind_of(named)
@@ -131,7 +155,7 @@ def _fits(blocks: Blocks | None, shape: list[int]) -> bool:
 ADAM_MINI = dataclasses.replace(
     ADAMW,
     name="AdamWMini",
-    rules=(AdamMiniRule(), AdamRule()),
+    rules=(AdamMiniRule(), AdamRule(), FactoredRule()),
     router_class=BlockRouter,
     also_loads=("AdamWCustom", "Adam"),
 )

@@ -18,6 +18,7 @@ from ..common.request import Blocks, Buffer, Matrices, State
 
 Group = Mapping[str, Any]  # a group's checked options, with the optimizer's as defaults
 Constants = tuple[float, ...]
+Spread = Callable[[Tensor], Tensor]  # from a number for each block to one for each element
 
 # For the rules that have a momentum.
 CAUTION = {"caution": checks.flag}
@@ -80,10 +81,12 @@ class Rule:
 class WithBlocks:
     """The part of a rule that keeps some buffers for blocks of elements."""
 
-    def advance_blocks(
-        self, mean_g_squared: Tensor, state: State, scalars: Scalars
-    ) -> tuple[State, Tensor]:
-        """Returns the blocks' new buffers, and each block's factor on the direction."""
+    def advance_blocks(self, mean_g_squared: Tensor, state: State, scalars: Scalars) -> State:
+        """Returns the new values of those buffers."""
+        raise NotImplementedError
+
+    def factor(self, state: State, scalars: Scalars, spread: Spread) -> Tensor:
+        """Returns each element's factor on the direction, from those new values."""
         raise NotImplementedError
 
 

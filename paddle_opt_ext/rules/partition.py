@@ -9,7 +9,16 @@ from ..common.request import Blocks
 from .layers import LayerInfo, Role, outputs_first
 
 KINDS_WITH_HEADS = ("query", "key", "qkv_interleaved", "qkv_concatenated", "latent_kv")
-KINDS = ("element", "tensor", "row", "column", "expert_column", "group_column", *KINDS_WITH_HEADS)
+KINDS = (
+    "element",
+    "tensor",
+    "row",
+    "column",
+    "expert_column",
+    "group_column",
+    "factored",
+    *KINDS_WITH_HEADS,
+)
 
 
 def choose_kind(role: Role, name: str, shape: list[int], info: LayerInfo) -> str:
@@ -69,6 +78,17 @@ def blocks_of(
         f"its shape {shape} does not split into the {_head_count(kind, info)} heads of partition "
         f"{kind!r} (n_heads={info.n_heads}, n_kv_heads={info.n_kv_heads or info.n_heads})"
     )
+
+
+def factored_blocks(role: Role, shape: list[int]) -> Blocks | None:
+    """Returns the rows and columns of each matrix, or None for a vector, which is not factored."""
+    if len(shape) == 3 and role not in ("conv", "conv_transpose"):
+        stacks, rows, columns = shape
+    else:
+        stacks, rows, columns = 1, math.prod(shape[:1]), math.prod(shape[1:])
+    if 0 in shape or 1 in (rows, columns):
+        return None
+    return Blocks(True, columns, stacks=stacks, rows=rows)
 
 
 def fused_widths(role: Role, outputs: int, info: LayerInfo) -> tuple[int, ...]:

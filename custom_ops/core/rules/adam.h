@@ -48,7 +48,13 @@ struct Adam : RuleDefaults {
 
   template <class L, class S>
   OPTEXT_INLINE static L preconditioner(State<L>& x, const S& s) {
-    return s.unbias1 / (root(x.has_optional[v_max] ? x[v_max] : x[v]) * s.unbias2 + s.epsilon);
+    return of_root(root(x.has_optional[v_max] ? x[v_max] : x[v]), s);
+  }
+
+  // The preconditioner, from the root of v.
+  template <class L, class S>
+  OPTEXT_INLINE static L of_root(L root_of_v, const S& s) {
+    return s.unbias1 / (root_of_v * s.unbias2 + s.epsilon);
   }
 };
 
