@@ -69,9 +69,14 @@ def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks
 
 
 def _leave_out_unused(saved: Saved, settings: Settings) -> None:
-    """Drops the entries that this parameter's rule does not need, and no record lists."""
+    """Drops the entries that this parameter's rule does not need, and that it can do without."""
     rule = rule_numbered(settings.rule)
     needed = {*settings.roles, *rule.powers}
+    for buffer in rule.declared:
+        is_only_zeros = saved.record and buffer.name not in saved.record["entries"]
+        if buffer.gapless and (is_only_zeros or buffer.name not in needed):
+            saved.entries.pop(buffer.name, None)
+            saved.entries.pop(scale_role(buffer.name), None)
     for role, entry in list(saved.entries.items()):
         if role in needed or role in saved.record.get("entries", ()):
             continue
@@ -117,6 +122,8 @@ def _checked_blocks(
     found = f"shape {entry.shape} for {blocks or 'elements'}"
     if blocks == Blocks(by_column=False, lines=1):
         found += ' (it needs AdamWMini with partition="tensor")'
+    if blocks and blocks.rows:
+        found += ' (it needs AdamWMini with partition="factored")'
     raise entry.mismatch(f"the partition {settings.blocks or 'by element'}", found)
 
 

@@ -149,6 +149,12 @@ def _loaded_record(run: Run, handed_out: HandedOut) -> dict[str, Any]:
         return {}
     found = record.decode(entry.key, text, ["rule", "blocks", "entries"])
     expected = {name: handed_out.facts[name] for name in ("rule", "blocks", "entries")}
+    dropped = tuple(f"{name}_" for name in run.inventory.algorithm.gapless)
+    found["entries"] = [
+        name
+        for name in found["entries"]
+        if name in expected["entries"] or not name.startswith(dropped)
+    ]
     if found["rule"] in run.inventory.algorithm.also_loads:
         del expected["rule"], expected["blocks"]  # it has a number for each element
     for name, value in expected.items():

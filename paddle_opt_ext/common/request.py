@@ -45,6 +45,9 @@ class Buffer(NamedTuple):
     # Whether it is kept in Paddle's `_accumulators`, where wrappers may replace it. A buffer that
     # only some options need is not.
     in_accumulators: bool = True
+    # Whether stock Paddle writes it at every step, even while no option reads it. We hold it only
+    # once an option has needed it, so it cannot begin during a run. A load may drop it.
+    gapless: bool = False
 
 
 class Weights(IntEnum):

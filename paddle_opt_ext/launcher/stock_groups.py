@@ -173,7 +173,9 @@ class StockGroups(ParameterGroups):
                 own["exclude_from_layer_adaptation_fn"] = always
         if self._runs_adamw_as_muon:
             own = with_muons_names(own)
-        return super().resolve_one(index, own, {**defaults, "clip_key": index})
+        # Stock's checkpoints have those buffers, and stock may yet take the run over.
+        ours = {"clip_key": index, "keeps_gapless": self.is_plain}
+        return super().resolve_one(index, own, {**defaults, **ours})
 
     def follows_wrappers_clip(self, group: Group) -> bool:
         """Returns whether a wrapper would have put its clip into this group of stock's too."""

@@ -196,6 +196,10 @@ class Algorithm:
     def saved_when_unused(self) -> tuple[str, ...]:
         return tuple(name for rule in self.rules for name in rule.saved_when_unused)
 
+    @cached_property
+    def gapless(self) -> tuple[str, ...]:
+        return tuple(buffer.name for buffer in self.declared if buffer.gapless)
+
     def has(self, part: type) -> bool:
         """Returns whether any of its rules has that part, such as WithTrustRatio."""
         return any(isinstance(rule, part) for rule in self.rules)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import paddle
 from paddle import Tensor
 
@@ -17,14 +19,15 @@ class RmsPropRule(Rule):
     number = 6
     declared = (
         Buffer("mean_square", signed=False),
-        Buffer("momentum", signed=True),
+        Buffer("momentum", signed=True, gapless=True),
         Buffer("mean_grad", signed=True, in_accumulators=False),
     )
-    saved_when_unused = ("mean_grad",)
+    saved_when_unused = ("momentum", "mean_grad")
     applies_rate = True
 
     def buffers(self, group: Group) -> tuple[Buffer, ...]:
-        return self.declared if group["centered"] else self.declared[:2]
+        are_needed = (True, group["momentum"], group["centered"])
+        return tuple(itertools.compress(self.declared, are_needed))
 
     def constants(self, group: Group) -> Constants:
         return group["rho"], group["epsilon"], group["momentum"], float(group["centered"])
@@ -65,5 +68,5 @@ RMSPROP = Algorithm(
         "weight_decay": checks.regularizer,
     },
     check_together=_check_format,
-    buffers_depend_on="centered",
+    buffers_depend_on="momentum and centered",
 )

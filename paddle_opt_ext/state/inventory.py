@@ -204,6 +204,7 @@ class Inventory:
             clip=clip or NO_CLIP,
             own_rate=key.own_rates[row],
             penalty=key.penalties[key.regularizers[row]] or Penalty(),
+            held=self.store.gapless_buffers(slot) if self.algorithm.gapless else (),
         )
 
     def set_noise_keys(self, keys: Mapping[Slot, int]) -> None:

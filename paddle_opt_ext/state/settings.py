@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from .. import formats
 from ..common import checks
 from ..common.errors import Unsupported
-from ..common.request import NO_CLIP, Blocks, Clip, ClipKind, Lines, Matrices, Settings
+from ..common.request import NO_CLIP, Blocks, Buffer, Clip, ClipKind, Lines, Matrices, Settings
 from ..distributed.pieces import Piece
 from ..rules.base import Algorithm, Group, Route, Terms, WithBlocks, WithMatrices, WithTrustRatio
 from ..rules.blocks import lines_in
@@ -28,6 +28,7 @@ class Inputs(NamedTuple):
     clip: Clip = NO_CLIP
     own_rate: float = 1.0  # from ParamAttr
     penalty: Penalty = Penalty()
+    held: tuple[str, ...] = ()  # of its state's roles, at least those of the gapless buffers
 
 
 def make_settings(inputs: Inputs) -> Settings:
@@ -41,7 +42,7 @@ def make_settings(inputs: Inputs) -> Settings:
     rate_ratio = checks.number("the result of lr_ratio", terms.rate_ratio)
     return Settings(
         rule=rule.number,
-        buffers=rule.buffers(group),
+        buffers=_buffers(inputs),
         constants=rule.constants(group),
         weights=weights.code,
         moments=_moment_format(inputs).code,
@@ -101,6 +102,18 @@ def check_fused_buffer(algorithm: Algorithm, inputs: Inputs, lost_options: Seque
                 f"{feature} cannot work on a fused buffer, which has lost its layers. Turn off "
                 "tensor fusion, or the offloading of group-sharded stage 2."
             )
+
+
+def _buffers(inputs: Inputs) -> tuple[Buffer, ...]:
+    """Returns those that the options need, and the gapless ones that must go on."""
+    rule, group = inputs.route.rule, inputs.group
+    needed = rule.buffers(group)
+    buffers = []
+    for buffer in rule.declared:
+        goes_on = buffer.gapless and (buffer.name in inputs.held or group.get("keeps_gapless"))
+        if buffer in needed or goes_on:
+            buffers.append(buffer)
+    return tuple(buffers)
 
 
 def _moment_format(inputs: Inputs) -> formats.MomentFormat:

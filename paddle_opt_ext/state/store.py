@@ -58,6 +58,11 @@ class StateStore:
             _refuse_rewritten_codes(slot, role, state.get(role), spec)
         return state
 
+    def gapless_buffers(self, slot: Slot) -> tuple[str, ...]:
+        """Returns the names of those that the slot holds."""
+        state = self.get(slot)
+        return tuple(name for name in self.config.algorithm.gapless if name in state)
+
     def set(self, slot: Slot, state: State) -> None:
         complete_despite_interrupt(lambda: self._set(slot, state))
 
@@ -164,7 +169,10 @@ class StateStore:
 
         new: State = {}
         for buffer in settings.buffers:
-            if buffer.in_accumulators and buffer.name not in old and "step" in old:
+            is_missing = buffer.name not in old and "step" in old
+            if is_missing and buffer.gapless:
+                _refuse_gap(slot, buffer.name, old)
+            elif is_missing and buffer.in_accumulators:
                 raise Unsupported(f"the {buffer.name} of parameter {slot.label} has been removed")
             new |= _buffer(slot, buffer.name, old, specs)
         new["step"] = _step_count(slot, old.get("step"))
@@ -270,6 +278,17 @@ def _buffer(slot: Slot, name: str, old: State, specs: dict[str, Spec]) -> State:
         raise _wrong_dtype(slot, name, found, dtype)
     converted = convert.encoded(decoded_parts(old, name, place), shape, dtype, place)
     return dict(zip(roles, converted))
+
+
+def _refuse_gap(slot: Slot, name: str, old: State) -> None:
+    """Raises if the parameter has been stepped without that buffer."""
+    state = [dist_tensors.local(old[role]) for role in old if role != "master"]
+    if any(0 not in tensor.shape and tensor.numpy().any() for tensor in state):
+        raise Unsupported(
+            f"the {name} was turned on after parameter {slot.label} had been stepped without one, "
+            f"so the last update, from which it would start, was not kept. Begin the run with a "
+            f"{name} above 0, however small."
+        )
 
 
 def _refuse_rewritten_codes(slot: Slot, role: str, tensor: Tensor | None, stored: Spec) -> None:

@@ -215,5 +215,5 @@ def test_sgd_takes_stocks_masters_and_refuses_another_rules_state():
 def test_a_centered_run_is_not_resumed_without_its_mean():
     model = Net()
     train(model, centered := RMSProp(centered=True, parameters=model.parameters()), [0])
-    with pytest.raises(ValueError, match=r"without mean_grad \(see centered\)"):
+    with pytest.raises(ValueError, match=r"without mean_grad \(see momentum and centered\)"):
         RMSProp(parameters=model.parameters()).set_state_dict(centered.state_dict())
