@@ -22,6 +22,7 @@ import cases  # noqa: E402
 import driver  # noqa: E402
 import gpu_check  # noqa: E402
 import gpu_muon  # noqa: E402
+import reference  # noqa: E402
 import torch  # noqa: E402
 from workloads import WORKLOADS, llama_1b  # noqa: E402
 
@@ -51,6 +52,7 @@ ROWS = {
         36, options={"caution": True}, peers=(("timm.optim", "AdamWLegacy", {"caution": True}),)
     ),
     "Adam-mini": Row(24, "mini"),
+    "Adam-mini, factored": Row(24, "factored"),
     "Lamb": Row(40, "lamb", peers=(("timm.optim", "Lamb", {}),)),
     "Momentum": Row(
         20, "momentum", peers=(("torch.optim", "SGD", {"momentum": 0.9, "fused": True}),)
@@ -64,9 +66,19 @@ ROWS = {
     "Adam-mini, int8, stochastic": Row(
         10.125, "mini", BF16, SPLIT24 | {"master_format": "stochastic"}
     ),
+    "factored, int8, stochastic": Row(
+        10.125, "factored", BF16, SPLIT24 | {"master_format": "stochastic"}
+    ),
     "offloaded, float32 state": Row(30, "adamw", BF16, offloaded=True),
     "offloaded, bfloat16 moments, split32": Row(18, "adamw", BF16, SPLIT32, offloaded=True),
     "offloaded, int8, split24": Row(12.25, "adamw", BF16, SPLIT24, offloaded=True),
+}
+# Any other rule reads the gradient, and reads and writes the weight and each buffer.
+WITH_ROWS = {row.rule for row in ROWS.values()} | {"adam", "muon"}
+ROWS |= {
+    rule.title: Row(12 + 8 * len(reference.buffers_of(name)), name)
+    for name, rule in reference.RULES.items()
+    if name not in WITH_ROWS
 }
 
 

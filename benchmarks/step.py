@@ -16,7 +16,9 @@ import paddle
 import torch
 from workloads import SWEEP, WORKLOADS
 
-from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, RMSProp
+import paddle_opt_ext
+from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Momentum, RMSProp
+from paddle_opt_ext.commands.equations import RULES
 
 TORCH_ADAM, TORCH_SGD = "torch fused Adam", "torch fused SGD"
 TORCH, TORCH_CLIP, FLOOR = "torch fused AdamW", "torch fused AdamW, clip", "floor"
@@ -52,13 +54,18 @@ def torch_steps(data):
 
 
 def float32_steps(data):
+    """Every rule with decoupled decay, but for Muon, which has a benchmark of its own."""
     named = paddle_parameters(data)
-    return {
+    steps = {
         "AdamWCustom": AdamWCustom(parameters=named).step,
         "AdamWCustom, clip": AdamWCustom(parameters=named, grad_clip=clip()).step,
         "AdamWMini": AdamWMini(parameters=named, n_heads=4).step,
-        "Lamb": Lamb(parameters=named).step,
     }
+    for rule in RULES.values():
+        if not (rule.title in steps or rule.decay_is_coupled or rule.class_name == "Muon"):
+            cls = getattr(paddle_opt_ext, rule.class_name)
+            steps[rule.title] = cls(parameters=named, **rule.chosen_by).step
+    return steps
 
 
 def stock_steps(data):

@@ -1,109 +1,269 @@
-"""One step of each optimizer in float64 NumPy, from the equations of the manual."""
+"""The table of all rules, each with its equations in float64 NumPy, as the manual has them.
+
+`check`, the tests and the benchmarks find the rules here. This module imports nothing of the
+package, so that it is a second opinion, and so that the kernels' tests can read it without Paddle.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..optimizers.adam import Adam
-from ..optimizers.adamw import AdamWCustom
-from ..optimizers.adamw_mini import AdamWMini
-from ..optimizers.lamb import Lamb
-from ..optimizers.momentum import Momentum
-from ..optimizers.muon import Muon
-from ..optimizers.rmsprop import RMSProp
-from ..optimizers.sgd import SGD
-
-RATE = 0.1
-DECAY = 0.1
-_BETA1 = 0.9
-_BETA2 = 0.95
-_EPSILON = 1e-6
-
-State = dict[str, np.ndarray]  # the weight, and each buffer
+Array = np.ndarray
+State = dict[str, Array]  # by buffer, in the kernels' order
 
 
-class Equations(NamedTuple):
-    keywords: dict[str, Any]  # which give the optimizer these equations
-    buffers: tuple[str, ...]
-    step: Callable[[State, np.ndarray, int], State]  # of the old state, the gradient and t
+@dataclass(frozen=True)
+class Options:
+    """The options in the equations, under the names that most classes have for them."""
+
+    learning_rate: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    momentum: float = 0.9
+    use_nesterov: bool = False
+    rho: float = 0.95
+    centered: bool = False
+    weight_decay: float = 0.1
+    amsgrad: bool = False
+    caution: bool = False
+    trust_clip: bool = False
+    weight_norm_bounds: tuple[float, float] | None = None
+    muon_version: int = 1
 
 
-def _adam_direction(old: State, g: np.ndarray, g_squared: np.ndarray, t: int) -> tuple[Any, State]:
-    m = _BETA1 * old["moment1"] + (1 - _BETA1) * g
-    v = _BETA2 * old["moment2"] + (1 - _BETA2) * g_squared
-    direction = m / (1 - _BETA1**t) / (np.sqrt(v / (1 - _BETA2**t)) + _EPSILON)
-    return direction, {"moment1": m, "moment2": v}
+# Those that `check` uses, with a rate so large that a step shows in every format.
+OPTIONS = Options(learning_rate=0.1, beta2=0.95, epsilon=1e-6, use_nesterov=True)
 
 
-def _adamw(old: State, g: np.ndarray, t: int) -> State:
-    direction, moments = _adam_direction(old, g, g * g, t)
-    return {"weight": old["weight"] - RATE * (direction + DECAY * old["weight"]), **moments}
+class Before(NamedTuple):
+    """One parameter, as a step finds it."""
+
+    weight: Array
+    state: State
+    t: int  # the number of this step, counted from 1
+    blocks: Array | None = None  # for Adam-mini, the number of each element's block
+
+    def old(self, buffer: str) -> Array | float:
+        return self.state.get(buffer, 0.0)
+
+    def average(self, buffer: str, beta: float, value: Array) -> Array:
+        return beta * self.old(buffer) + (1 - beta) * value
 
 
-def _adam_mini(old: State, g: np.ndarray, t: int) -> State:
-    direction, moments = _adam_direction(old, g, (g * g).mean(axis=0), t)
-    return {"weight": old["weight"] - RATE * (direction + DECAY * old["weight"]), **moments}
+# The equations. Each returns the new state and the direction.
 
 
-def _lamb(old: State, g: np.ndarray, t: int) -> State:
-    direction, moments = _adam_direction(old, g, g * g, t)
-    update = direction + DECAY * old["weight"]
-    trust = np.linalg.norm(old["weight"]) / np.linalg.norm(update)
-    return {"weight": old["weight"] - RATE * trust * update, **moments}
+def _adam_moments(g: Array, squares: Array, p: Before, o: Options) -> tuple[State, Array]:
+    """Returns the new state, and the second moment that the direction takes."""
+    v = p.average("moment2", o.beta2, squares)
+    state = {"moment1": p.average("moment1", o.beta1, g), "moment2": v}
+    if o.amsgrad:
+        v = state["moment2_max"] = np.maximum(p.old("moment2_max"), v)
+    return state, v
 
 
-def _adam(old: State, g: np.ndarray, t: int) -> State:
-    g = g + DECAY * old["weight"]
-    direction, moments = _adam_direction(old, g, g * g, t)
-    return {"weight": old["weight"] - RATE * direction, **moments}
+def _adam_direction(m: Array, v: Array, p: Before, o: Options) -> Array:
+    return m / (1 - o.beta1**p.t) / (np.sqrt(v / (1 - o.beta2**p.t)) + o.epsilon)
 
 
-def _sgd(old: State, g: np.ndarray, t: int) -> State:
-    return {"weight": old["weight"] - RATE * (g + DECAY * old["weight"])}
+def _adam(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    state, v = _adam_moments(g, g * g, p, o)
+    return state, _adam_direction(state["moment1"], v, p, o)
 
 
-def _momentum(old: State, g: np.ndarray, t: int) -> State:
-    velocity = _BETA1 * old["velocity"] + g + DECAY * old["weight"]
-    return {"weight": old["weight"] - RATE * velocity, "velocity": velocity}
+def _adam_mini(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    if p.blocks is None:
+        return _adam(g, p, o)
+    blocks = p.blocks.reshape(-1)
+    means = np.bincount(blocks, (g * g).reshape(-1)) / np.bincount(blocks)
+    state, v = _adam_moments(g, means, p, o)
+    return state, _adam_direction(state["moment1"], v[p.blocks], p, o)
 
 
-def _rmsprop(old: State, g: np.ndarray, t: int) -> State:
-    g = g + DECAY * old["weight"]
-    mean_square = _BETA2 * old["mean_square"] + (1 - _BETA2) * g * g
-    momentum = _BETA1 * old["momentum"] + RATE * g / np.sqrt(mean_square + _EPSILON)
-    return {"weight": old["weight"] - momentum, "mean_square": mean_square, "momentum": momentum}
+def factored_shape(shape: Sequence[int]) -> tuple[int, int, int] | None:
+    """Returns the matrices, rows and columns of a tensor that is no convolution of three axes."""
+    if len(shape) == 3:
+        stacks, rows, columns = shape
+    else:
+        stacks, rows, columns = 1, math.prod(shape[:1]), math.prod(shape[1:])
+    return (stacks, rows, columns) if stacks > 0 and rows > 1 and columns > 1 else None
 
 
-def _muon(old: State, g: np.ndarray, t: int) -> State:
-    """The iteration acts on the singular values alone. Every matrix here is tall, so s is 0.2."""
-    m = _BETA1 * old["moment1"] + (1 - _BETA1) * g
-    left, values, right = np.linalg.svd(_BETA1 * m + (1 - _BETA1) * g, full_matrices=False)
-    values = values / np.linalg.norm(values)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    update = 0.2 * (left * values) @ right + DECAY * old["weight"]
-    return {"weight": old["weight"] - RATE * update, "moment1": m}
+def _factored(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    shape = factored_shape(g.shape)
+    if shape is None:
+        return _adam(g, p, o)
+    squares = (g * g).reshape(shape)
+    means = np.concatenate([squares.mean(axis=2), squares.mean(axis=1)], axis=1)
+    state, lines = _adam_moments(g, means.reshape(-1), p, o)
+    r, c = np.split(lines.reshape(means.shape), [shape[1]], axis=1)
+    mean = c.mean(axis=1).reshape(-1, 1, 1)
+    v = r[:, :, None] * c[:, None, :] / np.where(mean == 0, np.inf, mean)
+    return state, _adam_direction(state["moment1"], v.reshape(g.shape), p, o)
 
 
-_DECAY = {"weight_decay": DECAY}
-_MOMENTS = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
-_TWO_MOMENTS = ("moment1", "moment2")
-EQUATIONS: dict[type, Equations] = {
-    AdamWCustom: Equations(_DECAY | _MOMENTS, _TWO_MOMENTS, _adamw),
-    AdamWMini: Equations(_DECAY | _MOMENTS, _TWO_MOMENTS, _adam_mini),
-    Lamb: Equations({"lamb_weight_decay": DECAY, **_MOMENTS}, _TWO_MOMENTS, _lamb),
-    Adam: Equations(_DECAY | _MOMENTS, _TWO_MOMENTS, _adam),
-    Momentum: Equations({**_DECAY, "momentum": _BETA1}, ("velocity",), _momentum),
-    SGD: Equations(_DECAY, (), _sgd),
-    RMSProp: Equations(
-        {**_DECAY, "momentum": _BETA1, "rho": _BETA2, "epsilon": _EPSILON},
-        ("mean_square", "momentum"),
-        _rmsprop,
+def _sgd(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    return {}, g
+
+
+def _momentum(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    velocity = o.momentum * p.old("velocity") + g
+    return {"velocity": velocity}, g + o.momentum * velocity if o.use_nesterov else velocity
+
+
+def _rmsprop(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    """Paddle's momentum includes the rate, which the step multiplies by again."""
+    mean_square = p.average("mean_square", o.rho, g * g)
+    mean_grad = p.average("mean_grad", o.rho, g) if o.centered else np.zeros_like(g)
+    root = np.sqrt(mean_square - mean_grad**2 + o.epsilon)
+    momentum = o.momentum * p.old("momentum") + o.learning_rate * g / root
+    state = {"mean_square": mean_square}
+    if o.momentum:
+        state["momentum"] = momentum
+    if o.centered:
+        state["mean_grad"] = mean_grad
+    return state, momentum / o.learning_rate
+
+
+def is_matrix(shape: Sequence[int]) -> bool:
+    """Returns whether Muon's equations take such a tensor. The others take AdamW's."""
+    return len(shape) > 1 and 0 not in shape
+
+
+def orthogonalized(
+    u: Array,
+    version: int = 1,
+    coefficients: Sequence[Sequence[float]] = ((3.4445, -4.7750, 2.0315),) * 5,
+    epsilon: float = 1e-8,
+) -> Array:
+    """Returns Muon's update through the singular values, on which alone the iteration acts."""
+    left, values, right = np.linalg.svd(u, full_matrices=False)
+    values = values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), epsilon)
+    for a, b, c in coefficients:
+        values = a * values + b * values**3 + c * values**5
+    inputs, outputs = u.shape[-2:]
+    scale = {1: max(1, outputs / inputs), 2: outputs / inputs, 3: max(inputs, outputs)}[version]
+    return 0.2 * math.sqrt(scale) * (left * values[..., None, :]) @ right
+
+
+def _muon(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    if not is_matrix(g.shape):
+        return _adam(g, p, o)
+    m = p.average("moment1", o.momentum, g)
+    u = (1 - o.momentum) * g + o.momentum * m if o.use_nesterov else m
+    return {"moment1": m}, orthogonalized(u, o.muon_version, epsilon=o.epsilon)
+
+
+def norm(x: Array) -> float:
+    return math.sqrt(np.sum(np.square(x)))
+
+
+def _trust_ratio(weight: Array, update: Array, o: Options) -> float:
+    if norm(weight) == 0 or norm(update) == 0:
+        return 1
+    ratio = np.clip(norm(weight), *(o.weight_norm_bounds or (0, math.inf))) / norm(update)
+    return min(ratio, 1) if o.trust_clip else ratio
+
+
+class Rule(NamedTuple):
+    """One row of the table."""
+
+    class_name: str
+    update: Callable[[Array, Before, Options], tuple[State, Array]]
+    kernel: int  # its place in custom_ops/core/rules.h
+    constants: Callable[[Options], Sequence[float]]  # in that kernel's order
+    decay_is_coupled: bool = False  # whether weight_decay is a term in the gradient
+    caution_buffer: str | None = None  # whose signs caution compares, if not the direction's
+    has_blocks: bool = False  # which the second moment of a matrix has a number for
+    has_trust_ratio: bool = False
+    jumps: bool = False  # as a sign does, so that a gradient's last bit can decide a whole step
+    chosen_by: Mapping[str, Any] = {}  # the keywords that give the class these equations
+    renames: Mapping[str, str] = {}  # the options for which the class has other names
+
+    @property
+    def title(self) -> str:
+        return ", ".join([self.class_name, *self.chosen_by.values()])
+
+    def keywords(self, options: Options, accepted: Collection[str]) -> dict[str, Any]:
+        """Returns the class's keywords for those options. It has only the accepted ones."""
+        named = {self.renames.get(name, name): value for name, value in vars(options).items()}
+        return {**{name: named[name] for name in named if name in accepted}, **self.chosen_by}
+
+    def buffers(self, options: Options) -> dict[str, bool]:
+        """Returns the buffers of a matrix, and for each whether it can be negative."""
+        g = -np.ones((2, 2))
+        state, _ = self.update(g, Before(g, {}, 1), options)
+        return {name: bool((values < 0).any()) for name, values in state.items()}
+
+    def step(self, g: Array, p: Before, o: Options) -> tuple[Array, State]:
+        """Returns the new weight and state."""
+        if self.decay_is_coupled:
+            g = g + o.weight_decay * p.weight
+        state, u = self.update(g, p, o)
+        if o.caution and g.size:
+            agreeing = (state[self.caution_buffer] if self.caution_buffer else u) * g > 0
+            u = u * agreeing / max(agreeing.mean(), 1e-3)
+        if not self.decay_is_coupled:
+            u = u + o.weight_decay * p.weight
+        trust = _trust_ratio(p.weight, u, o) if self.has_trust_ratio else 1
+        return p.weight - o.learning_rate * trust * u, state
+
+
+def _lambs_constants(o: Options) -> Sequence[float]:
+    bounds = o.weight_norm_bounds or (0, math.inf)
+    return o.beta1, o.beta2, o.epsilon, *bounds, 1 if o.trust_clip else math.inf
+
+
+_ADAMW = Rule(
+    "AdamWCustom", _adam, 0, lambda o: (o.beta1, o.beta2, o.epsilon), caution_buffer="moment1"
+)
+_MINI = _ADAMW._replace(class_name="AdamWMini", update=_adam_mini, kernel=1, has_blocks=True)
+RULES = {
+    "adamw": _ADAMW,
+    "mini": _MINI,
+    "factored": _MINI._replace(update=_factored, kernel=7, chosen_by={"partition": "factored"}),
+    "lamb": Rule(
+        "Lamb",
+        _adam,
+        2,
+        _lambs_constants,
+        caution_buffer="moment1",
+        has_trust_ratio=True,
+        renames={"weight_decay": "lamb_weight_decay"},
     ),
-    Muon: Equations(
-        {**_DECAY, "momentum": _BETA1, "ns_matmul_dtype": "float32"}, ("moment1",), _muon
+    "adam": _ADAMW._replace(class_name="Adam", decay_is_coupled=True),
+    "momentum": Rule(
+        "Momentum",
+        _momentum,
+        3,
+        lambda o: (o.momentum, o.use_nesterov),
+        decay_is_coupled=True,
+        caution_buffer="velocity",
+    ),
+    "muon": Rule(
+        "Muon",
+        _muon,
+        4,
+        lambda o: (o.momentum, o.use_nesterov),
+        renames={
+            "beta1": "adam_beta1",
+            "beta2": "adam_beta2",
+            "epsilon": "adam_epsilon",
+            "use_nesterov": "nesterov",
+        },
+    ),
+    "sgd": Rule("SGD", _sgd, 5, lambda o: (), decay_is_coupled=True),
+    "rmsprop": Rule(
+        "RMSProp",
+        _rmsprop,
+        6,
+        lambda o: (o.rho, o.epsilon, o.momentum, o.centered),
+        decay_is_coupled=True,
     ),
 }

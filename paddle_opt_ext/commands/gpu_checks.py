@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import io
 import math
 import time
@@ -15,11 +16,11 @@ import paddle
 from paddle import Tensor
 from paddle.device.cuda.graphs import CUDAGraph
 
+from .. import _public
 from ..optimizers.adamw import AdamWCustom
-from ..optimizers.muon import Muon
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
-from .equations import DECAY, EQUATIONS, RATE
+from .equations import OPTIONS, RULES, Before, Rule
 
 _SHAPE = [256, 1024]
 _BUSY_SECONDS = 0.2  # far longer than the host takes to queue a step
@@ -30,7 +31,9 @@ _HALF_SUMS = "FLAGS_gemm_use_half_precision_compute_type"
 
 def check_graph() -> None:
     """Replays a captured step under a scheduler, beside ordinary steps."""
-    schedulers = [paddle.optimizer.lr.ExponentialDecay(RATE, 0.5) for _ in range(2)]
+    schedulers = [
+        paddle.optimizer.lr.ExponentialDecay(OPTIONS.learning_rate, 0.5) for _ in range(2)
+    ]
     eager, eager_weight = _started(AdamWCustom, schedulers[0])
     captured, weight = _started(AdamWCustom, schedulers[1], capturable=True)
     graph = CUDAGraph()
@@ -88,8 +91,9 @@ def check_offloaded_state() -> None:
 
 def check_no_wait() -> None:
     """Takes each optimizer's step behind other work, which must outlast the call."""
-    for cls, equations in EQUATIONS.items():
-        optimizer, _ = _started(cls, **equations.keywords)
+    for rule in RULES.values():
+        cls, keywords = class_and_keywords(rule)
+        optimizer, _ = _started(cls, **keywords)
         optimizer.step()
         with _own_stream() as stream:
             optimizer.step()  # a new stream has to allocate first
@@ -97,23 +101,22 @@ def check_no_wait() -> None:
             other_work = stream.record_event()
             optimizer.step()
             if other_work.query():
-                raise ValueError(f"a step of {cls.__name__} has made the host wait")
+                raise ValueError(f"a step of {rule.title} has made the host wait")
 
 
 def check_muon_in_half_precision() -> None:
     """Holds Muon's default to its equations, under a flag that asks for sums in float16."""
-    keywords = EQUATIONS[Muon].keywords | {"ns_matmul_dtype": None}
+    cls, keywords = class_and_keywords(RULES["muon"])
     flags = paddle.get_flags(_HALF_SUMS)
     paddle.set_flags({_HALF_SUMS: True})
     try:
-        _, weight = _started(Muon, shape=_SHAPE[::-1], **keywords)
+        _, weight = _started(cls, shape=_SHAPE[::-1], **keywords)
     finally:
         paddle.set_flags(flags)
 
     grad = compat.to_numpy(weight.grad).astype("float64")
-    start = {"weight": np.ones_like(grad), "moment1": np.zeros_like(grad)}
-    wanted = EQUATIONS[Muon].step(start, grad, 1)["weight"]
-    update = wanted - (1 - RATE * DECAY)
+    wanted, _ = RULES["muon"].step(grad, Before(np.ones_like(grad), {}, 1), OPTIONS)
+    update = wanted - (1 - OPTIONS.learning_rate * OPTIONS.weight_decay)
     error = np.linalg.norm(compat.to_numpy(weight) - wanted) / np.linalg.norm(update)
     if not error < 0.02:  # float16 explains 0.003
         raise ValueError(f"the update is off by {error:.1%}")
@@ -128,6 +131,14 @@ CHECKS: dict[str, Callable[[], None]] = {
 }
 
 
+def class_and_keywords(rule: Rule, **where_accepted: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the rule's class, and the keywords that give it the rule's equations with OPTIONS."""
+    cls = getattr(_public, rule.class_name)
+    accepted = inspect.signature(cls).parameters
+    others = {name: value for name, value in where_accepted.items() if name in accepted}
+    return cls, rule.keywords(OPTIONS, accepted) | others
+
+
 def through_a_file(state: dict[str, Any]) -> dict[str, Any]:
     file = io.BytesIO()
     paddle.save(state, file)
@@ -136,13 +147,16 @@ def through_a_file(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _started(
-    cls: type, rate: Any = RATE, shape: list[int] = _SHAPE, **keywords: Any
+    cls: type,
+    learning_rate: Any = OPTIONS.learning_rate,
+    shape: list[int] = _SHAPE,
+    **keywords: Any,
 ) -> tuple[Any, Tensor]:
     """Returns an optimizer after one step, and its weight, which keeps its gradient."""
     paddle.seed(0)
     weight = compat.as_parameter(paddle.ones(shape, "float32"))
     weight.grad = paddle.randn(shape, "float32")
-    optimizer = cls(rate, parameters=[("layer.weight", weight)], **keywords)
+    optimizer = cls(learning_rate, parameters=[("layer.weight", weight)], **keywords)
     optimizer.step()
     return optimizer, weight
 

@@ -16,10 +16,9 @@ from paddle import Tensor
 from .. import backends
 from ..optimizers.adamw import AdamWCustom
 from ..optimizers.base import own_core
-from ..optimizers.muon import Muon
 from ..paddle_api import compat
 from . import gpu_checks
-from .equations import DECAY, EQUATIONS, RATE, State
+from .equations import OPTIONS, RULES, Before, Rule, State
 
 _CLIP = 10.0
 # Two chunks of whole packs, a width that is no multiple of a pack, and less than one pack.
@@ -70,18 +69,18 @@ def run() -> bool:
 
 def format_checks(seed: int) -> Iterator[tuple[str, Callable[[], str | None]]]:
     """Yields a named check for each optimizer in each pair of formats."""
-    for cls, equations in EQUATIONS.items():
+    for rule in RULES.values():
         for weights in WEIGHTS:
-            for moments in _MOMENT_ERRORS if equations.buffers else ["float32"]:
+            for moments in _MOMENT_ERRORS if rule.buffers(OPTIONS) else ["float32"]:
                 name = f"{weights.dtype} weights, {weights.master_format} master, {moments} moments"
-                yield f"{cls.__name__}, {name}", partial(check_format, cls, weights, moments, seed)
+                yield f"{rule.title}, {name}", partial(check_format, rule, weights, moments, seed)
 
 
-def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0) -> None:
+def check_format(rule: Rule, weights: Weights, moment_format: str, seed: int = 0) -> None:
     """Holds each of three steps to the error of one, and then resumes from a saved file."""
     paddle.seed(seed)  # not NumPy's generator, whose import can crash beside Paddle 2.6
-    run = _Run(cls, [paddle.randn(shape) for shape in _SHAPES], weights, moment_format)
-    before = run.initial_state()
+    run = _Run(rule, [paddle.randn(shape) for shape in _SHAPES], weights, moment_format)
+    before = [{"weight": _values(param)} for param in run.params]
     for t in (1, 2, 3):
         grads = run.step(_random_gradients())
         after = run.read()
@@ -90,7 +89,7 @@ def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0)
             run.check_step(old, grad * clip, t, new)
         before = after
 
-    resumed = _Run(cls, run.params, weights, moment_format)
+    resumed = _Run(rule, run.params, weights, moment_format)
     resumed.optimizer.set_state_dict(gpu_checks.through_a_file(run.optimizer.state_dict()))
     last_gradients = _random_gradients()
     run.step(last_gradients)
@@ -102,21 +101,22 @@ def check_format(cls: type, weights: Weights, moment_format: str, seed: int = 0)
 class _Run:
     """An optimizer with parameters of its own."""
 
-    def __init__(self, cls: type, start: list[Tensor], weights: Weights, moments: str) -> None:
-        self.cls = cls
-        self.equations = EQUATIONS[cls]
+    def __init__(self, rule: Rule, start: list[Tensor], weights: Weights, moments: str) -> None:
+        self.rule = rule
+        self.buffers = list(rule.buffers(OPTIONS))
         self.params = [compat.as_parameter(x.detach().astype(weights.dtype).clone()) for x in start]
         self.storage_errors = {"weight": weights.error}
-        self.storage_errors |= dict.fromkeys(self.equations.buffers, _MOMENT_ERRORS[moments])
-        formats = {"master_format": weights.master_format}
-        if self.equations.buffers:
-            formats["moment_format"] = moments
+        self.storage_errors |= dict.fromkeys(self.buffers, _MOMENT_ERRORS[moments])
+        cls, keywords = gpu_checks.class_and_keywords(
+            rule,
+            moment_format=moments,
+            master_format=weights.master_format,
+            ns_matmul_dtype="float32",
+        )
         self.optimizer = cls(
-            RATE,
             parameters=[(f"{index}.weight", param) for index, param in enumerate(self.params)],
             grad_clip=paddle.nn.ClipGradByGlobalNorm(_CLIP),
-            **self.equations.keywords,
-            **formats,
+            **keywords,
         )
 
     def step(self, gradients: list[Tensor]) -> list[np.ndarray]:
@@ -127,11 +127,6 @@ class _Run:
         self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
         return grads
-
-    def initial_state(self) -> list[State]:
-        weights = map(_values, self.params)
-        buffers = self.equations.buffers
-        return [{"weight": w, **dict.fromkeys(buffers, np.zeros_like(w))} for w in weights]
 
     def stored_bits(self) -> list[bytes]:
         """Returns the parameters and their state as they are stored, whatever the format."""
@@ -146,16 +141,19 @@ class _Run:
         """Returns each parameter's weight and buffers at full precision."""
         exported = self.optimizer.export_float32_state()
         masters = exported.get("master_weights", {})
+        inventory = own_core(self.optimizer).inventory
         states = []
-        for param in self.params:
+        for param, slot in zip(self.params, inventory.registry.slots):
             weight = masters.get(param.name, param)
-            buffers = {name: exported[f"{weight.name}_{name}_0"] for name in self.equations.buffers}
+            buffers = {name: exported[f"{weight.name}_{name}_0"] for name in self.buffers}
+            if inventory.route(slot).blocks:  # which the export has spread over the elements
+                buffers["moment2"] = inventory.store.get(slot)["moment2"]
             states.append({name: _values(x) for name, x in {**buffers, "weight": weight}.items()})
         return states
 
     def check_step(self, old: State, grad: np.ndarray, t: int, new: State) -> None:
         """Raises if the new state is further from the equations than rounding explains."""
-        wanted = self.equations.step(old, grad, t)
+        wanted = self._by_the_equations(old, grad, t)
         noise = self._rounding_noise(old, grad, t, wanted)
         for name, values in wanted.items():
             size = np.abs(values)
@@ -164,14 +162,19 @@ class _Run:
             if not (error <= allowed + noise.get(name, 0)).all():
                 raise ValueError(f"the {name} is off by {error.max():.3g} after step {t}")
 
+    def _by_the_equations(self, old: State, grad: np.ndarray, t: int) -> State:
+        _, columns = np.indices(grad.shape)  # Adam-mini's blocks
+        weight, state = self.rule.step(grad, Before(old["weight"], old, t, columns), OPTIONS)
+        return {"weight": weight, **state}
+
     def _rounding_noise(self, old: State, grad: np.ndarray, t: int, wanted: State) -> State:
         """Returns the errors that the equations themselves magnify."""
-        if self.cls is Muon:
+        if self.rule is RULES["muon"]:
             change = np.abs(wanted["weight"] - old["weight"]).max()
             return {"weight": _ITERATION_GROWTH * _matmul_error() * change}
         # Where the decay all but cancels the gradient, its last bits decide Adam's whole step.
-        rounding = _GRADIENT_ERROR * (np.abs(grad) + DECAY * np.abs(old["weight"]))
-        above, below = (self.equations.step(old, grad + x, t) for x in (rounding, -rounding))
+        rounding = _GRADIENT_ERROR * (np.abs(grad) + OPTIONS.weight_decay * np.abs(old["weight"]))
+        above, below = (self._by_the_equations(old, grad + x, t) for x in (rounding, -rounding))
         return {name: np.abs(above[name] - below[name]) for name in wanted}
 
 

@@ -17,7 +17,6 @@ from helpers import (
     every_backend,
     every_optimizer,
     every_optimizer_with_buffers,
-    first_buffer,
     needs_paddle,
     parameter,
     run_python,
@@ -491,13 +490,13 @@ def test_loading_converts_between_formats(cls, source, target):
         assert master.get(kept, kept) == target[1]
         weights = [reference.decode_weight(s["param"], s.get("master")) for s in (new, old)]
         np.testing.assert_allclose(*weights, rtol=weight_error[target[1]])
-        for role in old.keys() & cases.ROLES.keys():
+        for role in old.keys() & cases.IS_SIGNED.keys():
             found, wanted = (
                 reference.decode_moment(s[role], s.get(f"{role}_scale")) for s in (new, old)
             )
             allowed = moment_error.get(target[0], 1e-6) * np.abs(wanted)
             if f"{role}_scale" in new:
-                allowed += reference.code_error(wanted, signed=role == first_buffer(cls)) / 2
+                allowed += reference.code_error(wanted, cases.IS_SIGNED[role]) / 2
             assert (np.abs(found - wanted) <= allowed).all(), role
 
 
@@ -517,7 +516,7 @@ def test_export_gives_plain_float32_state_under_stock_keys(cls):
     weight = model.first.weight
     master = reference.decode_weight(stored["param"], stored["master"])
     np.testing.assert_allclose(stock._master_weights[weight.name], master, rtol=2**-23)
-    for role in stored.keys() & cases.ROLES.keys():
+    for role in stored.keys() & cases.IS_SIGNED.keys():
         expected = np.broadcast_to(
             reference.decode_moment(stored[role], stored.get(f"{role}_scale")), weight.shape
         )

@@ -2,10 +2,12 @@
 
 import paddle
 import pytest
-from helpers import ALL_CLASSES, every_optimizer, run_python
+from helpers import run_python
 
-from paddle_opt_ext import Adam, AdamWCustom, Muon, backends
+from paddle_opt_ext import AdamWCustom, backends
 from paddle_opt_ext.commands import self_check
+from paddle_opt_ext.commands.equations import RULES
+from paddle_opt_ext.rules import ALGORITHMS
 
 MAIN = "from paddle_opt_ext.__main__ import main; main()"
 FLOAT32 = self_check.WEIGHTS[0]
@@ -19,13 +21,13 @@ def test_it_passes_and_times_a_step():
 
 
 def test_it_has_the_equations_of_every_optimizer():
-    assert self_check.EQUATIONS.keys() == set(ALL_CLASSES.values())
+    assert {rule.class_name for rule in RULES.values()} == ALGORITHMS.keys()
 
 
 def test_a_decay_that_cancels_the_gradient_is_no_failure():
     """That happens to some element for most seeds."""
     for seed in range(10):
-        assert self_check.check_format(Adam, FLOAT32, "float32", seed) is None
+        assert self_check.check_format(RULES["adam"], FLOAT32, "float32", seed) is None
 
 
 @pytest.mark.slow
@@ -50,7 +52,7 @@ def test_it_passes_where_matmuls_round_to_tf32(monkeypatch):
         if hasattr(paddle, name):
             monkeypatch.setattr(paddle, name, in_tf32(getattr(paddle, name), operands=2))
     assert self_check._matmul_error() > 1e-4
-    assert self_check.check_format(Muon, FLOAT32, "float32") is None
+    assert self_check.check_format(RULES["muon"], FLOAT32, "float32") is None
 
 
 def test_a_failure_is_named_and_sets_the_exit_status():
@@ -78,17 +80,17 @@ def step_too_far(monkeypatch, factor):
 def test_it_notices_a_wrong_rate_in_every_format(weights, monkeypatch):
     step_too_far(monkeypatch, 1.05 if weights.master_format == "stochastic" else 1.002)
     with pytest.raises(ValueError, match="the weight is off"):
-        self_check.check_format(AdamWCustom, weights, "int8")
+        self_check.check_format(RULES["adamw"], weights, "int8")
 
 
-@every_optimizer
-def test_it_notices_a_wrong_rate_in_every_rule(cls, monkeypatch):
+@pytest.mark.parametrize("rule", RULES)
+def test_it_notices_a_wrong_rate_in_every_rule(rule, monkeypatch):
     step_too_far(monkeypatch, 1.005)
     with pytest.raises(ValueError, match="is off"):
-        self_check.check_format(cls, FLOAT32, "float32")
+        self_check.check_format(RULES[rule], FLOAT32, "float32")
 
 
 def test_it_notices_a_lost_checkpoint(monkeypatch):
     monkeypatch.setattr(AdamWCustom, "set_state_dict", lambda *_: None)
     with pytest.raises(ValueError, match="a resumed run differs"):
-        self_check.check_format(AdamWCustom, FLOAT32, "float32")
+        self_check.check_format(RULES["adamw"], FLOAT32, "float32")

@@ -248,11 +248,12 @@ def checkpoints_without_the_wrappers_masters(setup, folder):
 
 def adamw_into_mini(setup, folder):
     """Each block's mean spans the ranks, so a second load of the export changes nothing."""
-    run, twin = setup("mini", PLAIN), trained(setup, [0, 1], "mini")
-    run.optimizer.set_state_dict(twin.inner.export_float32_state())
-    for key, expected in twin.inner.state_dict().items():
-        if "moment" in key:
-            np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
+    for rule in ("mini", "factored"):
+        run, twin = setup(rule, PLAIN), trained(setup, [0, 1], rule)
+        run.optimizer.set_state_dict(twin.inner.export_float32_state())
+        for key, expected in twin.inner.state_dict().items():
+            if "moment" in key:
+                np.testing.assert_allclose(run.inner.state_dict()[key], expected, rtol=1e-6)
 
 
 def flex_adamw_into_mini(setup, folder):
@@ -334,7 +335,7 @@ def flex_to_and_from_stock(setup, folder):
 def stock_keys_carry_any_state(setup, folder):
     """Ours saves, stock loads that and saves it again, and ours goes on as if unbroken."""
     compact = m.Variant({"moment_format": "int8"}, main_grad=True)
-    for rule, variant in [("mini", MAIN_GRAD), ("adamw", compact)]:
+    for rule, variant in [("mini", MAIN_GRAD), ("factored", MAIN_GRAD), ("adamw", compact)]:
         run = trained(setup, range(2), rule, variant)
         weights = run.weights()
         save_flex(run, folder / f"{rule}-ours", stock_keys=True)

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ALL_CLASSES, accepted, values
+from helpers import RULES, accepted, class_of, takes, values
 from paddle import nn
 from paddle.distributed import fleet
 
 from paddle_opt_ext.distributed import dist_tensors
 
 VOCABULARY, WIDTH, STEPS, SAVED_AFTER = 38, 22, 4, 2
-OPTIMIZERS = {**ALL_CLASSES, "stock": paddle.optimizer.AdamW}
+OPTIMIZERS = {rule: class_of(rule) for rule in RULES} | {"stock": paddle.optimizer.AdamW}
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,9 @@ def optimizer_for(rule, variant, model, **options):
     options |= accepted(OPTIMIZERS[rule], epsilon=1e-4, adam_epsilon=1e-4)
     if rule == "rmsprop":
         options |= {"momentum": 0.5, "centered": variant.groups}
-    if rule in ("adamw", "mini", "stock"):
+    if rule in RULES:
+        options |= RULES[rule].chosen_by
+    if takes(OPTIMIZERS[rule], "apply_decay_param_fun") and rule != "muon":
         options["weight_decay"] = 0.5
         options["apply_decay_param_fun"] = lambda name: name.removesuffix(".dist") not in biases
     if rule == "mini" and "q_proj.weight" in params:

@@ -1,14 +1,21 @@
 """Which setups run on which ranks, with which optimizers, variants and faults.
 
-To add a rule, list it in model.OPTIMIZERS and in OURS. A variant is a row of model.VARIANTS, a
+The rules are those of the package's table. A variant is a row of model.VARIANTS, a
 setup a class in setups.py, and a fault a function in faults.py or cut_matrices.py;
 each then needs its name here.
 """
 
 from typing import NamedTuple
 
-ADAM_FAMILY = ("adamw", "mini", "lamb")
-OURS = (*ADAM_FAMILY, "adam", "momentum", "sgd", "rmsprop")
+from reference import RULES
+
+OURS = tuple(name for name in RULES if name != "muon")
+COUPLED = tuple(name for name in OURS if RULES[name].decay_is_coupled)
+DECOUPLED = tuple(name for name in OURS if name not in COUPLED)
+WITH_BLOCKS = tuple(name for name in OURS if RULES[name].has_blocks)
+ELEMENTWISE = tuple(
+    name for name in OURS if name not in WITH_BLOCKS and not RULES[name].has_trust_ratio
+)
 
 
 def plan(
@@ -27,6 +34,7 @@ def plan(
 
 
 SUMS = ("mini:caution-norm", "lamb:composite", "mini:compact", "adamw:bfloat16", "adamw:split32")
+SUMS += ("factored:composite", "factored:compact")
 PLAIN = ("adamw:clip", "lamb:groups")
 
 
@@ -60,7 +68,7 @@ TOPOLOGIES = {
                 "float16",
                 stock=False,
                 forms=("files",),
-                rules=("adam", "momentum", "sgd", "rmsprop"),
+                rules=COUPLED,
             ),
             "Stage3Offload": [
                 *plan("clip", stock=False, muon=True, forms=("files",)),
@@ -114,9 +122,9 @@ TOPOLOGIES = {
                 "main_grad",
                 stock=False,
                 forms=("files",),
-                rules=("adamw", "adam", "momentum", "sgd", "rmsprop"),
+                rules=ELEMENTWISE,
             ),
-            "V1Overlap": plan("clip", stock=False, forms=("files",), rules=("mini",)),
+            "V1Overlap": plan("clip", stock=False, forms=("files",), rules=WITH_BLOCKS),
             "V2": plan(
                 "groups-main_grad",
                 *SUMS,
@@ -129,7 +137,7 @@ TOPOLOGIES = {
                 muon=True,
             ),
             "FullyShard": plan("groups-main_grad", "adamw:bfloat16", "mini:compact", muon=True),
-            "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=("mini",)),
+            "V2Overlap": plan("main_grad", "adamw:clip", forms=("files",), rules=WITH_BLOCKS),
             "V2Releasing": plan(
                 "groups-main_grad", "adamw:clip", forms=("files",), rules=("lamb",)
             ),
@@ -195,7 +203,9 @@ TOPOLOGIES = {
         {"sharding_degree": 2, "pp_degree": 2},
         {
             "V2Pipeline": plan(muon=True),
-            "V2PipelineOverlap": plan("main_grad", stock=False, forms=("files",), rules=("mini",)),
+            "V2PipelineOverlap": plan(
+                "main_grad", stock=False, forms=("files",), rules=WITH_BLOCKS
+            ),
         },
         faults(bfloat16_gradients="V2Pipeline", bfloat16_gradients_are_refused="V2PipelineOverlap"),
         ranks=4,
@@ -213,7 +223,7 @@ TOPOLOGIES = {
     ),
     "experts": Topology(
         {"sharding_degree": 4},
-        {"V2Experts": plan(rules=ADAM_FAMILY, muon=True)},
+        {"V2Experts": plan(rules=DECOUPLED, muon=True)},
         faults(bfloat16_gradients="V2Experts"),
         ranks=4,
     ),

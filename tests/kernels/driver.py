@@ -3,10 +3,7 @@
 import copy
 import ctypes
 import dataclasses
-import importlib.util
 import math
-import sys
-from pathlib import Path
 
 import cases
 import numpy as np
@@ -16,17 +13,7 @@ CPU, CUDA, PINNED = 1, 2, 3
 NO_KERNEL_IMAGE, UNSUPPORTED_PTX, OUT_OF_MEMORY = 4, 5, 6  # the simulator's cudaError_t
 
 
-def load(name, path):
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec)
-    if str(path).endswith(".py"):
-        sys.modules[name] = module  # dataclasses look their module up
-    spec.loader.exec_module(module)
-    return module
-
-
-# By path, because importing the package would import Paddle.
-request = load("request", Path(__file__).parents[2] / "paddle_opt_ext/common/request.py")
+request = reference.load("request", reference.PACKAGE / "common/request.py")
 CODES = {**request.DTYPE_CODES, "uint16": request.DTYPE_CODES["bfloat16"]}
 
 
@@ -36,7 +23,7 @@ class Host:
     memory, stream = CPU, 0
 
     def __init__(self, library):
-        self.kernels = load("_kernels", library)
+        self.kernels = reference.load("_kernels", library)
 
     def put(self, array, offset=0):
         buffer = np.empty(array.size + offset, array.dtype)[offset:].reshape(array.shape)
@@ -95,22 +82,20 @@ def blocks_of(tensor, pooled=False):
     return request.Blocks(True, columns, width, *pattern)
 
 
-def rule_of(rule, o, has_blocks):
-    """Its number, buffers and constants, as custom_ops/core/rules has them."""
-    if rule == "momentum":
-        return 3, (request.Buffer("velocity", True),), (o.momentum, o.use_nesterov)
-    if rule == "sgd":
-        return 5, (), ()
-    if rule == "rmsprop":
-        signed = [request.Buffer(name, True) for name in ("momentum", "mean_grad")]
-        buffers = (request.Buffer("mean_square", False), *signed[: 1 + o.centered])
-        return 6, buffers, (o.rho, o.epsilon, o.momentum, o.centered)
-    if rule == "matrix":
-        return 4, (request.Buffer("moment1", True),), (o.momentum, o.use_nesterov)
-    second = [request.Buffer(name, False, has_blocks) for name in ("moment2", "moment2_max")]
-    buffers = (request.Buffer("moment1", True), *second[: 1 + o.amsgrad])
-    trust = (*(o.weight_norm_bounds or (0, math.inf)), 1 if o.trust_clip else math.inf)
-    return 2 if rule == "lamb" else int(has_blocks), buffers, (o.beta1, o.beta2, o.epsilon, *trust)
+def factored_blocks_of(tensor):
+    if shape := reference.equations.factored_shape(tensor.shape):
+        stacks, rows, columns = shape
+        return request.Blocks(True, columns, stacks=stacks, rows=rows)
+
+
+def kernel_of(rule, o, has_blocks):
+    """Returns its number, buffers and constants."""
+    row = reference.RULES[rule]
+    buffers = tuple(
+        request.Buffer(name, signed, for_blocks=has_blocks and not signed)
+        for name, signed in row.buffers(o).items()
+    )
+    return row.kernel, buffers, row.constants(o)
 
 
 def clip_of(o):
@@ -124,11 +109,18 @@ def settings_of(tensor, rule, options, position):
     o, weights = reference.in_effect(rule, options), tensor.dtype
     if tensor.dtype in ("float16", "bfloat16") and o.multi_precision:
         weights = f"{tensor.dtype}_master" if o.master_format == "float32" else o.master_format
-    blocks = blocks_of(tensor, o.value_blocks == "matrix") if rule == "mini" else None
-    stack_size = math.prod(tensor.shape[1:]) if blocks and blocks.stacks > 1 else 0
+    blocks = None
+    if rule == "mini":
+        blocks = blocks_of(tensor, o.value_blocks == "matrix")
+    if rule == "factored":
+        blocks = factored_blocks_of(tensor)
+    is_stacked = blocks and (blocks.stacks > 1 or blocks.rows)
+    stack_size = math.prod(tensor.shape) // blocks.stacks if is_stacked else 0
     is_matrix = rule == "muon" and reference.is_matrix(tensor.shape)
+    if (reference.RULES[rule].has_blocks and not blocks) or (rule == "muon" and not is_matrix):
+        rule = "adamw"
     return request.Settings(
-        *rule_of("matrix" if is_matrix else rule, o, bool(blocks)),
+        *kernel_of(rule, o, bool(blocks)),
         request.Weights[weights.upper()],
         request.Moments[o.moment_format.upper()],
         math.prod(tensor.shape),
@@ -139,7 +131,7 @@ def settings_of(tensor, rule, options, position):
         l1=o.l1 * o.rescale_grad,
         l2=o.l2,
         caution=o.caution,
-        adapt=rule == "lamb",
+        adapt=reference.RULES[rule].has_trust_ratio,
         clip=clip_of(o),
         blocks=blocks,
         lines=request.Lines(0, blocks.lines if blocks else 0, stack_size=stack_size),

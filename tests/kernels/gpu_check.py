@@ -19,12 +19,13 @@ import averaging  # noqa: E402
 import cases  # noqa: E402
 import driver  # noqa: E402
 import numpy as np  # noqa: E402
+import reference  # noqa: E402
 import torch  # noqa: E402
 
 
 class Torch:
     def __init__(self, library, device):
-        self.kernels, self.device = driver.load("_kernels", library), torch.device(device)
+        self.kernels, self.device = reference.load("_kernels", library), torch.device(device)
         self.on_gpu = self.device.type == "cuda"
 
     @property

@@ -5,6 +5,7 @@ import subprocess
 
 import main_loops
 import pytest
+import reference
 from build import OPS, ROOT
 from main_loops import demangled
 
@@ -14,7 +15,8 @@ FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Werror", "all-warnings", "-Xptxa
 GRADIENT_BYTES = {-1: [], 1: [4], 3: [2], 4: [2]}
 WEIGHT_BYTES = {-1: [], 0: [4], 2: [2], 3: [2], 4: [2, 4], 5: [2, 4], 6: [2, 2], 7: [2, 1], 8: [2]}
 MOMENT_BYTES = {-1: [], 0: [4], 1: [2], 2: [1]}
-ELEMENTWISE_BUFFERS = {"Adam": 2, "AdamMini": 1, "Lamb": 2, "Momentum": 1, "RmsProp": 2}
+STRUCTS = re.search(r"RuleList<(.*?)>;", (OPS / "core/rules.h").read_text(), re.S)[1]
+RULES = {re.findall(r"\w+", STRUCTS)[rule.kernel]: rule for rule in reference.RULES.values()}
 # A pass with its gradient, weights and moments, and the instructions of its main loop for sm_80 and
 # sm_90 by the oldest nvcc. The newest changes under us, so its counts are only reported.
 MAIN_LOOPS = {
@@ -36,6 +38,13 @@ ARCHITECTURES = ["sm_80", "sm_90"]
 def wide_accesses(element_bytes):
     """How many of 16 bytes and of 8 it takes to move eight elements of each size."""
     return [sum(size // 2 for size in element_bytes), element_bytes.count(1)]
+
+
+def elementwise_buffers(struct):
+    if struct not in RULES:
+        return 0
+    buffers = RULES[struct].buffers(reference.Options())
+    return sum(buffers.values()) if RULES[struct].has_blocks else len(buffers)
 
 
 def kernel_for(name, formats, kernels):
@@ -69,9 +78,9 @@ def test_registers_spills_accesses_and_instructions(compiler, architecture, tmp_
     report = r"entry function '(.*?)' for.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     used = re.findall(report, demangled(done.stderr), re.S)
     tuned = [row for row in used if "Variant<" in row[0]]
-    # 15 pairs of weights and gradient: in 3 moment formats for four rules, and in one for SGD and
-    # RMSProp. Then Lamb's 8, 6 for sums, and Muon's 3 and 8.
-    assert len(tuned) == 15 * (3 * 4 + 2) + 8 + 6 + 3 + 8
+    # 15 pairs of weights and gradient for each rule but Muon: in 3 moment formats, or in 1 for SGD
+    # and RMSProp. Then Lamb's 8, 9 for sums, and Muon's 3 and 8.
+    assert len(tuned) == 15 * (3 * (len(RULES) - 3) + 2) + 8 + 9 + 3 + 8
     assert [row for row in tuned if row[1] != "0" or int(row[2]) > 80] == []
     assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}
 
@@ -82,7 +91,7 @@ def test_registers_spills_accesses_and_instructions(compiler, architecture, tmp_
     assert len(found) == len(tuned)
     for match, kernel in found:
         name, rule, (grad, weights, moments) = match[1], match[2], map(int, match.groups()[2:])
-        state = MOMENT_BYTES[moments] * ELEMENTWISE_BUFFERS.get(rule, 0)
+        state = MOMENT_BYTES[moments] * elementwise_buffers(rule)
         written = {
             "Apply": WEIGHT_BYTES[weights] + state,
             "ApplyStored": WEIGHT_BYTES[weights],

@@ -79,7 +79,12 @@ def any_momentum_cancels(case, rule, expected, grads):
     after = copy.deepcopy(expected)
     true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
     reference.step(rule, after, true_grads, case.options)
-    return any((np.abs(new.m) < 1e-6 * np.abs(old.m)).any() for new, old in zip(after, expected))
+    return any(
+        (np.abs(new.state[role]) < 1e-6 * np.abs(values)).any()
+        for new, old in zip(after, expected)
+        for role, values in old.state.items()
+        if cases.IS_SIGNED[role]
+    )
 
 
 @settings(max_examples=120)

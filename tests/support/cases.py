@@ -4,6 +4,7 @@ It needs no Paddle. A runner has `step(grads)`, and `read()`, which returns for 
 tensors as stored, by role.
 """
 
+import copy
 import zlib
 from dataclasses import dataclass
 
@@ -11,18 +12,17 @@ import numpy as np
 import reference
 from reference import Options
 
-ADAM_FAMILY = ("adamw", "mini", "lamb")
 # Adam has AdamW's kernels, and Muon needs matrices, so those two have cases of their own.
-RULES = (*ADAM_FAMILY, "momentum", "sgd", "rmsprop")
-WITH_BUFFERS = tuple(rule for rule in RULES if rule != "sgd")
+RULES = tuple(rule for rule in reference.RULES if rule not in ("adam", "muon"))
+WITH_BUFFERS = tuple(rule for rule in RULES if reference.buffers_of(rule))
+DECOUPLED = tuple(rule for rule in RULES if not reference.RULES[rule].decay_is_coupled)
 CHUNK = 16384
 STEPS = 3
-# The attribute of reference.Parameter for each stored buffer.
-ROLES = {
-    **dict.fromkeys(["moment1", "velocity", "momentum"], "m"),
-    **dict.fromkeys(["moment2", "mean_square"], "v"),
-    "moment2_max": "v_max",
-    "mean_grad": "mean_grad",
+# Every buffer of any rule, and whether it is signed.
+IS_SIGNED = {
+    name: is_signed
+    for rule in reference.RULES.values()
+    for name, is_signed in rule.buffers(Options(amsgrad=True, centered=True)).items()
 }
 
 
@@ -98,6 +98,13 @@ PARTITIONS = (
     Tensor((1, 4, 6), "expert_column"),
     Tensor((4, 3, 1), "expert_column"),
 )
+# Around the strips, panels and segments in which rows and columns are summed.
+FACTORED = (
+    *(Tensor(shape) for shape in [(2, 2), (9, 512), (17, 520), (10, 4609), (129, 40), (2070, 9)]),
+    *(Tensor(shape) for shape in [(2, 300, 33), (40, 3, 8), (3, 1, 8), (2, 9, 1024)]),
+    Tensor((9, 64), dtype="float64"),
+    Tensor((3, 140, 24), dtype="bfloat16"),
+)
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 PAIRS = tuple(Tensor((9, 36), "column", p, g) for p in DTYPES for g in DTYPES)
 BFLOAT16 = model(dtype="bfloat16")
@@ -122,7 +129,9 @@ CASES = [
         edges(dtype="bfloat16"),
         Options(moment_format="int8", master_format="split24"),
     ),
-    Case("partitions", PARTITIONS, rules=("mini",)),
+    Case("partitions", PARTITIONS, rules=("mini", "factored")),
+    Case("partitions-factored", FACTORED, rules=("factored",)),
+    Case("partitions-factored-options", FACTORED, Options(**EVERYTHING), ("factored",)),
     Case(
         "pooled-values", PARTITIONS[:4] + PARTITIONS[8:9], Options(value_blocks="matrix"), ("mini",)
     ),
@@ -135,7 +144,7 @@ CASES = [
         "many-tensors", tuple(Tensor((3, 5), "row") for _ in range(90)), Options(clip=("global", 1))
     ),
     Case("misaligned", model(offset=1) + model(dtype="float16", offset=3)),
-    Case("betas", model(), Options(beta1=0.5, beta2=0.8, epsilon=0.1), ADAM_FAMILY),
+    Case("betas", model(), Options(beta1=0.5, beta2=0.8, epsilon=0.1), DECOUPLED),
     Case("zero-betas", model(), Options(beta1=0.0, beta2=0.0, momentum=0.0, weight_decay=0.0)),
     Case("amsgrad", model(), Options(amsgrad=True, beta2=0.5), NOT_LAMB),
     Case("coupled-decay", model() + BFLOAT16, Options(amsgrad=True, beta2=0.5), ("adam",)),
@@ -150,11 +159,24 @@ CASES = [
     ),
     Case("centered", model() + PAIRS, Options(centered=True, rho=0.8, epsilon=0.01), ("rmsprop",)),
     Case("centered-options", edges(), Options(centered=True, **EVERYTHING), ("rmsprop",)),
+    Case(
+        "centered-no-momentum",
+        model() + BFLOAT16,
+        Options(centered=True, momentum=0.0, **EVERYTHING),
+        ("rmsprop",),
+    ),
+    *(
+        Case(
+            f"no-momentum-{moments}",
+            BFLOAT16,
+            Options(momentum=0.0, moment_format=moments),
+            ("rmsprop",),
+        )
+        for moments in ("bfloat16", "int8")
+    ),
     Case("caution", model(), Options(caution=True), WITH_BUFFERS),
     Case("maximize", model(), Options(maximize=True)),
-    Case(
-        "corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0), ADAM_FAMILY
-    ),
+    Case("corrected-decay", model(), Options(max_learning_rate=0.04, weight_decay=2.0), DECOUPLED),
     Case("global-clip", model(), Options(clip=("global", 0.5))),
     Case("global-clip-idle", model(), Options(clip=("global", 1e6))),
     Case("norm-clip", model(), Options(clip=("norm", 4.0))),
@@ -166,7 +188,7 @@ CASES = [
     Case("zero-gradients", model(grad_scale=0.0)),
     Case("huge-gradients", model(grad_scale=1e30), Options(clip=("global", 1.0))),
     # RMSProp would square their L2 term, which float32 cannot hold.
-    Case("huge-weights", model(weight_scale=1e20), rules=(*ADAM_FAMILY, "momentum", "sgd")),
+    Case("huge-weights", model(weight_scale=1e20), rules=(*DECOUPLED, "momentum", "sgd")),
     Case("tiny-weights", model(weight_scale=1e-25)),
     Case("trust-clip", model(weight_scale=3.0) + model(), Options(trust_clip=True), ("lamb",)),
     Case("norm-bounds", model(), Options(weight_norm_bounds=(2.0, 10.0)), ("lamb",)),
@@ -259,10 +281,11 @@ def check_step(case, rule, runner, expected, grads):
     The reference then goes on from the stored state, so each step is held to the error of one
     step, also in the lossy formats.
     """
-    before = [(p.w, {"m": p.m, "mean_grad": p.mean_grad}) for p in expected]
+    before = copy.deepcopy(expected)
     runner.step(grads)
     true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
     reference.step(rule, expected, true_grads, case.options)
+    jumps = _jumps(case, rule, before, true_grads)
     # Arithmetic may cost 2e-6 of the largest term, about 30 roundings of float32. A norm shared
     # with float32 tensors brings their precision to the float64 ones.
     errors = [1e-13 if tensor.dtype == "float64" else 2e-6 for tensor in case.tensors]
@@ -272,33 +295,40 @@ def check_step(case, rule, runner, expected, grads):
         if p.w.size and p.t:
             # Each of Muon's five iterations may stretch an error by a = 3.4, in a few directions.
             stretch = 20 if rule == "muon" and reference.is_matrix(p.w.shape) else 1
-            compare(
-                options, p, *before[index], stored, error, f"tensor {index}, step {p.t}", stretch
-            )
+            where = f"tensor {index}, step {p.t}"
+            assert stored["step"].tolist() == [p.t], where
+            change = np.abs(p.w - before[index].w).max()
+            allowed = 2 * error * stretch * change + jumps[index]
+            _compare_weight(options, p, before[index], stored, allowed, where)
+            _compare_buffers(options, p, before[index], stored, error, where)
 
 
-def compare(options, p, old_weight, old_signed, stored, error, where, stretch=1):
-    assert stored["step"].tolist() == [p.t], where
+def _jumps(case, rule, before, grads):
+    """Returns how far the gradient's last bits can move each weight, if its rule has a jump."""
+    if not reference.RULES[rule].jumps:
+        return [0] * len(before)
+    above, below = copy.deepcopy(before), copy.deepcopy(before)
+    reference.step(rule, above, grads, case.options, nudge=2e-6)
+    reference.step(rule, below, grads, case.options, nudge=-2e-6)
+    return [np.abs(one.w - other.w) for one, other in zip(above, below)]
 
+
+def _compare_weight(options, p, old, stored, allowed, where):
     weight = reference.decode_weight(stored["param"], stored.get("master"))
-    allowed = 2 * error * stretch * np.abs(p.w - old_weight).max() + _weight_spacing(
-        options, stored, p.w
-    )
-    _within(weight - old_weight, p.w - old_weight, allowed, f"weight change, {where}")
+    allowed = allowed + _weight_spacing(options, stored, p.w)
+    _within(weight - old.w, p.w - old.w, allowed, f"weight change, {where}")
     if "master" in stored and stored["master"].dtype == np.float32:
         dtype = "bfloat16" if stored["param"].dtype == np.uint16 else "float16"
         np.testing.assert_array_equal(stored["param"], reference.to_stored(weight, dtype), where)
     p.w = weight
 
-    moments = {role: ROLES[role] for role in stored if role in ROLES}
-    expected = {name for name in ROLES.values() if getattr(p, name).any()}
-    expected -= set() if options.amsgrad else {"v_max"}
-    assert expected <= set(moments.values()), where
-    for role, name in moments.items():
-        wanted, scale = getattr(p, name), stored.get(f"{role}_scale")
+
+def _compare_buffers(options, p, old, stored, error, where):
+    assert p.state.keys() == stored.keys() & IS_SIGNED.keys(), where
+    for role, wanted in p.state.items():
+        scale, is_signed = stored.get(f"{role}_scale"), IS_SIGNED[role]
         found = reference.decode_moment(stored[role], scale).reshape(wanted.shape)
-        is_signed = name in old_signed
-        terms = np.abs(wanted) + np.abs(old_signed[name]) if is_signed else wanted
+        terms = np.abs(wanted) + np.abs(old.state.get(role, 0)) if is_signed else wanted
         # A regularizer's term may cancel the gradient.
         allowed = error * (terms.max() if options.l1 or options.l2 else terms)
         if scale is not None:
@@ -306,7 +336,7 @@ def compare(options, p, old_weight, old_signed, stored, error, where, stretch=1)
         elif stored[role].dtype == np.uint16:
             allowed = allowed + np.abs(wanted) * 2.0**-7
         _within(found, wanted, allowed, f"{role}, {where}")
-        setattr(p, name, found)
+        p.state[role] = found
 
 
 def _weight_spacing(options, stored, weight):

@@ -1,5 +1,6 @@
 """Small tools for tests that use Paddle."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -17,18 +18,14 @@ import pytest
 import reference
 import second_device
 
-from paddle_opt_ext import SGD, Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, RMSProp
+import paddle_opt_ext
 
-# The one list of all optimizers, which drives every shared test.
+RULES = reference.RULES  # the one table, which drives every shared test
+# Each class under the name of its default rule.
 ALL_CLASSES = {
-    "adamw": AdamWCustom,
-    "mini": AdamWMini,
-    "lamb": Lamb,
-    "adam": Adam,
-    "momentum": Momentum,
-    "muon": Muon,
-    "sgd": SGD,
-    "rmsprop": RMSProp,
+    name: getattr(paddle_opt_ext, rule.class_name)
+    for name, rule in RULES.items()
+    if not rule.chosen_by
 }
 CLASSES = {name: ALL_CLASSES[name] for name in ("adamw", "mini", "lamb")}  # for the slowest tests
 PADDLE_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
@@ -56,9 +53,17 @@ every_optimizer = every_optimizer_with()
 every_optimizer_with_buffers = every_optimizer_with("moment_format")
 
 
+def class_of(rule):
+    return getattr(paddle_opt_ext, RULES[rule].class_name)
+
+
+def rule_of(cls):
+    return next(name for name, each in ALL_CLASSES.items() if each is cls)
+
+
 def first_buffer(cls):
-    """Returns the name of the buffer that every parameter has, and that follows its gradient."""
-    return {Momentum: "velocity", RMSProp: "momentum"}.get(cls, "moment1")
+    """Returns the name of a buffer that every parameter has."""
+    return next(iter(reference.buffers_of(rule_of(cls))))
 
 
 def needs_paddle(*version):
@@ -101,7 +106,7 @@ def values(data):
 
 
 def decay(cls, amount):
-    return {"lamb_weight_decay" if cls is Lamb else "weight_decay": amount}
+    return {"lamb_weight_decay" if takes(cls, "lamb_weight_decay") else "weight_decay": amount}
 
 
 def step_with(optimizer, params, grads):
@@ -169,11 +174,10 @@ class Runner:
             )
         weights = zip(cases.initial_weights(case), case.tensors)
         self.params = [wrap(tensor(w, t.offset), regularizer=regularizer) for w, t in weights]
-        cls = ALL_CLASSES[rule]
-        keywords |= accepted(cls, **vars(o))
-        keywords |= accepted(cls, epsilon=reference.in_effect(rule, o).epsilon)
-        for set_below in ("weight_decay", "max_learning_rate"):
-            keywords.pop(set_below, None)
+        cls = class_of(rule)
+        given = dataclasses.replace(o, epsilon=reference.in_effect(rule, o).epsilon)
+        keywords |= RULES[rule].keywords(given, inspect.signature(cls).parameters)
+        keywords.pop("max_learning_rate", None)
         if o.max_learning_rate:
             keywords |= {"corrected_weight_decay": True, "max_learning_rate": o.max_learning_rate}
         if rule == "mini":
@@ -182,8 +186,6 @@ class Runner:
             if any(kind[0] in "qk" for kind in kinds.values()):
                 keywords |= {"n_heads": reference.N_HEADS, "n_kv_heads": reference.N_KV_HEADS}
         if rule == "muon":
-            keywords |= {f"adam_{name}": getattr(o, name) for name in ("beta1", "beta2", "epsilon")}
-            keywords["nesterov"] = o.use_nesterov
             keywords["muon_param_info_map"] = {
                 p.name: types.SimpleNamespace(use_muon=reference.is_matrix(p.shape))
                 for p in self.params
@@ -191,7 +193,6 @@ class Runner:
         self.optimizer = cls(
             parameters=self.params,
             grad_clip=make_clip(*o.clip) if o.clip else None,
-            **decay(cls, o.weight_decay),
             **keywords,
         )
 

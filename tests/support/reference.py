@@ -1,51 +1,59 @@
-"""The rules and the storage formats in float64 NumPy, written from the manual."""
+"""A step and the storage formats in float64 NumPy, written from the manual."""
 
+import importlib.util
 import math
+import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 N_HEADS, N_KV_HEADS = 4, 2
+PACKAGE = Path(__file__).resolve().parents[2] / "paddle_opt_ext"
+
+
+def load(name, path):
+    """Imports a module by its path, because the package needs Paddle and some tests have none."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    if str(path).endswith(".py"):
+        sys.modules[name] = module  # dataclasses look their module up
+    spec.loader.exec_module(module)
+    return module
+
+
+equations = load("equations", PACKAGE / "commands/equations.py")
+RULES = equations.RULES
+is_matrix, norm, orthogonalized = equations.is_matrix, equations.norm, equations.orthogonalized
 
 
 @dataclass(frozen=True)
-class Options:
-    learning_rate: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
-    momentum: float = 0.9
-    use_nesterov: bool = False
-    rho: float = 0.95
-    centered: bool = False
+class Options(equations.Options):
     rescale_grad: float = 1.0
-    weight_decay: float = 0.1
     max_learning_rate: float = 0.0  # turns on corrected weight decay
-    amsgrad: bool = False
-    caution: bool = False
     maximize: bool = False
     clip: tuple = ()  # ("global", limit), ("norm", limit) or ("value", low, high)
     l1: float = 0.0
     l2: float = 0.0
-    trust_clip: bool = False
-    weight_norm_bounds: tuple = None
     value_blocks: str = "column"
-    muon_version: int = 1
     ns_method: str = "plain"
     multi_precision: bool = True
     moment_format: str = "float32"
     master_format: str = "float32"
 
 
+def buffers_of(rule):
+    """Returns its usual buffers, and for each whether it is signed."""
+    return RULES[rule].buffers(Options())
+
+
 def in_effect(rule, o):
     """Returns the options as that rule takes them."""
-    if rule == "sgd":  # which has no momentum to be cautious with
+    if not buffers_of(rule):  # so it has no momentum to be cautious with
         o = replace(o, caution=False)
-    if (
-        rule == "rmsprop"
-    ):  # whose ε is under the root, so that it needs a larger one to the same end
+    if rule == "rmsprop":  # whose ε is under the root, so that it needs a larger one
         o = replace(o, epsilon=math.sqrt(o.epsilon))
-    if rule not in ("adam", "momentum", "sgd", "rmsprop"):
+    if not RULES[rule].decay_is_coupled:
         return o
     # Their weight_decay is an L2 term, unless the parameter has its own.
     return replace(o, weight_decay=0.0, l2=o.l2 if o.l1 or o.l2 else o.weight_decay)
@@ -80,75 +88,17 @@ def block_labels(partition, shape, pooled=False):
 class Parameter:
     def __init__(self, weight, partition="element", pooled=False):
         self.w = np.array(weight, "float64")
-        self.labels = block_labels(partition, self.w.shape, pooled).reshape(-1)
-        self.m = np.zeros_like(self.w)
-        self.v = np.zeros(self.labels.max(initial=-1) + 1)
-        self.v_max = np.zeros_like(self.v)
-        self.mean_grad = np.zeros_like(self.w)
+        self.blocks = block_labels(partition, self.w.shape, pooled)
+        self.state = {}
         self.t = 0
 
 
-def norm(x):
-    return math.sqrt(np.sum(np.square(x)))
-
-
-def adam_direction(p, g, o):
-    p.m = o.beta1 * p.m + (1 - o.beta1) * g
-    mean_squares = np.bincount(p.labels, (g * g).reshape(-1)) / np.bincount(p.labels)
-    p.v = o.beta2 * p.v + (1 - o.beta2) * mean_squares
-    p.v_max = np.maximum(p.v_max, p.v)
-    v = (p.v_max if o.amsgrad else p.v)[p.labels].reshape(p.w.shape)
-    return (p.m / (1 - o.beta1**p.t)) / (np.sqrt(v / (1 - o.beta2**p.t)) + o.epsilon)
-
-
-def momentum_direction(p, g, o):
-    p.m = o.momentum * p.m + g
-    return g + o.momentum * p.m if o.use_nesterov else p.m
-
-
-def rmsprop_direction(p, g, o):
-    """Paddle's momentum includes the rate, which the step multiplies by again."""
-    p.v = o.rho * p.v + (1 - o.rho) * (g * g).reshape(-1)
-    if o.centered:
-        p.mean_grad = o.rho * p.mean_grad + (1 - o.rho) * g
-    variance = p.v.reshape(g.shape) - p.mean_grad**2
-    p.m = o.momentum * p.m + o.learning_rate * g / np.sqrt(variance + o.epsilon)
-    return p.m / o.learning_rate
-
-
-DIRECTIONS = {
-    "momentum": momentum_direction,
-    "rmsprop": rmsprop_direction,
-    "sgd": lambda p, g, o: g,
-}
-
-
-def is_matrix(shape):
-    """Those of the table's tensors that go to Muon."""
-    return len(shape) > 1 and 0 not in shape
-
-
-def muon_momentum(p, g, o):
-    p.m = o.momentum * p.m + (1 - o.momentum) * g
-    return (1 - o.momentum) * g + o.momentum * p.m if o.use_nesterov else p.m
-
-
-def orthogonalized(u, version=1, coefficients=((3.4445, -4.7750, 2.0315),) * 5, epsilon=1e-8):
-    """Through the singular values, on which alone the iteration acts."""
-    left, values, right = np.linalg.svd(u, full_matrices=False)
-    values = values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), epsilon)
-    for a, b, c in coefficients:
-        values = a * values + b * values**3 + c * values**5
-    inputs, outputs = u.shape[-2:]
-    scale = {1: max(1, outputs / inputs), 2: outputs / inputs, 3: max(inputs, outputs)}[version]
-    return 0.2 * math.sqrt(scale) * (left * values[..., None, :]) @ right
-
-
-def step(rule, parameters, grads, o):
-    """A gradient of None leaves its parameter alone."""
+def step(rule, parameters, grads, o, nudge=0.0):
+    """A gradient of None leaves its parameter alone. `nudge` is a relative error in each g."""
     o = in_effect(rule, o)
     total = math.sqrt(sum(norm(g) ** 2 for g in grads if g is not None))
-    decay = o.weight_decay * (o.learning_rate / o.max_learning_rate if o.max_learning_rate else 1)
+    if o.max_learning_rate:
+        o = replace(o, weight_decay=o.weight_decay * o.learning_rate / o.max_learning_rate)
     for p, g in zip(parameters, grads):
         if g is None:
             continue
@@ -156,25 +106,10 @@ def step(rule, parameters, grads, o):
             g = np.clip(g, *o.clip[1:])
         elif o.clip:
             g = g * o.clip[1] / max(total if o.clip[0] == "global" else norm(g), o.clip[1])
+        g = g * (1 + nudge)
         g = o.rescale_grad * ((-g if o.maximize else g) + o.l1 * np.sign(p.w)) + o.l2 * p.w
-
         p.t += 1
-        if rule.startswith("muon") and is_matrix(g.shape):
-            r = muon_momentum(p, g, o)
-            r = orthogonalized(r, o.muon_version, epsilon=o.epsilon) if rule == "muon" else r
-        else:
-            r = DIRECTIONS.get(rule, adam_direction)(p, g, o)
-        if o.caution and g.size:
-            agreeing = p.m * g > 0
-            r = r * agreeing / max(agreeing.mean(), 1e-3)
-
-        if rule == "lamb":
-            u, ratio = r + decay * p.w, 1
-            if norm(p.w) > 0 and norm(u) > 0:
-                ratio = np.clip(norm(p.w), *(o.weight_norm_bounds or (0, math.inf))) / norm(u)
-            p.w = p.w - o.learning_rate * (min(ratio, 1) if o.trust_clip else ratio) * u
-        else:
-            p.w = p.w * (1 - o.learning_rate * decay) - o.learning_rate * r
+        p.w, p.state = RULES[rule].step(g, equations.Before(p.w, p.state, p.t, p.blocks), o)
 
 
 def to_stored(values, dtype):
