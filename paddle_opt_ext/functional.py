@@ -20,9 +20,11 @@ from .rules.adam import ADAM, ADAMW
 from .rules.adam_mini import ADAM_MINI
 from .rules.lamb import LAMB
 from .rules.momentum import MOMENTUM
+from .rules.rmsprop import RMSPROP
+from .rules.sgd import PLAIN_SGD
 from .step.bare_step import StepOptions, checked_lists, step_lists
 
-__all__ = ["adam_", "adamw_", "adamw_mini_", "average_", "lamb_", "momentum_"]
+__all__ = ["adam_", "adamw_", "adamw_mini_", "average_", "lamb_", "momentum_", "rmsprop_", "sgd_"]
 
 Tensors = Sequence[Tensor]
 Masters = Optional[Sequence[Optional[Tensor]]]
@@ -126,7 +128,8 @@ def adamw_mini_(
     Args:
         moments2: Their shapes give the blocks. For a parameter of shape [rows, columns], [rows, 1]
             is by row, [1, columns] by column, [1, heads] by runs of adjacent columns, [1] the whole
-            tensor, and [rows, columns] by element.
+            tensor, and [rows, columns] by element. [rows + columns] is factored, with the rows'
+            moments first, and so is [matrices, rows + columns] for a stack of matrices.
     """
     options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
     state = {
@@ -210,6 +213,73 @@ def momentum_(
     state = {"velocities": velocities, "steps": steps, "masters": masters}
     shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
     step_lists(MOMENTUM, params, grads, state, options, shared)
+
+
+@documented
+def rmsprop_(
+    params: Tensors,
+    grads: Tensors,
+    mean_squares: Tensors,
+    steps: Tensors,
+    *,
+    momentums: Tensors | None = None,
+    mean_grads: Tensors | None = None,
+    masters: Masters = None,
+    learning_rate: float = 0.001,
+    rho: float = 0.95,
+    epsilon: float = 1e-6,
+    momentum: float = 0.0,
+    weight_decay: Regularizer = None,
+    maximize: bool = False,
+    caution: bool = False,
+    grad_clip: GradClip = None,
+    skip_nonfinite: bool = False,
+    backend: BackendName = "auto",
+) -> None:
+    """One RMSProp step.
+
+    Args:
+        mean_squares: float32, or float64 for float64 parameters.
+        momentums: The buffers that a momentum above 0 needs, likewise.
+        mean_grads: The mean gradients, which make the step centered.
+        rho: ρ, the decay of the mean square.
+        momentum: μ.
+        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
+    """
+    options = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "weight_decay": weight_decay}
+    state = {
+        "mean_squares": mean_squares,
+        "momentums": momentums,
+        "mean_grads": mean_grads,
+        "steps": steps,
+        "masters": masters,
+    }
+    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
+    step_lists(RMSPROP, params, grads, state, options, shared)
+
+
+@documented
+def sgd_(
+    params: Tensors,
+    grads: Tensors,
+    steps: Tensors,
+    *,
+    masters: Masters = None,
+    learning_rate: float = 0.001,
+    weight_decay: Regularizer = None,
+    maximize: bool = False,
+    grad_clip: GradClip = None,
+    skip_nonfinite: bool = False,
+    backend: BackendName = "auto",
+) -> None:
+    """One step of plain gradient descent.
+
+    Args:
+        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
+    """
+    state = {"steps": steps, "masters": masters}
+    shared = StepOptions(learning_rate, maximize, False, grad_clip, skip_nonfinite, backend)
+    step_lists(PLAIN_SGD, params, grads, state, {"weight_decay": weight_decay}, shared)
 
 
 @documented

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from helpers import step_with, values
+from helpers import every_optimizer, step_with, values
 
 from paddle_opt_ext import functional
-from paddle_opt_ext.optimizers import adam, adamw, adamw_mini, lamb, momentum, muon, rmsprop, sgd
 from paddle_opt_ext.optimizers.base import core_of
 
 ROOT = Path(__file__).parents[1]
@@ -71,8 +70,8 @@ def test_the_functional_signatures_are_those_of_the_code():
     rows = re.findall(
         r"^\| `(\w+_)\((.*?)\)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M
     )
-    shared = "learning_rate weight_decay masters grad_clip maximize caution skip_nonfinite backend"
-    assert len(rows) == 5
+    shared = "learning_rate weight_decay masters grad_clip maximize skip_nonfinite backend"
+    assert {name for name, _, _ in rows} == set(functional.__all__) - {"average_"}
     for name, positional, own in rows:
         arguments = list(inspect.signature(getattr(functional, name)).parameters)
         leading = positional.split(", ")
@@ -80,9 +79,9 @@ def test_the_functional_signatures_are_those_of_the_code():
         assert set(arguments[len(leading) :]) == {*re.findall(r"\w+", own), *shared.split()}
 
 
-@pytest.mark.parametrize("module", [adam, adamw, adamw_mini, lamb, momentum, muon, rmsprop, sgd])
-def test_a_docstring_runs(module):
-    failed, tried = doctest.testmod(module)
+@every_optimizer
+def test_a_docstring_runs(cls):
+    failed, tried = doctest.testmod(inspect.getmodule(cls))
     assert tried and not failed
 
 

@@ -5,47 +5,58 @@ import numpy as np
 import paddle
 import pytest
 import reference
-from helpers import every_backend, make_clip, tensor
+from helpers import RULES, accepted, every_backend, make_clip, tensor
 
 from paddle_opt_ext import functional
 
 pytestmark = every_backend
 FUNCTIONS = {
-    "adamw": functional.adamw_,
-    "adam": functional.adam_,
-    "mini": functional.adamw_mini_,
-    "lamb": functional.lamb_,
-    "momentum": functional.momentum_,
+    name: getattr(functional, "adamw_mini_" if rule.has_blocks else f"{name}_")
+    for name, rule in RULES.items()
+    if name != "muon"
+}
+ROLE_OF_LIST = {
+    "params": "param",
+    "moments1": "moment1",
+    "moments2": "moment2",
+    "moments2_max": "moment2_max",
+    "velocities": "velocity",
+    "mean_squares": "mean_square",
+    "momentums": "momentum",
+    "mean_grads": "mean_grad",
+    "steps": "step",
+    "masters": "master",
 }
 BLOCK_SHAPES = {"query": [1, 4], "row": [70, 1], "element": [45], "tensor": [1]}
+
+
+def second_moments_shape(rule, tensor):
+    if rule == "mini":
+        return BLOCK_SHAPES[tensor.partition]
+    if rule == "factored" and len(tensor.shape) > 1:
+        return [*tensor.shape[:-2], sum(tensor.shape[-2:])]
+    return tensor.shape
 
 
 class Runner:
     def __init__(self, case, rule, backend):
         self.function, o = FUNCTIONS[rule], case.options
         params = [tensor(weight) for weight in cases.initial_weights(case)]
-        shapes = [BLOCK_SHAPES[t.partition] if rule == "mini" else t.shape for t in case.tensors]
         self.state = {
             "param": params,
-            "moment1": [paddle.zeros(param.shape) for param in params],
-            "moment2": [paddle.zeros(shape) for shape in shapes],
             "step": [paddle.zeros([1], "int64") for _ in params],
             "master": [param.astype("float32") for param in params],
         }
-        names = ["learning_rate", "weight_decay", "caution", "maximize", "epsilon"]
-        if rule == "momentum":
-            names[-1:] = "use_nesterov", "rescale_grad"
-            del self.state["moment2"]
-            self.state = {k.replace("moment1", "velocity"): v for k, v in self.state.items()}
-        self.options = {name: getattr(o, name) for name in names}
-        self.options |= {"backend": backend, "grad_clip": make_clip(*o.clip)}
-        if o.amsgrad:
-            self.state["moment2_max"] = [paddle.zeros(shape) for shape in shapes]
-            self.options["moments2_max"] = self.state["moment2_max"]
+        for role, is_signed in RULES[rule].buffers(o).items():
+            shapes = [t.shape if is_signed else second_moments_shape(rule, t) for t in case.tensors]
+            self.state[role] = [paddle.zeros(shape) for shape in shapes]
+        options = vars(o) | {"epsilon": reference.in_effect(rule, o).epsilon}
+        options |= {name: self.state.get(role) for name, role in ROLE_OF_LIST.items()}
+        options |= {"backend": backend, "grad_clip": make_clip(*o.clip)}
+        self.arguments = accepted(self.function, **options)
 
     def step(self, grads):
-        params, *state, masters = (v for k, v in self.state.items() if k != "moment2_max")
-        self.function(params, [tensor(g) for g in grads], *state, masters=masters, **self.options)
+        self.function(grads=[tensor(g) for g in grads], **self.arguments)
 
     def read(self):
         rows = zip(*self.state.values())
@@ -53,20 +64,36 @@ class Runner:
 
 
 @pytest.mark.parametrize("rule", FUNCTIONS)
-def test_matches_the_reference(rule, backend):
+@pytest.mark.parametrize("with_optional_buffers", [False, True])
+def test_matches_the_reference(rule, with_optional_buffers, backend):
     options = reference.Options(
         clip=("global", 1.0),
         caution=True,
         maximize=True,
-        amsgrad=rule not in ("lamb", "momentum"),
+        amsgrad=with_optional_buffers and rule in ("adamw", "adam", "mini"),
+        centered=with_optional_buffers,
+        momentum=0.9 if with_optional_buffers else 0.0,
         use_nesterov=True,
         rescale_grad=0.5 if rule == "momentum" else 1.0,
     )
-    case = cases.Case("functional", cases.model(dtype="float16", grad_dtype="float32"), options)
+    tensors = cases.model(dtype="float16", grad_dtype="float32")
+    if rule == "factored":
+        tensors += (cases.Tensor((3, 4, 5), dtype="float16"),)
+    case = cases.Case("functional", tensors, options)
     runner = Runner(case, rule, backend)
     shapes = [moment.shape for moment in runner.state.get("moment2", [])]
     cases.check(case, rule, runner)
     assert [moment.shape for moment in runner.state.get("moment2", [])] == shapes
+
+
+def test_rmsprop_needs_the_list_for_a_momentum_and_keeps_one_that_is_given(backend):
+    lists = [[paddle.ones([2])] for _ in range(3)] + [[paddle.zeros([1], "int64")]]
+    with pytest.raises(ValueError, match="the momentum is"):
+        functional.rmsprop_(*lists, momentum=0.9, backend=backend)
+    assert lists[0][0].tolist() == [1, 1]
+    momentum = paddle.ones([2])
+    functional.rmsprop_(*lists, momentums=[momentum], learning_rate=0.5, backend=backend)
+    np.testing.assert_allclose([momentum.numpy(), lists[0][0].numpy()], 0.5, rtol=1e-5)
 
 
 FAULTS = {
@@ -77,13 +104,13 @@ FAULTS = {
     "strided parameter": (0, lambda: paddle.ones([3, 2]).t()),
     "integer parameter": (0, lambda: paddle.ones([2, 3], "int32")),
     "half moment": (2, lambda: paddle.zeros([2, 3], "float16")),
-    "short moment": (3, lambda: paddle.zeros([5])),
+    "short moment": (3, lambda: paddle.zeros([4])),
     "float step": (4, lambda: paddle.zeros([1])),
     "integer step": (4, lambda: 0),
 }
 
 
-@pytest.mark.parametrize("rule", cases.ADAM_FAMILY)
+@pytest.mark.parametrize("rule", ["adamw", "mini", "lamb"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_last_tensor_changes_nothing(rule, fault, backend):
     lists = [[paddle.ones([2, 3]) for _ in range(2)] for _ in range(4)]

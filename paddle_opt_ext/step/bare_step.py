@@ -28,10 +28,14 @@ _ROLE_OF_LIST = {
     "moments2": "moment2",
     "moments2_max": "moment2_max",
     "velocities": "velocity",
+    "mean_squares": "mean_square",
+    "momentums": "momentum",
+    "mean_grads": "mean_grad",
     "steps": "step",
     "masters": "master",
 }
-_OPTIONAL_LISTS = ("masters", "moments2_max")
+_OPTIONAL_LISTS = ("masters", "moments2_max", "momentums", "mean_grads")
+_TURNED_ON_BY = {"multi_precision": "master", "amsgrad": "moment2_max", "centered": "mean_grad"}
 
 
 class StepOptions(NamedTuple):
@@ -73,9 +77,10 @@ def step_lists(
             raise TypeError(f"params[{index}] is {dtype}, not floating-point")
         state = {_ROLE_OF_LIST[name]: tensor for name, tensor in row.items() if tensor is not None}
         route, state = _route_for(algorithm, index, shape, state)
-        own = {**group, "multi_precision": "master" in state, "amsgrad": "moment2_max" in state}
+        own = {**group, **{option: role in state for option, role in _TURNED_ON_BY.items()}}
         terms = algorithm.terms(Slot(param, "", None, 0, index), own)
-        inputs = Inputs(route, own, dtype, Piece.whole(shape), terms, clip=clip, penalty=penalty)
+        piece = Piece.whole(shape)
+        inputs = Inputs(route, own, dtype, piece, terms, clip=clip, penalty=penalty, held=(*state,))
         updates.append(Update(param, grad, state, make_settings(inputs)))
     _run(config, Batch(Table.of(updates), rate, [clip], config.skip_nonfinite))
 
@@ -142,6 +147,10 @@ def _blocks_of(index: int, shape: list[int], moment_shape: list[int]) -> Blocks 
         return Blocks(by_column=False, lines=1)
     if shape and moment_shape == [shape[0]] + [1] * (len(shape) - 1):
         return Blocks(by_column=False, lines=shape[0])
+    if len(shape) == 3 and moment_shape == [shape[0], shape[1] + shape[2]] and 0 not in shape:
+        return Blocks(by_column=True, lines=shape[2], stacks=shape[0], rows=shape[1])
+    if len(shape) > 1 and moment_shape == [shape[0] + math.prod(shape[1:])] and 0 not in shape:
+        return Blocks(by_column=True, lines=math.prod(shape[1:]), rows=shape[0])
     are_matrices = len(shape) == len(moment_shape) == 2 and 0 not in shape + moment_shape
     if are_matrices and moment_shape[0] == 1 and shape[1] % moment_shape[1] == 0:
         return Blocks(by_column=True, lines=shape[1], head_width=shape[1] // moment_shape[1])
