@@ -17,14 +17,13 @@ from ..common.errors import Unsupported
 from ..distributed import fsdp
 from ..distributed.topology import single_rank_topology
 from ..optimizers.adamw import AdamWCustom
-from ..optimizers.adamw_mini import AdamWMini
 from ..optimizers.base import FusedOptimizer, core_of
-from ..optimizers.lamb import Lamb
 from ..optimizers.muon import Muon
+from ..optimizers.rmsprop import RMSProp
 from ..paddle_api.optimizers import innermost
 from . import main_grad
 
-_CLASSES = (AdamWCustom, AdamWMini, Lamb, Muon)
+_ADAM_OPTIONS = ("beta1", "beta2", "epsilon")
 # Arguments of the Trainers.
 _NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
 _NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
@@ -39,15 +38,17 @@ def use_in_trainer(
 ) -> None:
     """Makes a Trainer build `optimizer_class` in place of its own. Call it before `train()`.
 
-    Rate, betas, epsilon, decay and clipping come from the Trainer's arguments, and `keywords`
-    override or add to them. The Trainer still does the building, so its sharding works.
+    Rate, decay and clipping come from the Trainer's arguments, and so do Adam's betas and epsilon
+    for a class that has all three. `keywords` override or add to them. The Trainer still does the
+    building, so its sharding works.
     `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
     """
-    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, _CLASSES)):
-        raise TypeError("optimizer_class must be AdamWCustom, AdamWMini, Lamb or Muon")
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):
+        raise TypeError("optimizer_class must be one of the optimizers of paddle_opt_ext")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
     check_arguments(trainer.args, keywords)
+    _check_class(trainer.args, optimizer_class, keywords)
     has_bfloat16_grads = (
         checks.choice("grad_format", grad_format, ("float32", "bfloat16")) == "bfloat16"
     )
@@ -92,6 +93,27 @@ def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
             "checkpoint, which then cannot be loaded: use flex_checkpoint, split_param=False, "
             "or unified_checkpoint_config='ignore_merge_optimizer'"
         )
+
+
+def _check_class(args: Any, optimizer_class: type, keywords: dict[str, Any]) -> None:
+    name = optimizer_class.__name__
+    is_decoupled = {"apply_decay_param_fun", "lamb_weight_decay"} & _keywords_of(optimizer_class)
+    if args.weight_decay and not is_decoupled and "weight_decay" not in keywords:
+        raise Unsupported(
+            f"the Trainer's weight_decay is decoupled from the gradient, and {name}'s is a term in "
+            "it: pass the weight_decay that you mean to use_in_trainer"
+        )
+    if issubclass(optimizer_class, RMSProp) and not _saves_as(args, "flex_checkpoint"):
+        raise Unsupported(
+            f"this checkpoint format has no place for the buffers of {name}: use "
+            "save_checkpoint_format='flex_checkpoint'"
+        )
+
+
+def _keywords_of(optimizer_class: type) -> set[str]:
+    """Returns those of our own class, to which a subclass may pass them on unnamed."""
+    own = next(cls for cls in optimizer_class.__mro__ if FusedOptimizer in cls.__bases__)
+    return set(inspect.signature(own).parameters)
 
 
 def _is_on(args: Any, name: str) -> bool:
@@ -212,17 +234,18 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
     """Returns the optimizer's keywords that stand for the Trainer's arguments."""
     args = trainer.args
     clip = paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None
-    has_half_moments = getattr(args, "use_lowprecision_moment", False)
-    adam_prefix = "adam_" if issubclass(optimizer_class, Muon) else ""
+    accepted = _keywords_of(optimizer_class)
     arguments = {
         "parameters": _parameters(trainer),
-        f"{adam_prefix}beta1": args.adam_beta1,
-        f"{adam_prefix}beta2": args.adam_beta2,
-        f"{adam_prefix}epsilon": args.adam_epsilon,
         "grad_clip": clip,
-        "moment_format": "bfloat16" if has_half_moments else "float32",
-        **_decay_arguments(trainer, optimizer_class),
+        **_decay_arguments(trainer, accepted),
     }
+    for prefix in ("", "adam_"):
+        adams = {prefix + name: getattr(args, f"adam_{name}") for name in _ADAM_OPTIONS}
+        if adams.keys() <= accepted:
+            arguments |= adams
+    if getattr(args, "use_lowprecision_moment", False) and "moment_format" in accepted:
+        arguments["moment_format"] = "bfloat16"
     if issubclass(optimizer_class, Muon):
         arguments["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
     if issubclass(optimizer_class, AdamWCustom):
@@ -260,9 +283,9 @@ def _has_groups(trainer: Any) -> bool:
     return chosen is not None and isinstance(chosen[0], dict)
 
 
-def _decay_arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:
+def _decay_arguments(trainer: Any, accepted: set[str]) -> dict[str, Any]:
     """Returns the weight decay, which as in the Trainer spares biases and norms."""
-    is_lamb = issubclass(optimizer_class, Lamb)
+    is_lamb = "lamb_weight_decay" in accepted
     arguments = {"lamb_weight_decay" if is_lamb else "weight_decay": trainer.args.weight_decay}
     named = trainer.model.named_parameters()
     exempt = {param.name for name, param in named if "bias" in name or "norm" in name}
@@ -270,6 +293,6 @@ def _decay_arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dic
         return arguments
     if is_lamb:
         arguments["exclude_from_weight_decay_fn"] = lambda param: param.name in exempt
-    else:
+    elif "apply_decay_param_fun" in accepted:
         arguments["apply_decay_param_fun"] = lambda name: name not in exempt
     return arguments

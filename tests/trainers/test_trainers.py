@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import second_device
 import train_llama
+from reference import RULES
 
 HERE = Path(__file__).parent
 ALL_FORMATS = bool(os.environ.get("ALL_FORMATS"))
@@ -66,6 +67,7 @@ ONE_RANK = {
 FLEX = {
     "flex-AdamWCustom": {"optimizer": "AdamWCustom"},
     "flex-AdamWMini": {"optimizer": "AdamWMini"},
+    "flex-factored": {"optimizer": "AdamWMini", "options": {"partition": "factored"}},
     "flex-Lamb": {"optimizer": "Lamb"},
     "flex-offloaded": {
         "optimizer": "AdamWCustom",
@@ -232,6 +234,32 @@ def train_and_resume(package, folder, **run):
 @pytest.mark.parametrize("name", ONE_RANK)
 def test_it_trains_and_resumes_on_one_rank(name, tmp_path):
     train_and_resume("paddleformers", tmp_path, **ONE_RANK[name])
+
+
+OTHER_RULES = [
+    rule for name, rule in RULES.items() if name not in ("adamw", "mini", "lamb", "muon")
+]
+
+
+@pytest.mark.parametrize("form", ["flex", "unified"])
+@pytest.mark.parametrize("rule", OTHER_RULES, ids=lambda rule: rule.title)
+def test_every_other_rule_trains_and_resumes(rule, form, tmp_path):
+    options = {**rule.chosen_by, **({"weight_decay": 1e-4} if rule.decay_is_coupled else {})}
+    run = {"optimizer": rule.class_name, "options": options, **FORMS[form]}
+    if (rule.class_name, form) == ("RMSProp", "unified"):
+        with pytest.raises(ValueError, match="no place for the buffers"):
+            train_llama.make_trainer("paddleformers", tmp_path, **run)
+        return
+    unbroken = train_llama.train("paddleformers", tmp_path / "a", **run)
+    assert_has_trained(unbroken, run)
+    resumed = train_llama.train("paddleformers", tmp_path / "b", str(tmp_path / "a"), **run)
+    # The factored moment goes through a unified checkpoint as v, and comes back by its means.
+    assert_ends_alike(resumed, unbroken, atol=1e-6 * (rule.has_blocks and form == "unified"))
+
+
+def test_the_trainers_decay_is_not_taken_for_a_term_in_the_gradient(tmp_path):
+    with pytest.raises(ValueError, match="pass the weight_decay that you mean"):
+        train_llama.make_trainer("paddleformers", tmp_path, "Adam")
 
 
 @pytest.mark.parametrize("name", [*SPLIT, *UNSPLIT])
