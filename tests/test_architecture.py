@@ -16,7 +16,8 @@ PACKAGE = Path(paddle_opt_ext.__file__).parent
 LAYERS = [  # from the top
     "__main__",
     "__init__",
-    "_public commands",
+    "commands",
+    "_public",
     "launcher",
     "trainers",
     "functional training",
