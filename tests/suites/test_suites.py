@@ -1,7 +1,8 @@
-"""Unedited PaddleClas, PaddleDetection and PaddleSeg, and PaddleOCR's Adam, under the launcher.
+"""Unedited PaddleClas, PaddleDetection, PaddleSeg and PaddleScience, and PaddleOCR's Adam.
 
-Every config trains for two epochs of four steps, and resumes from the end of the first. Rates and
-decays are far larger than shipped ones, so that a wrong update shows in those few losses.
+Every config trains for two epochs of four steps, with and without the launcher, and resumes from
+the end of the first. Rates and decays are far larger than shipped ones, so that a wrong update
+shows in those few losses.
 """
 
 import functools
@@ -48,6 +49,7 @@ SUITES = {
     ),
     "paddledetection": Suite("det", ("momentum", "adamw", "adamwdl"), "-r {output}/{config}/0"),
     "paddleocr": Suite("ocr", ("adam", "adam_scheduled_l2"), "-r {output}/epoch_1"),
+    "paddlescience": Suite("sci", ("adam", "adamw"), "-r {output}/checkpoints/epoch_1"),
     "paddleseg": Suite("seg", ("momentum", "adamw"), "--resume_model {output}/iter_4"),
 }
 

@@ -1,0 +1,3 @@
+optimizer: Adam
+learning_rate: 0.02
+options: {weight_decay: 0.05}
