@@ -96,7 +96,7 @@ build/arm/installed: build/wheels/arm/ready build/arm/ready
 	touch $@
 
 # The tests run in build/, where Python finds the installed package and not the checkout's.
-ELSEWHERE := ../tests/backends/test_table.py ../tests/checkpoint/test_release_0_3_0.py \
+ELSEWHERE := ../tests/backends/test_table.py ../tests/checkpoint/test_releases.py \
 	../tests/platforms/test_checkpoint_from_host.py
 
 test-windows: build/windows/installed build/host-checkpoints/ready

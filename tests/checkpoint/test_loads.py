@@ -15,7 +15,6 @@ from fixtures import write
 from helpers import WEIGHT, Net, assert_same_weights, needs_paddle, parameter, stored_state, train
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, RMSProp
-from paddle_opt_ext.checkpoint import save
 
 COMPACT = {"moment_format": "int8", "master_format": "split24"}
 
@@ -201,11 +200,10 @@ def test_a_file_that_is_filled_up_from_state_dict_as_in_paddledetection(saver, c
         (cls(parameters=model.parameters(), **options) for _ in range(2)),
     )
     plain.set_state_dict(state)
-    with mock.patch.object(save, "state_dict", wraps=save.state_dict) as built:
-        for key in optimizer.state_dict():
-            if key not in state:
-                state[key] = optimizer.state_dict()[key]
-    assert built.call_count == 1
+    for key, entry in optimizer.state_dict().items():
+        if key not in state:
+            state[key] = optimizer.state_dict()[key]
+            assert state[key] is entry  # or asking once for each would take quadratic time
     optimizer.set_state_dict(state)
     cases.assert_same_bits(*(stored_state(each, model.parameters()) for each in (optimizer, plain)))
 

@@ -86,13 +86,13 @@ def load_whole(method, weights, masters):
 
 
 def load_a_released_folder(method):
-    from checkpoint import test_release_0_2_0, test_release_0_3_0
+    from checkpoint import test_releases
 
     load, options = dist.load_state_dict, {"comm_method": method}
     options["worker_groups"] = groups_for(method)
     with mock.patch.object(dist, "load_state_dict", lambda *a, **k: load(*a, **options | k)):
-        test_release_0_2_0.test_a_flex_folder_opens_whole("AdamWCustom-compact")
-        test_release_0_3_0.test_a_flex_folder_opens_whole("AdamWCustom-compact", False)
+        test_releases.test_a_flex_folder_opens_whole("0.2.0/AdamWCustom-compact", True)
+        test_releases.test_a_flex_folder_opens_whole("0.3.0/AdamWCustom-compact", False)
 
 
 if __name__ == "__main__":
