@@ -12,7 +12,6 @@ import functools
 import inspect
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast
 
@@ -24,8 +23,9 @@ from ..checkpoint.read import Entry
 from ..common.errors import Unsupported
 from ..formats.weights import HALF_DTYPES
 from ..optimizers import hooks, pickles
-from ..optimizers.base import FusedOptimizer, own_core
-from ..optimizers.core import Core, reading_groups_with
+from ..optimizers.base import INSIDE_BACKWARD, FusedOptimizer, own_core
+from ..optimizers.checkpoints import Gradients
+from ..optimizers.core import Core, ReadBy
 from ..optimizers.muon import Muon
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
@@ -35,6 +35,7 @@ from .hand_over import forget_us, hand_over, warn_of_stock
 from .layerwise import LayerwiseRates, is_layerwise
 from .renames import follow_renames
 from .replacements import listeners, replacement_of
+from .rule_option import check_options
 from .stock_entries import key_of, tensors_before_load, unused_buffers
 from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
 
@@ -52,7 +53,18 @@ _KNOWN_READERS = ("paddle", "paddleformers", "paddlenlp", "paddle_opt_ext", "ins
 _always = always  # as the pickles of version 0.2.0 name it
 
 
-class AsStock(FusedOptimizer):
+class Launched(FusedOptimizer):
+    """The base of the launcher's optimizers."""
+
+    @contextlib.contextmanager
+    def _paddle_opt_ext_stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
+        with super()._paddle_opt_ext_stepping(gradients):
+            if not own_core(self).engine.steps:  # not sooner, for `amp.decorate` comes later
+                check_options(self)
+            yield
+
+
+class AsStock(Launched):
     stock_class: Any
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -79,6 +91,26 @@ class AsStock(FusedOptimizer):
     @compat.untraced
     def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
         return _step(self, "_apply_optimize", *arguments, **keywords)
+
+    @contextlib.contextmanager
+    def _paddle_opt_ext_stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
+        core, groups = own_core(self), _groups_of(self)
+        if core.is_in_backward:
+            raise Unsupported(f"a step {INSIDE_BACKWARD}")
+        with core.engine.lock:
+            if groups.steps_by_name or not core.engine.steps:  # others need not look at the names
+                _follow_renames(self)
+            _ask_for_layerwise_rates(self)
+            groups.entries.before_step(core)
+            try:
+                with super()._paddle_opt_ext_stepping(gradients):
+                    yield
+            except BaseException:
+                groups.entries.read_counts(core)
+                raise
+            groups.entries.after_step(core)
+            if groups.is_plain:
+                groups.key_numbers.draw(core.inventory)
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         core = own_core(self)
@@ -244,25 +276,6 @@ def _before_step(optimizer: AsStock) -> None:
             _refuse_half_state(core)
 
 
-@contextlib.contextmanager
-def _around_step(reference: Callable[[], Any]) -> Iterator[None]:
-    """Surrounds every step, also under `step_in_backward` and in Paddle's own pass."""
-    optimizer = reference()
-    core, groups = own_core(optimizer), _groups_of(optimizer)
-    if groups.steps_by_name or not core.engine.steps:  # other steps need not look at the names
-        _follow_renames(optimizer)
-    _ask_for_layerwise_rates(optimizer)
-    groups.entries.before_step(core)
-    try:
-        yield
-    except BaseException:
-        groups.entries.read_counts(core)
-        raise
-    groups.entries.after_step(core)
-    if groups.is_plain:
-        groups.key_numbers.draw(core.inventory)
-
-
 def _catch_up(optimizer: AsStock) -> None:
     """Takes up the names and the powers of β that a program has changed without telling us."""
     core = own_core(optimizer)
@@ -376,9 +389,8 @@ def rebuild_as(
     has_layerwise_rates = bool(fused) and is_layerwise(optimizer)
 
     optimizer.__class__ = joined(optimizer.__class__, ours, stock, frozenset(fused))
-    with reading_groups_with(_groups_factory(stock, before)):
-        rate, parameters = before["_learning_rate"], before["_param_groups"]
-        ours.__init__(optimizer, rate, parameters=parameters, **given)
+    parameters = ReadBy(_groups_factory(stock, before), before["_param_groups"])
+    ours.__init__(optimizer, before["_learning_rate"], parameters=parameters, **given)
     vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
     vars(optimizer)["_multi_precision"] = has_masters
 
@@ -392,7 +404,6 @@ def _groups_factory(stock: type, attributes: Mapping[str, Any]) -> Callable[...,
 
 
 def _watch(optimizer: AsStock) -> None:
-    own_core(optimizer).around_step = functools.partial(_around_step, weakref.ref(optimizer))
     groups, inventory = _groups_of(optimizer), own_core(optimizer).inventory
     if groups.is_plain:
         groups.betas_are_fixed = lambda: not inventory.is_fresh

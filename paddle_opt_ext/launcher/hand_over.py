@@ -28,7 +28,7 @@ def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
     with paddle.no_grad(), core.engine.lock:
         core.checkpoints.finish_pending_load()
         slots = [slot for slot in inventory.registry.all_slots if slot.state]
-        run = save.Run(inventory, slots, core.resolved_groups(), core.attributes.rate)
+        run = save.Run(inventory, slots, core.groups.resolve(), core.attributes.rate)
         state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
     state = groups.entries.with_kept_tensors(core, state)
 

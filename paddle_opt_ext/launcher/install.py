@@ -50,7 +50,7 @@ class Installation:
             self._patch(strategy, "use_muon_sharding", property(lambda _: False, _keep_sharding))
         self._loop_patches = None if self._outer else LoopPatches()
         if options.grad_format == "bfloat16":
-            for patch in importlib.import_module(".main_grad", __package__).PATCHES:
+            for patch in importlib.import_module("..trainers.main_grad", __package__).PATCHES:
                 self._patch(*patch)
 
     def _replace_classes(self) -> None:

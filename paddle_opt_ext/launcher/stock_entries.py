@@ -191,7 +191,7 @@ class StockEntries:
         known = {slot for powers in self._powers if powers.tensors for slot in powers.slots}
         slots = [slot for slot in slots if slot not in known]
         by_dtype = defaultdict(list)
-        for slot, settings in zip(slots, core.inventory.settings_of(slots, core.resolved_groups())):
+        for slot, settings in zip(slots, core.inventory.settings_of(slots, core.groups.resolve())):
             for role in rule_numbered(settings.rule).powers:
                 by_dtype[settings.real].append(Accumulator(slot, role))
         self._powers += [_Powers(each, dtype) for dtype, each in by_dtype.items()]
@@ -222,7 +222,7 @@ def key_of(core: Core, accumulator: Accumulator) -> str:
 
 def _betas(core: Core, accumulators: Sequence[Accumulator]) -> np.ndarray:
     slots = [each.slot for each in accumulators]
-    all_settings = core.inventory.settings_of(slots, core.resolved_groups())
+    all_settings = core.inventory.settings_of(slots, core.groups.resolve())
     betas = [
         settings.constants[rule_numbered(settings.rule).powers[each.role]]
         for each, settings in zip(accumulators, all_settings)

@@ -10,7 +10,6 @@ from paddle import Tensor
 
 from ..common import checks
 from ..common.errors import Unsupported
-from ..distributed.adapter import Adapter
 from ..optimizers.adam import Adam
 from ..optimizers.adamw import AdamWCustom
 from ..optimizers.lamb import Lamb
@@ -147,10 +146,10 @@ class StockGroups(ParameterGroups):
                 raise Unsupported("a parameter is listed twice, and stock Paddle updates it twice")
             self.append(group, params)
 
-    def resolve(self, adapter: Adapter, edited: Mapping[int, Any] | None = None) -> list[Group]:
+    def resolve(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         if self.keeps_last_resolved:
             return self.last_resolved
-        groups = super().resolve(adapter, edited)
+        groups = super().resolve(edited)
         for old, new in zip(self.last_resolved, groups):
             changed = [key for key in _FIXED_OPTIONS if old.get(key) != new.get(key)]
             if changed and self.betas_are_fixed():

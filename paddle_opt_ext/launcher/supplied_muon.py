@@ -8,6 +8,7 @@ from typing import Any
 
 from ..optimizers.from_model import showing, shown_model
 from ..optimizers.muon import Muon
+from .as_stock import Launched
 from .command import Options
 from .stock_groups import ADAM_OPTIONS
 from .take_over import announce, format_keywords, owner_of
@@ -26,7 +27,7 @@ _HINTS = (  # on how to compute the same result
 def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
     """Returns our Muon with those options, and with the keywords of Paddle's."""
 
-    class Supplied(Muon):
+    class Supplied(Launched, Muon):
         def __init__(
             self, learning_rate: Any = 0.02, parameters: Any = None, *more: Any, **keywords: Any
         ) -> None:

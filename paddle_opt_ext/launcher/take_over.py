@@ -14,7 +14,6 @@ from ..common.errors import Unsupported
 from ..optimizers.adamw import AdamWCustom
 from ..optimizers.adamw_mini import AdamWMini
 from ..optimizers.base import FusedOptimizer, own_core
-from ..optimizers.core import Core
 from ..optimizers.from_model import showing
 from ..optimizers.muon import Muon
 from ..paddle_api import compat, discovery
@@ -180,7 +179,7 @@ def format_keywords(options: Options) -> dict[str, Any]:
 def announce(optimizer: FusedOptimizer, options: Options) -> None:
     """Prints the launcher's line. Raises first for what would fail at the first step or save."""
     core = own_core(optimizer)
-    inventory, groups = core.inventory, core.resolved_groups()
+    inventory, groups = core.inventory, core.groups.resolve()
     params = [slot.param for slot in inventory.registry.slots]
     size = inventory.planned_bytes(groups)
     backend = backends.choose("auto", _devices_of(params))
@@ -192,8 +191,6 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
         if _trainer_offloads() and not inventory.config.offload:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
-    if options.master_format != "float32":  # not now, for `amp.decorate` has yet to cast them
-        core.before_first_step = _warn_of_float32_weights
 
     elements = sum(int(param._numel()) for param in params)
     place = " in host memory" if inventory.config.offload else ""
@@ -205,16 +202,6 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
     if isinstance(optimizer, Muon) and paddle.distributed.get_rank() == 0:
         lines.append(optimizer.routing_summary())
     print(*lines, sep="\n", file=sys.stderr, flush=True)
-
-
-def _warn_of_float32_weights(core: Core) -> None:
-    dtypes = {compat.dtype_name(slot.param) for slot in core.inventory.registry.slots}
-    if "bfloat16" not in dtypes:
-        warnings.warn(
-            "paddle_opt_ext: the master format saves nothing, since no weight is bfloat16. "
-            "Level O1 keeps float32 weights: use O2, as in fp16_opt_level: O2.",
-            stacklevel=2,
-        )
 
 
 def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:

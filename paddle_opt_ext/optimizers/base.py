@@ -5,8 +5,9 @@ A step goes on in step/run.py, and a save or a load in optimizers/checkpoints.py
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -20,22 +21,26 @@ from ..checkpoint.sharded import Folders
 from ..common import checks
 from ..common.errors import Unsupported
 from ..distributed.wrappers import wrapper_being_built
-from ..paddle_api import compat, optimizers
+from ..paddle_api import compat, graphs, optimizers
 from ..paddle_api.optimizers import AnyOptimizer, PaddleAttributes
 from ..paddle_api.version import warn_if_untested
+from ..state import footprint
 from ..step import static
 from ..step.gradients import ParamsGrads, unzip, with_gradients
 from ..step.report import StepReport
 from . import hooks, pickles
 from .arguments import Arguments
+from .checkpoints import Gradients
 from .core import Core, build_core
+
+INSIDE_BACKWARD = "inside step_in_backward, which steps and clears by itself"
 
 
 class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     """A subclass spells out its arguments, and passes them on.
 
-    The base is AdamW for every rule, because `dist.shard_optimizer` takes nothing else. Apart from
-    `_paddle_opt_ext`, every private name here is one of Paddle's.
+    The base is AdamW for every rule, because `dist.shard_optimizer` takes nothing else. Every
+    private name here is one of Paddle's, or begins with `_paddle_opt_ext`.
     """
 
     _paddle_opt_ext: Core
@@ -50,6 +55,8 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         self._accumulators: dict[str, Any] = defaultdict(dict)  # Paddle's would not pickle
         self._multi_precision = checks.flag("multi_precision", arguments.multi_precision)
         self._paddle_opt_ext = build_core(PaddleAttributes(self), arguments)
+        if arguments.capturable:
+            graphs.refresh_before_replays(self)
 
     def __str__(self) -> str:
         count = len(self._paddle_opt_ext.inventory.registry.slots)
@@ -75,10 +82,26 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             _take_step(self, params, compat.gradients_of(params))
         return loss
 
+    @contextlib.contextmanager
+    def _paddle_opt_ext_stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
+        """Surrounds every step: a pending load comes first, and a GradScaler is answered last."""
+        core = self._paddle_opt_ext
+        if core.is_in_backward:
+            raise Unsupported(f"a step {INSIDE_BACKWARD}")
+        with core.engine.lock:
+            if core.bfloat16_gradients is not None:
+                core.bfloat16_gradients.check()
+            core.checkpoints.begin_step(gradients)
+            is_scaled = core.engine.loss_scale is not None
+            yield
+            if is_scaled:
+                core.attributes.found_inf = core.engine.skipped()
+
     @compat.untraced
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `grad` and also `main_grad`."""
-        self._paddle_opt_ext.refuse_inside_backward("clear_grad()")
+        if self._paddle_opt_ext.is_in_backward:
+            raise Unsupported(f"clear_grad() {INSIDE_BACKWARD}")
         for param in optimizers.parameters_of(self):
             if not param.stop_gradient:
                 compat.clear_gradients(param, set_to_zero)
@@ -98,7 +121,15 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         There is an entry for each kind of state, and `total` is their sum. `grand_total` adds
         `weights` and `gradients` to that.
         """
-        return self._paddle_opt_ext.memory_summary()
+        core = self._paddle_opt_ext
+        slots = core.inventory.registry.slots
+        summary = core.inventory.store.bytes_by_kind(core.inventory.registry.all_slots)
+        summary["workspace"] = core.engine.workspace_bytes()
+        summary["total"] = sum(summary.values())
+        summary["weights"] = sum(map(footprint.weight_bytes, slots))
+        summary["gradients"] = sum(map(footprint.gradient_bytes, slots))
+        summary["grand_total"] = summary["total"] + summary["weights"] + summary["gradients"]
+        return summary
 
     # The rate.
 
@@ -171,6 +202,8 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         own, version = state.pop("_paddle_opt_ext"), state.pop("_format_version")
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version)
+        if self._paddle_opt_ext.inventory.config.capturable:
+            graphs.refresh_before_replays(self)
 
     # The ways in for paddle.Model, minimize(), fleet and MixPrecisionOptimizer.
 
@@ -198,7 +231,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         if not paddle.in_dynamic_mode():
             hooks.refuse_own_hooks(self, "does not work in a static graph")
             core = self._paddle_opt_ext
-            groups = core.resolved_groups()
+            groups = core.groups.resolve()
             return static.append_step(
                 core.inventory, core.attributes, groups, pairs, startup_program
             )
@@ -210,7 +243,11 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         return []
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._paddle_opt_ext.add_group(param_group)
+        core = self._paddle_opt_ext
+        if core.inventory.adapter.group is not None:
+            raise Unsupported("a sharding wrapper has dealt out the parameters: add groups before")
+        core.groups.add(param_group)
+        core.inventory.look_again()
 
     # Paddle's own pass: see optimizers/hooks.py.
 
@@ -223,12 +260,12 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         if hooks.has_own_hooks(self):
             own_group = param_and_grad if isinstance(param_and_grad, dict) else None
             hooks.step_one(self._paddle_opt_ext, param, grad, own_group)
-        else:
-            hooks.enqueue(self, self._paddle_opt_ext, param, grad)
+        elif hooks.enqueue(self._paddle_opt_ext, param, grad):
+            _step_queue(self, [])
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
         if not hooks.has_own_hooks(self):
-            hooks.step_queue(self, self._paddle_opt_ext, parameters_and_grads)
+            _step_queue(self, parameters_and_grads)
 
     def append_regularization_ops(
         self, parameters_and_grads: ParamsGrads, regularization: Any = None
@@ -248,7 +285,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             return super()._create_master_weight(param)
         core.checkpoints.finish_pending_load()
         with paddle.no_grad():
-            return core.inventory.keep_in_master(core.inventory.find(param), core.resolved_groups())
+            return core.inventory.keep_in_master(core.inventory.find(param), core.groups.resolve())
 
     def use_fusion_storage(self) -> None:
         raise Unsupported(
@@ -314,13 +351,29 @@ def own_core(optimizer: FusedOptimizer) -> Core:
     return optimizer._paddle_opt_ext
 
 
+def whole_step(optimizer: AnyOptimizer) -> contextlib.AbstractContextManager[None]:
+    """Returns the block around a step whose gradients are yet to come."""
+    return optimizers.innermost(optimizer)._paddle_opt_ext_stepping()
+
+
 def _take_step(optimizer: FusedOptimizer, params: list[Tensor], grads: list[Tensor | None]) -> None:
     core = own_core(optimizer)
     core.inventory.notice_fully_shard()
-    if hooks.has_own_hooks(optimizer):
-        hooks.step_through_hooks(optimizer, core, params, grads)
-    else:
-        core.step(params, grads, core.resolved_groups())
+    groups = core.groups.resolve()
+    with optimizer._paddle_opt_ext_stepping((params, grads)):
+        if hooks.has_own_hooks(optimizer):
+            hooks.step_through_hooks(optimizer, core, params, grads, groups)
+        else:
+            rate = core.groups.current_rate()
+            core.engine.step(params, grads, groups, rate, core.attributes.found_inf)
+
+
+def _step_queue(optimizer: FusedOptimizer, all_pairs: Any) -> None:
+    core = own_core(optimizer)
+    params, grads, groups = hooks.take_queue(optimizer, core, all_pairs)
+    with optimizer._paddle_opt_ext_stepping((params, grads)):
+        rate = core.groups.current_rate()
+        core.engine.step(params, grads, groups, rate, core.attributes.found_inf)
 
 
 def _params_of(argument: Any) -> Any:

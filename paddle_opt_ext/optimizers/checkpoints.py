@@ -136,7 +136,7 @@ class Checkpoints:
         """Returns what a checkpoint would be of now, without finishing a pending load."""
         inventory, attributes = self.inventory, self._attributes
         slots = inventory.local_slots(attributes.parameters)
-        groups = self.groups.resolve(inventory.adapter)
+        groups = self.groups.resolve()
         return save.Run(inventory, slots, groups, attributes.rate, self.given_rate)
 
     @contextlib.contextmanager
@@ -275,7 +275,7 @@ class Checkpoints:
             (id(param), param.stop_gradient, param._is_initialized())
             for param in self._attributes.parameters
         ]
-        groups = self.groups.resolve(inventory.adapter)
+        groups = self.groups.resolve()
         return inventory.store.revision, inventory.adapter, self._attributes.rate, groups, params
 
     def _commit(self, loaded: load.Loaded) -> None:

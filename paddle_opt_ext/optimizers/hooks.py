@@ -90,7 +90,7 @@ def create_state(core: Core, params: list[Tensor]) -> None:
 
 def _create_state_of(core: Core, slots: list[Slot]) -> None:
     inventory = core.inventory
-    groups = core.resolved_groups()
+    groups = core.groups.resolve()
     with paddle.no_grad():
         for slot in slots:
             if slot.piece.held and compat.has_storage(slot.weight):
@@ -103,11 +103,14 @@ def _create_state_of(core: Core, slots: list[Slot]) -> None:
 
 
 def step_through_hooks(
-    optimizer: AnyOptimizer, core: Core, params: list[Tensor], grads: list[Tensor | None]
+    optimizer: AnyOptimizer,
+    core: Core,
+    params: list[Tensor],
+    grads: list[Tensor | None],
+    groups: list[Group],
 ) -> None:
     """Clips all gradients, and then calls the subclass's hooks as Paddle would."""
-    groups = core.resolved_groups()
-    with core.stepping((params, grads)), paddle.no_grad():
+    with paddle.no_grad():
         clipped = core.engine.clip_ahead(params, grads, groups, core.attributes.found_inf)
         pairs = clipped or []
         items: list[Any] = list(pairs)
@@ -121,32 +124,36 @@ def step_through_hooks(
 def step_one(core: Core, param: Tensor, grad: Tensor, own_group: dict[str, Any] | None) -> None:
     """Steps a parameter whose gradient is clipped already, with the options that a hook has set."""
     edited = {core.inventory.find(param).group: own_group} if own_group else {}
-    groups = _without_clips(core.resolved_groups(edited))
+    groups = _without_clips(core.groups.resolve(edited))
     core.engine.step_some([param], [grad], groups, core.groups.current_rate())
 
 
 # A wrapper that runs Paddle's pass.
 
 
-def enqueue(optimizer: AnyOptimizer, core: Core, param: Tensor, grad: Tensor) -> None:
+def enqueue(core: Core, param: Tensor, grad: Tensor) -> bool:
+    """Queues a parameter, and returns whether the queue must be stepped at once."""
     core.queue.append((param, grad))
     # With sharding overlap, a buffer is gathered as soon as its last parameter is handed over.
     if getattr(param, "last_idx", None) == 0:
         if core.inventory.config.skip_nonfinite or core.engine.loss_scale is not None:
             core.queue.clear()
             raise Unsupported("sharding overlap sends weights before an overflow can be known")
-        step_queue(optimizer, core, [])
+        return True
+    return False
 
 
-def step_queue(optimizer: AnyOptimizer, core: Core, all_pairs: Any) -> None:
-    """Steps what Paddle's pass has queued. `all_pairs` is what that pass was given."""
+def take_queue(
+    optimizer: AnyOptimizer, core: Core, all_pairs: Any
+) -> tuple[list[Tensor], list[Tensor], list[Group]]:
+    """Returns the parameters, gradients and groups to step. `all_pairs` is what the pass got."""
     queue, core.queue = core.queue, []
-    groups = core.resolved_groups()
+    groups = core.groups.resolve()
     if not hides_clip(core):  # so Paddle has applied it
         if any("grad_clip" in group for group in core.groups.dicts):
             raise Unsupported("this wrapper applies one clip to all; a group has its own")
         groups = _without_clips(groups)
-    core.step(*unzip(queue + _left_out(optimizer, core, all_pairs)), groups)
+    return *unzip(queue + _left_out(optimizer, core, all_pairs)), groups
 
 
 def hides_clip(core: Core) -> bool:

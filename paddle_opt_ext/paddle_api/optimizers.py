@@ -35,10 +35,6 @@ class PaddleAttributes:
         setattr(self._optimizer, attribute, value)
 
     @property
-    def optimizer(self) -> AnyOptimizer:
-        return self._optimizer.get_lr.__self__  # a proxy gives its object to bound methods
-
-    @property
     def name(self) -> str | None:
         return self._optimizer._name
 

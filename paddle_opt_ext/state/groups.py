@@ -101,17 +101,18 @@ class ParameterGroups:
         flat: list[Tensor] = []
         self.attributes.set_lists(flat, self.dicts if self.were_given else flat)
 
-    def add(self, group: dict[str, Any], adapter: Adapter) -> None:
+    def add(self, group: dict[str, Any]) -> None:
         """Adds a group after construction, or raises and changes nothing."""
         group = self._completed(_read_group(group))
-        options.check_across_groups(self.resolve(adapter, {len(self.dicts): group}))
+        options.check_across_groups(self.resolve({len(self.dicts): group}))
         self._register(group)
 
-    def resolve(self, adapter: Adapter, edited: Mapping[int, Any] | None = None) -> list[Group]:
+    def resolve(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         """Returns all options of each group, as they are now.
 
         `edited` has groups to take in place of those with their numbers, or after them.
         """
+        adapter = self.registry.adapter
         self._follow_edits(is_wrapped=adapter.wrapper is not None)
         if adapter.fuses_tensors and self.shows_structured_names:
             self._refuse_misread_fusion(adapter)

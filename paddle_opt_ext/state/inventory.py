@@ -52,6 +52,10 @@ class Inventory:
         self.adapt(Adapter, None)
 
     @property
+    def adapter(self) -> Adapter:
+        return self.registry.adapter
+
+    @property
     def revision(self) -> int:
         """A number that changes whenever anything here does."""
         return self.layout_revision + self.store.revision
@@ -60,7 +64,7 @@ class Inventory:
 
     def adapt(self, kind: type[Adapter], wrapper: object) -> None:
         """From now on asks an adapter of that kind which pieces this rank holds."""
-        self.adapter = kind(wrapper, [slot.param for slot in self.registry.slots])
+        self.registry.adapter = kind(wrapper, [slot.param for slot in self.registry.slots])
         self.is_validated = False
         self.layout_revision += 1
         for slot in self.registry.slots:
@@ -85,7 +89,7 @@ class Inventory:
 
     def find(self, tensor: Tensor) -> Slot:
         """Returns the slot of a parameter, or of what a wrapper hands over in its place."""
-        slot = self.registry.find(tensor, self.adapter)
+        slot = self.registry.find(tensor)
         if not slot.dtype:
             self.refresh_slot(slot)
         return slot

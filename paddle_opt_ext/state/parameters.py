@@ -86,6 +86,7 @@ class Registry:
     def __init__(self, names: Mapping[str, str], data: Iterable[dict[str, Any]] = ()) -> None:
         """`names` has the model's structured names by generated one. `data` is from `as_data`."""
         self.names = names
+        self.adapter = Adapter()  # the Inventory replaces it when a wrapper shows itself
         slots = [Slot(**each) for each in data]
         self.slots = [slot for slot in slots if not slot.flat]
         self.by_name = {slot.name: slot for slot in self.slots}
@@ -154,18 +155,18 @@ class Registry:
             any_moved = True
         return any_moved
 
-    def find(self, tensor: Tensor, adapter: Adapter) -> Slot:
+    def find(self, tensor: Tensor) -> Slot:
         """Returns the slot of a parameter or of a stand-in for one, and adds one if need be."""
         if id(tensor) in self.by_id:
             return self.by_id[id(tensor)]
         if not paddle.in_dynamic_mode():
             return self.by_name.get(tensor.name) or self._add_unlisted(tensor)
-        original_name = adapter.original_name(tensor)
+        original_name = self.adapter.original_name(tensor)
         if original_name in self.by_name:
             return self.by_name[original_name]
 
         origin = self.by_name.get(tensor.name.removeprefix("slice@"))
-        if origin and not (adapter.fuses_tensors or tensor.name in self.stand_ins):
+        if origin and not (self.adapter.fuses_tensors or tensor.name in self.stand_ins):
             raise Unsupported(
                 f"an unknown wrapper hands over a tensor of shape {list(tensor.shape)} in place of "
                 f"parameter {origin.label}, and which part that is cannot be told. "

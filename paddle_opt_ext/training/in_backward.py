@@ -14,7 +14,7 @@ from ..common.errors import Unsupported
 from ..common.interrupts import holding_back_interrupts
 from ..common.request import ClipKind
 from ..optimizers import hooks
-from ..optimizers.base import core_of
+from ..optimizers.base import core_of, whole_step
 from ..optimizers.core import Core
 from ..paddle_api import backward
 from ..paddle_api.optimizers import AnyOptimizer, innermost
@@ -70,7 +70,7 @@ def step_in_backward(
     step = StepInBuckets(core.engine, _checked_ids(keep, params), lambda: _read_step(core))
 
     # In a hook, Paddle would make another error of a Ctrl-C. And half a step is not worth saving.
-    with holding_back_interrupts(when=lambda: step.has_begun), core.stepping():
+    with holding_back_interrupts(when=lambda: step.has_begun), whole_step(optimizer):
         _read_step(core)  # so that what it refuses is refused on entering
         names: list[str] = []
         try:
@@ -98,7 +98,7 @@ def _opened(core: Core) -> Iterator[None]:
 
 def _read_step(core: Core) -> tuple[list[Tensor], list[Group], float]:
     """Returns the parameters, the groups and the rate, or refuses the step."""
-    params, groups = core.attributes.parameters, core.resolved_groups()
+    params, groups = core.attributes.parameters, core.groups.resolve()
     _refuse_what_spans_gradients(core, groups)
     _refuse_shared_parameters(core, params)
     return params, groups, core.groups.current_rate()
