@@ -28,24 +28,26 @@ build/arm/python/bin/python3.11:
 	CONDA_OVERRIDE_GLIBC=2.34 $(CONDA_CREATE) --prefix $(CURDIR)/build/arm/python --platform linux-aarch64 \
 		python=3.11 sysroot_linux-aarch64=2.34 libgomp libstdcxx libgfortran5 zlib
 
-# $(call build_wheel,VARIABLES) writes one to the target's folder.
-build_wheel = rm -rf $(@D) && $(1) build/tools/bin/python -m pip wheel --quiet --no-deps -w $(@D) .
+# $(call build_wheel,VARIABLES,BUILD FOLDER) writes one to the target's folder. setuptools would
+# add to it whatever an earlier build has left.
+build_wheel = rm -rf $(@D) $(2)/lib.* && \
+	$(1) build/tools/bin/python -m pip wheel --quiet --no-deps -w $(@D) .
 
 build/wheels/windows/ready: $(SOURCES) $(PACKAGE) | build/tools/ready build/windows/python/python.exe
 	$(call build_wheel,PADDLE_OPT_EXT_CUDA=0 PADDLE_OPT_EXT_TARGET=$(WINDOWS_TARGET) \
-		CXXFLAGS=-isystembuild/windows/python/include LDFLAGS=-Lbuild/windows/python/libs)
+		CXXFLAGS=-isystembuild/windows/python/include LDFLAGS=-Lbuild/windows/python/libs,build/$(WINDOWS_TARGET))
 	touch $@
 
 build/wheels/arm/ready: $(SOURCES) $(PACKAGE) | build/tools/ready build/arm/python/bin/python3.11
 	$(call build_wheel,PADDLE_OPT_EXT_CUDA=0 PADDLE_OPT_EXT_TARGET=$(ARM_TARGET) \
-		CXXFLAGS=-isystembuild/arm/python/include/python3.11)
+		CXXFLAGS=-isystembuild/arm/python/include/python3.11,build/$(ARM_TARGET))
 	touch $@
 
 # Unless the variables say otherwise, it has machine code for every card from sm_70 that this nvcc
 # knows, and PTX for later ones.
 build/wheels/linux/ready: FORCE | build/tools/ready
 	$(call build_wheel,PADDLE_OPT_EXT_CUDA=$${PADDLE_OPT_EXT_CUDA:-1} \
-		PADDLE_OPT_EXT_CUDA_ARCHS="$${PADDLE_OPT_EXT_CUDA_ARCHS:-all}")
+		PADDLE_OPT_EXT_CUDA_ARCHS="$${PADDLE_OPT_EXT_CUDA_ARCHS:-all}",build)
 FORCE:
 
 # auditwheel reads which versions of the system's libraries a wheel needs, and tags it by those.
