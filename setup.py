@@ -33,7 +33,7 @@ SOURCES += [ROOT / "bindings/entry.cc", ROOT / "bindings/extension.cc"]
 INTERFACE = hashlib.sha256((ROOT / "core/request.h").read_bytes()).hexdigest()
 OP_SOURCES = ["bindings/op.cc", "core/request.h"]
 STARTUP = Path("paddle_opt_ext/launcher/startup")
-STARTUP_FILES = ["paddle_opt_ext.pth", "paddle_opt_ext_startup.py"]
+STARTUP_FILES = ["paddle_opt_ext.pth", "paddle_opt_ext_startup.py", "paddle_opt_ext_process.py"]
 
 NVCC_FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all", "--threads=0"]

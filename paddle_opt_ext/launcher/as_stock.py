@@ -12,6 +12,7 @@ import functools
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from ..checkpoint.read import Entry
 from ..common.errors import Unsupported
 from ..formats.weights import HALF_DTYPES
 from ..optimizers import hooks, pickles
+from ..optimizers.adamw_mini import AdamWMini
 from ..optimizers.base import INSIDE_BACKWARD, FusedOptimizer, own_core
 from ..optimizers.checkpoints import Gradients
 from ..optimizers.core import Core, ReadBy
@@ -31,13 +33,12 @@ from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..state.groups import attribute_of
 from ..step.report import StepReport
-from .hand_over import forget_us, hand_over, warn_of_stock
-from .layerwise import LayerwiseRates, is_layerwise
-from .renames import follow_renames
+from ..trainers.subclasses import LayerwiseRates
+from .hand_back import forget_us, hand_back
 from .replacements import listeners, replacement_of
-from .rule_option import check_options
 from .stock_entries import key_of, tensors_before_load, unused_buffers
 from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
+from .stock_names import follow_renames
 
 # The attributes that our constructor sets, and that stock's values must not replace.
 _OURS_ALONE = {
@@ -53,15 +54,43 @@ _KNOWN_READERS = ("paddle", "paddleformers", "paddlenlp", "paddle_opt_ext", "ins
 _always = always  # as the pickles of version 0.2.0 name it
 
 
+# By optimizer: "mini" or "muon", for as long as that option of its installation has met no AdamW.
+_idle_options: weakref.WeakKeyDictionary[Launched, set[str]] = weakref.WeakKeyDictionary()
+
+
 class Launched(FusedOptimizer):
-    """The base of the launcher's optimizers."""
+    """The base of the launcher's optimizers, which check that its options have an effect."""
+
+    def _paddle_opt_ext_share(self, idle_options: set[str]) -> None:
+        """Other optimizers may train beside the AdamW, and be built before it. A step decides."""
+        _idle_options[self] = idle_options
+        for option, rule in (("mini", AdamWMini), ("muon", Muon)):
+            if isinstance(self, rule):
+                idle_options.discard(option)
 
     @contextlib.contextmanager
     def _paddle_opt_ext_stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
         with super()._paddle_opt_ext_stepping(gradients):
             if not own_core(self).engine.steps:  # not sooner, for `amp.decorate` comes later
-                check_options(self)
+                _check_options(self)
             yield
+
+
+def _check_options(optimizer: Launched) -> None:
+    for option in _idle_options.get(optimizer, ()):
+        raise Unsupported(
+            f"the option {option} replaces only AdamW, but this program trains with "
+            f"{type(optimizer).__name__} and has built no AdamW. Choose AdamW, or leave the "
+            "option out."
+        )
+    core = own_core(optimizer)
+    dtypes = {compat.dtype_name(slot.param) for slot in core.inventory.registry.slots}
+    if core.groups.defaults()["master_format"] != "float32" and "bfloat16" not in dtypes:
+        warnings.warn(
+            "paddle_opt_ext: the master format saves nothing, since no weight is bfloat16. "
+            "Level O1 keeps float32 weights: use O2, as in fp16_opt_level: O2.",
+            stacklevel=2,
+        )
 
 
 class AsStock(Launched):
@@ -85,12 +114,12 @@ class AsStock(Launched):
         if closure is not None:
             with paddle.set_grad_enabled(True):
                 loss = closure()
-        _step(self, "step")
+        _ours_or_stocks(self, "step")
         return loss
 
     @compat.untraced
     def _apply_optimize(self, *arguments: Any, **keywords: Any) -> Any:
-        return _step(self, "_apply_optimize", *arguments, **keywords)
+        return _ours_or_stocks(self, "_apply_optimize", *arguments, **keywords)
 
     @contextlib.contextmanager
     def _paddle_opt_ext_stepping(self, gradients: Gradients | None = None) -> Iterator[None]:
@@ -100,7 +129,11 @@ class AsStock(Launched):
         with core.engine.lock:
             if groups.steps_by_name or not core.engine.steps:  # others need not look at the names
                 _follow_renames(self)
-            _ask_for_layerwise_rates(self)
+            if groups.has_layerwise_rates:
+                if groups.layerwise is None:  # after unpickling, or a change of names
+                    users_class = type(self).__bases__[0]
+                    groups.layerwise = LayerwiseRates(users_class, self, groups.is_plain)
+                groups.layerwise.before_step(self)
             groups.entries.before_step(core)
             try:
                 with super()._paddle_opt_ext_stepping(gradients):
@@ -139,11 +172,11 @@ class AsStock(Launched):
         _ours_or_stocks(self, "use_fusion_storage")
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        _give_up(self, Unsupported("a group was added after construction"))
+        hand_back(self, Unsupported("a group was added after construction"))
         self._add_param_group(param_group)
 
     def _add_accumulator(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        _give_up(self, Unsupported(f"it adds the accumulator {name!r}, which we would not save"))
+        hand_back(self, Unsupported(f"it adds the accumulator {name!r}, which we would not save"))
         return self._add_accumulator(name, *arguments, **keywords)
 
     @property
@@ -155,7 +188,7 @@ class AsStock(Launched):
         if reader.f_globals.get("__name__", "").partition(".")[0] not in _KNOWN_READERS:
             algorithm = own_core(self).inventory.algorithm
             if _groups_of(self).is_plain and (algorithm.powers or algorithm.saved_when_unused):
-                _give_up(self, Unsupported("the program reads its _accumulators"))
+                hand_back(self, Unsupported("the program reads its _accumulators"))
         return self.__dict__["_accumulators"]
 
     @_accumulators.setter
@@ -172,7 +205,7 @@ class AsStock(Launched):
                 return super().state_dict()
             state = groups.entries.state_dict(own_core(self), groups.keeps_blocks)
         except Unsupported as refusal:
-            return _give_up(self, refusal).state_dict(self)
+            return hand_back(self, refusal).state_dict(self)
         return groups.key_numbers.renumbered(state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
@@ -198,7 +231,7 @@ class AsStock(Launched):
         except Unsupported as refusal:
             if not is_stocks:
                 raise
-            return _give_up(self, refusal).set_state_dict(self, state_dict)
+            return hand_back(self, refusal).set_state_dict(self, state_dict)
         if isinstance(rate, float):
             self.set_lr(rate)
         return report
@@ -214,7 +247,7 @@ class AsStock(Launched):
         except Unsupported as refusal:
             if "saved_at" in keywords or not hasattr(self.stock_class, "sharded_state_dict"):
                 raise
-            stock = _give_up(self, refusal)
+            stock = hand_back(self, refusal)
         return stock.sharded_state_dict(self, model)
 
     def export_float32_state(self) -> dict[str, Any]:
@@ -241,7 +274,7 @@ class AsStock(Launched):
                 "last_resolved": state.pop("_last_groups"),
             }
         self.__dict__.update(state, helper=None, _learning_rate_map={})
-        make_groups = _groups_factory(self.stock_class, {})
+        make_groups = functools.partial(StockGroups, self.stock_class.__name__, {})
         self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
         _follow_renames(self)
         _watch(self)
@@ -252,28 +285,6 @@ def _groups_of(optimizer: AsStock) -> StockGroups:
 
 
 # Ours first, and else stock's.
-
-
-def _step(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
-    try:
-        _before_step(optimizer)
-    except Unsupported as refusal:
-        stock = _give_up(optimizer, refusal)
-        return getattr(stock, method)(optimizer, *arguments, **keywords)
-    return _ours_or_stocks(optimizer, method, *arguments, **keywords)
-
-
-def _before_step(optimizer: AsStock) -> None:
-    """Checks what may have changed since construction, such as by `amp.decorate`."""
-    core, groups = own_core(optimizer), _groups_of(optimizer)
-    if compat.in_to_static_mode():
-        raise Unsupported("the step is part of a static graph")
-    if groups.is_plain:
-        patched = hooks.patched_onto(optimizer)
-        if patched:
-            raise Unsupported(f"its {patched[0]} was replaced")
-        if not core.inventory.is_validated:
-            _refuse_half_state(core)
 
 
 def _catch_up(optimizer: AsStock) -> None:
@@ -289,37 +300,30 @@ def _follow_renames(optimizer: AsStock) -> None:
         _groups_of(optimizer).layerwise = None  # which goes by name
 
 
-def _ask_for_layerwise_rates(optimizer: AsStock) -> None:
-    groups = _groups_of(optimizer)
-    if not groups.has_layerwise_rates:
-        return
-    if groups.layerwise is None:  # after unpickling, or a change of names
-        users_class = type(optimizer).__bases__[0]
-        groups.layerwise = LayerwiseRates(users_class, optimizer, groups.is_plain)
-    groups.layerwise.before_step(optimizer)
-
-
 def _ours_or_stocks(optimizer: AsStock, method: str, *arguments: Any, **keywords: Any) -> Any:
     """Calls our method, and stock's if ours refuses. A refusal has changed nothing."""
-    engine = own_core(optimizer).engine
-    steps = engine.steps
+    core = own_core(optimizer)
+    steps = core.engine.steps
     try:
+        if method in ("step", "_apply_optimize"):
+            _refuse_changes(optimizer)
         return getattr(super(AsStock, optimizer), method)(*arguments, **keywords)
     except Unsupported as refusal:
-        if not isinstance(optimizer, AsStock) or engine.steps != steps:
+        if not isinstance(optimizer, AsStock) or core.engine.steps != steps:
             raise
-        stock = _give_up(optimizer, refusal)
+        stock = hand_back(optimizer, refusal)
     return getattr(stock, method)(optimizer, *arguments, **keywords)
 
 
-def _give_up(optimizer: AsStock, cause: Unsupported) -> Any:
-    """Hands the optimizer back to stock, and returns stock's class. With options, it raises."""
-    groups, stock = _groups_of(optimizer), optimizer.stock_class
-    if not groups.is_plain:
-        raise cause
-    hand_over(optimizer, own_core(optimizer), groups)
-    warn_of_stock(optimizer, cause)
-    return stock
+def _refuse_changes(optimizer: AsStock) -> None:
+    """Checks before a step what may have changed since construction, such as by `amp.decorate`."""
+    if compat.in_to_static_mode():
+        raise Unsupported("the step is part of a static graph")
+    if _groups_of(optimizer).is_plain:
+        for name in hooks.patched_onto(optimizer):
+            raise Unsupported(f"its {name} was replaced")
+        if not own_core(optimizer).inventory.is_validated:
+            _refuse_half_state(own_core(optimizer))
 
 
 def _refuse_half_state(core: Core) -> None:
@@ -369,6 +373,7 @@ def rebuild_as(
     keywords: dict[str, Any],
     is_plain: bool,
     fused: Collection[str],
+    layerwise: LayerwiseRates | None,
 ) -> None:
     """Runs our constructor on a stock optimizer, with its arguments and those keywords.
 
@@ -386,21 +391,18 @@ def rebuild_as(
     given |= {**keywords, "multi_precision": has_masters}
     accepted = inspect.signature(ours).parameters
     given = {key: value for key, value in given.items() if key in accepted}
-    has_layerwise_rates = bool(fused) and is_layerwise(optimizer)
 
     optimizer.__class__ = joined(optimizer.__class__, ours, stock, frozenset(fused))
-    parameters = ReadBy(_groups_factory(stock, before), before["_param_groups"])
+    make_groups = functools.partial(StockGroups, stock.__name__, before)
+    parameters = ReadBy(make_groups, before["_param_groups"])
     ours.__init__(optimizer, before["_learning_rate"], parameters=parameters, **given)
     vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
     vars(optimizer)["_multi_precision"] = has_masters
 
     groups = _groups_of(optimizer)
-    groups.is_plain, groups.has_layerwise_rates = is_plain, has_layerwise_rates
+    groups.is_plain = is_plain
+    groups.layerwise, groups.has_layerwise_rates = layerwise, layerwise is not None
     _watch(optimizer)
-
-
-def _groups_factory(stock: type, attributes: Mapping[str, Any]) -> Callable[..., StockGroups]:
-    return functools.partial(StockGroups, stock_name=stock.__name__, stock_attributes=attributes)
 
 
 def _watch(optimizer: AsStock) -> None:
@@ -411,16 +413,10 @@ def _watch(optimizer: AsStock) -> None:
 
 
 @functools.cache
-def _serving(ours: type, stock: type) -> type:
-    """Returns the class with our step under stock's name."""
-    bases = (AsStock, ours) if issubclass(ours, stock) else (AsStock, ours, stock)
-    return type(stock.__name__, bases, {"__module__": __name__, "stock_class": stock})
-
-
-@functools.cache
 def joined(users_class: type, ours: type, stock: type, fused: frozenset[str]) -> type:
     """Returns the class of an optimizer that was taken over. The user's overrides come first."""
-    serving = _serving(ours, stock)
+    bases = (AsStock, ours) if issubclass(ours, stock) else (AsStock, ours, stock)
+    serving = type(stock.__name__, bases, {"__module__": __name__, "stock_class": stock})
 
     def build_anew(cls: type, *arguments: Any, **keywords: Any) -> Any:
         """Makes `type(optimizer)(...)` start from the user's class."""

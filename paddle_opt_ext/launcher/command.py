@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from .startup import paddle_opt_ext_startup as startup
+from .startup import paddle_opt_ext_process as process
 
 MOMENT_FORMATS = ("float32", "bfloat16", "int8")
 MASTER_FORMATS = ("float32", "split32", "split24", "stochastic")
@@ -38,8 +38,8 @@ class Options(NamedTuple):
 def run(command: Sequence[str], options: Options) -> NoReturn:
     """Runs the command in the place of this process."""
     settings = {"options": options._asdict(), "pid": os.getpid(), "folder": tempfile.gettempdir()}
-    os.environ[startup.SETTINGS] = json.dumps(settings)
-    paths = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ[process.SETTINGS] = json.dumps(settings)
+    paths = [str(Path(process.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if threads := os.environ.get("OMP_NUM_THREADS"):
         # The user's own, which a rank could not tell from Paddle's: see backends/threads.py.
@@ -51,7 +51,7 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
             _become(command)
     except OSError as error:
         print(f"error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        startup.call_off_warning()
+        process.call_off_warning()
         sys.exit(127)
 
 
@@ -73,7 +73,7 @@ def _run_on_windows(command: Sequence[str]) -> NoReturn:
     # Windows' own search would find the system's python.exe before that of a virtual environment.
     words = [shutil.which(command[0]) or command[0], *command[1:]]
     is_batch_file = words[0].lower().endswith((".bat", ".cmd"))
-    startup.warn_at_exit_if_idle(command[0])
+    process.warn_at_exit_if_idle(command[0])
     # The command gets Ctrl-C and Ctrl-Break too, and may need time to save before it ends.
     for name in ("SIGINT", "SIGBREAK"):
         signal.signal(getattr(signal, name), lambda *_: None)

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-# The last one is called with each optimizer that a replacement has built.
+# One for each open installation. The last is called with each optimizer that has been built.
 listeners: list[Callable[[Any], None]] = []
 
 _FORWARDED = (
@@ -68,19 +68,15 @@ def replacement_of(stock: Any) -> type:
     return cls
 
 
-def added_to(cls: type) -> set[str]:
-    """Returns the names that a class defines. Of a replacement, those patched in by a program."""
-    as_made = vars(cls).get("_as_made", {})
-    defined = {name: _without_profiler(value) for name, value in vars(cls).items()}
-    return {name for name, value in defined.items() if as_made.get(name, cls) is not value}
-
-
-def _without_profiler(value: Any) -> Any:
-    """Returns the method that Paddle's profiler has wrapped only to time it, or else the value."""
-    module_globals = getattr(value, "__globals__", {})
-    if module_globals.get("__name__") == "paddle.profiler.utils":
-        return value.__wrapped__
-    return value
+def patched_methods(replacement: type) -> set[str]:
+    """Returns the names that a program has set on a replacement, as it might on Paddle's class."""
+    patched = set()
+    for name, value in vars(replacement).items():
+        if getattr(value, "__globals__", {}).get("__name__") == "paddle.profiler.utils":
+            value = value.__wrapped__  # Paddle's profiler wraps `step` only to time it
+        if vars(replacement)["_as_made"].get(name, replacement) is not value:
+            patched.add(name)
+    return patched
 
 
 def _forwarding(cls: type, name: str) -> Callable[..., Any]:

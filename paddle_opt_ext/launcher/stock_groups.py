@@ -21,9 +21,9 @@ from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Algorithm, Group, Terms, WithBlocks, WithMatrices
 from ..state.groups import ParameterGroups, attribute_of
 from ..state.parameters import Registry
-from .layerwise import LayerwiseRates
+from ..trainers.subclasses import LayerwiseRates
 from .stock_entries import StockEntries
-from .stock_keys import KeyNumbers
+from .stock_names import KeyNumbers
 
 
 class Served(NamedTuple):
@@ -82,11 +82,11 @@ class StockGroups(ParameterGroups):
 
     def __init__(
         self,
+        stock_name: str,
+        stock_attributes: Mapping[str, Any],
         algorithm: Algorithm,
         attributes: PaddleAttributes,
         registry: Registry,
-        stock_name: str,
-        stock_attributes: Mapping[str, Any],
     ) -> None:
         super().__init__(algorithm, attributes, registry)
         self.stock_name = stock_name

@@ -1,16 +1,19 @@
-"""Deciding what becomes of a stock optimizer that has just been built."""
+"""Turning a stock optimizer that has just been built into one of ours."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 import warnings
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .. import backends
 from ..common.errors import Unsupported
+from ..optimizers import hooks
 from ..optimizers.adamw import AdamWCustom
 from ..optimizers.adamw_mini import AdamWMini
 from ..optimizers.base import FusedOptimizer, own_core
@@ -19,67 +22,48 @@ from ..optimizers.muon import Muon
 from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import PaddleAttributes, parameters_of
 from ..state import offloading
-from ..state.groups import attribute_of
-from ..trainers import main_grad, trainer
-from . import subclasses
+from ..trainers import main_grad, subclasses, trainer
+from ..trainers.subclasses import UPDATE_HOOK, LayerwiseRates
 from .as_stock import rebuild_as
 from .command import Options
-from .hand_over import warn_of_stock
-from .layerwise import LayerwiseRates, is_layerwise
-from .stock_groups import SERVED, StockGroups
+from .hand_back import warn_of_stock
+from .replacements import patched_methods, replacement_of
+from .stock_groups import SERVED
 
 _OFFLOAD = "tensorwise_offload_optimizer"
 # Paddle's classes that derive from Optimizer, and yet leave the update to another one.
 _WRAPPER_MODULES = ("paddle.distributed.", "paddle.incubate.optimizer.modelaverage")
 
 
-class _Choice(NamedTuple):
-    """The class of ours that serves an optimizer, and what its constructor needs."""
-
-    ours: type
-    keywords: dict[str, Any]
-    model: paddle.nn.Layer | None = None
-
-
-def take_over(optimizer: Any, stock: type, options: Options) -> bool:
-    """Turns an instance of `stock` into one of ours, and returns whether it has.
+def take_over(optimizer: Any, options: Options) -> bool:
+    """Turns an optimizer into one of ours, and returns whether it has.
 
     What cannot be served stays as it is, with a warning. With options, it is an error.
     """
-    if isinstance(optimizer, FusedOptimizer):
-        return False
     users_class, attributes = type(optimizer), dict(vars(optimizer))
+    stock = getattr(users_class, "stock_class", None)  # which each replacement has
+    if isinstance(optimizer, FusedOptimizer) or (stock is None and _is_wrapper(optimizer)):
+        return False
+    is_plain = options == Options()
     try:
-        _become_ours(optimizer, stock, options)
+        stock = stock or _stock_class_of_unreplaced(users_class)
+        if not paddle.in_dynamic_mode():
+            raise Unsupported("it is in a static graph")
+        if is_plain:
+            _refuse_what_would_differ(optimizer)
+        fused, layerwise = _fused_overrides(optimizer, stock, is_plain)
+        ours, keywords, model = _choose_class(optimizer, stock, options)
+        with showing(model):
+            rebuild_as(ours, stock, optimizer, keywords, is_plain, fused, layerwise)
         announce(optimizer, options)
     except Unsupported as refusal:
         optimizer.__class__, optimizer.__dict__ = users_class, attributes
-        _leave_to_stock(optimizer, options, refusal)
+        if not is_plain:
+            message = f"paddle_opt_ext cannot give this {users_class.__name__} its options"
+            raise Unsupported(f"{message}: {refusal}") from None
+        warn_of_stock(optimizer, refusal)
         return False
     return True
-
-
-def notice_unreplaced(optimizer: Any, options: Options) -> bool:
-    """Deals with an optimizer of a class that was not replaced. Returns whether it is served."""
-    if isinstance(optimizer, FusedOptimizer) or _is_wrapper(optimizer):
-        return False
-    if subclasses.paddleformers_name(type(optimizer)):
-        return take_over(optimizer, paddle.optimizer.adamw.AdamW, options)
-    paddles = [base for base in type(optimizer).__mro__ if base.__module__.startswith("paddle.")]
-    name = paddles[0].__name__
-    if name in SERVED:
-        cause = f"its class did not come from paddle.optimizer.{name} after install()"
-    else:
-        cause = f"the launcher serves only {', '.join(SERVED)}"
-    _leave_to_stock(optimizer, options, Unsupported(cause))
-    return False
-
-
-def _leave_to_stock(optimizer: Any, options: Options, refusal: Unsupported) -> None:
-    if options != Options():
-        name = type(optimizer).__name__
-        raise Unsupported(f"paddle_opt_ext cannot give this {name} its options: {refusal}")
-    warn_of_stock(optimizer, refusal)
 
 
 def _is_wrapper(optimizer: Any) -> bool:
@@ -90,22 +74,19 @@ def _is_wrapper(optimizer: Any) -> bool:
     return any(hasattr(type(each), "clear_grad") and hasattr(each, "step") for each in inner)
 
 
-def _become_ours(optimizer: Any, stock: type, options: Options) -> None:
-    if not paddle.in_dynamic_mode():
-        raise Unsupported("it is in a static graph")
-    is_plain = options == Options()
-    if is_plain:
-        _refuse_what_would_differ(optimizer)
-    fused, layerwise = _fused_methods(optimizer, is_plain)
-    choice = _choose(optimizer, stock, options)
-    with showing(choice.model):
-        rebuild_as(choice.ours, stock, optimizer, choice.keywords, is_plain, fused)
-    cast(StockGroups, own_core(optimizer).groups).layerwise = layerwise
+def _stock_class_of_unreplaced(cls: type) -> type:
+    """Raises for all but PaddleFormers' classes, which take AdamW from its own module."""
+    if subclasses.paddleformers_name(cls):
+        return paddle.optimizer.adamw.AdamW
+    name = next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("paddle."))
+    if name in SERVED:
+        raise Unsupported(f"its class did not come from paddle.optimizer.{name} after install()")
+    raise Unsupported(f"the launcher serves only {', '.join(SERVED)}")
 
 
 def _refuse_what_would_differ(optimizer: Any) -> None:
     backends.choose("native", _devices_of(parameters_of(optimizer)))  # or it raises
-    betas = [_option(optimizer, "beta1"), _option(optimizer, "beta2")]
+    betas = map(PaddleAttributes(optimizer).get, ("_beta1", "_beta2"))
     if any(isinstance(beta, Tensor) for beta in betas):
         raise Unsupported("for a beta that is a tensor, stock has another bias correction")
     is_mini = subclasses.paddleformers_name(type(optimizer)) == "AdamWMini"
@@ -113,58 +94,77 @@ def _refuse_what_would_differ(optimizer: Any) -> None:
         raise Unsupported("on several ranks it takes its means over each rank's piece")
 
 
-def _fused_methods(optimizer: Any, is_plain: bool) -> tuple[set[str], LayerwiseRates | None]:
-    """Returns the overrides whose work our step can do. Raises for those that rule it out."""
+def _fused_overrides(
+    optimizer: Any, stock: type, is_plain: bool
+) -> tuple[Collection[str], LayerwiseRates | None]:
+    """Returns the overrides whose work our step does. Raises for those that rule it out."""
     cls = type(optimizer)
-    if subclasses.paddleformers_name(cls):
-        return subclasses.paddleformers_methods(cls), None
-    if is_layerwise(optimizer):
+    names = hooks.overridden(optimizer)
+    if issubclass(cls, replacement_of(stock)):
+        names = names | patched_methods(replacement_of(stock))
+    taken = {name for name in names if hasattr(stock, name) or hasattr(FusedOptimizer, name)}
+    overrides = {name for name in taken if not name.startswith("__")}
+
+    if overrides == {UPDATE_HOOK} and subclasses.is_layerwise(optimizer):
         try:
-            return {subclasses.UPDATE_HOOK}, LayerwiseRates(cls, optimizer, is_plain)
+            return overrides, LayerwiseRates(cls, optimizer, is_plain)
         except Unsupported:
             if is_plain:
                 raise
-    if is_plain:
-        subclasses.refuse_overrides(cls)
-    subclasses.refuse_own_rule(cls)
-    return set(), None  # with options, its hooks are called for each parameter
+    paddleformers = subclasses.paddleformers_name(cls)
+    fused = subclasses.PADDLEFORMERS_METHODS[paddleformers] if paddleformers else set()
+    unknown = overrides - fused
+    if unknown and (is_plain or paddleformers):  # so it may compute anything
+        raise Unsupported(f"it overrides {', '.join(sorted(unknown))}")
+    # With options, its hooks are called for each parameter, and must reach our update.
+    if UPDATE_HOOK in unknown - vars(optimizer).keys():
+        users_classes = [base for base in cls.__mro__ if not base.__module__.startswith("paddle.")]
+        methods = [value for base in users_classes for value in vars(base).values()]
+        if not any(map(_calls_update, methods)):
+            raise Unsupported(f"it has a rule of its own: its {UPDATE_HOOK} never calls Paddle's")
+    return fused, None
 
 
-def _choose(optimizer: Any, stock: type, options: Options) -> _Choice:
-    ours, keywords = SERVED[stock.__name__].ours, format_keywords(options)
+def _calls_update(function_or_code: Any) -> bool:
+    code = function_or_code
+    if inspect.isfunction(code):
+        code = inspect.unwrap(code).__code__
+    if not inspect.iscode(code):
+        return False
+    return UPDATE_HOOK in code.co_names or any(map(_calls_update, code.co_consts))
+
+
+def _choose_class(
+    optimizer: Any, stock: type, options: Options
+) -> tuple[type, dict[str, Any], paddle.nn.Layer | None]:
+    """Returns the class of ours that serves, its keywords, and the model if it needs to see one."""
+    ours, keywords, model = SERVED[stock.__name__].ours, format_keywords(options), None
     paddleformers = subclasses.paddleformers_name(type(optimizer))
     given = discovery.arguments_of_constructors(optimizer) if paddleformers else {}
-    amsgrad = _option(optimizer, "amsgrad")
+    amsgrad = PaddleAttributes(optimizer).get("_amsgrad")
     if paddleformers and amsgrad:
         raise Unsupported("PaddleFormers' class ignores amsgrad")
     if given.get("accuracy_target"):
         raise Unsupported("with accuracy_target, it rounds as another framework does")
 
     if ours is AdamWCustom and options.muon:
-        if amsgrad or _option(optimizer, "lazy_mode"):
+        if amsgrad or PaddleAttributes(optimizer).get("_lazy_mode"):
             raise Unsupported("Muon has neither amsgrad nor lazy_mode")
-        # Version 3 is the one scaling that suits a rate meant for AdamW.
-        choice = _Choice(Muon, {**keywords, "muon_version": 3}, owner_of(parameters_of(optimizer)))
+        ours, model = Muon, owner_of(parameters_of(optimizer))
+        keywords["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
     elif ours is AdamWCustom and options.mini:
-        choice = _Choice(AdamWMini, keywords, owner_of(parameters_of(optimizer)))
+        ours, model = AdamWMini, owner_of(parameters_of(optimizer))
     elif paddleformers == "AdamWMini":
-        choice = _Choice(AdamWMini, {**keywords, "partition": "tensor"})
-    else:
-        choice = _Choice(
-            ours, {**keywords, "quantization_config": given.get("quantization_config")}
-        )
+        ours = AdamWMini
+        keywords["partition"] = "tensor"
 
-    if given.get(_OFFLOAD) or _trainer_offloads():
-        if choice.ours is not AdamWCustom:
-            raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
-        choice.keywords[_OFFLOAD] = True
-    elif choice.ours is AdamWCustom and offloading.is_stock_patched():
-        choice.keywords[_OFFLOAD] = True
-    return choice
-
-
-def _option(optimizer: Any, name: str) -> Any:
-    return PaddleAttributes(optimizer).get(attribute_of(name))
+    offloads = given.get(_OFFLOAD) or _offloads(_calling_trainer())
+    if ours is AdamWCustom:
+        keywords["quantization_config"] = given.get("quantization_config")
+        keywords[_OFFLOAD] = bool(offloads or offloading.is_stock_patched())
+    elif offloads:
+        raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
+    return ours, keywords, model
 
 
 def format_keywords(options: Options) -> dict[str, Any]:
@@ -188,7 +188,7 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
     caller = _calling_trainer()
     if caller is not None:
         trainer.check_arguments(caller.args, {**groups[0], **format_keywords(options)})
-        if _trainer_offloads() and not inventory.config.offload:
+        if _offloads(caller) and not inventory.config.offload:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
 
@@ -215,8 +215,7 @@ def _calling_trainer() -> Any:
     return next((caller for caller in callers if discovery.is_trainer(type(caller))), None)
 
 
-def _trainer_offloads() -> bool:
-    caller = _calling_trainer()
+def _offloads(caller: Any) -> bool:
     return caller is not None and bool(getattr(caller.args, _OFFLOAD, False))
 
 

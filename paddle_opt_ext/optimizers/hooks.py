@@ -43,7 +43,7 @@ def overridden(optimizer: AnyOptimizer) -> set[str]:
     """Returns the names that a user's subclasses define, and the hooks patched onto the object."""
     names: set[str] = set()
     for base in type(optimizer).__mro__:
-        if base.__module__.partition(".")[0] not in ("paddle", "paddle_opt_ext", "builtins"):
+        if not base.__module__.startswith(("paddle.optimizer", "paddle_opt_ext.", "builtins")):
             names.update(vars(base))
     return (names - fused_methods(optimizer)) | (vars(optimizer).keys() & _HOOKS)
 

@@ -16,9 +16,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionOptimizer,
 )
 
-from ..optimizers.base import core_of
-from ..paddle_api.optimizers import AnyOptimizer
-from ..step.bfloat16_gradients import Bfloat16Gradients
+from ..common.attributes import replace_attribute
 
 _paddles_layer_init = MixPrecisionLayer.__init__
 _paddles_optimizer_init = MixPrecisionOptimizer.__init__
@@ -30,32 +28,28 @@ def _layer_init(self: Any, layers: paddle.nn.Layer, dtype: str = "float16") -> N
     self._layers = layers
 
 
-def _optimizer_init(self: Any, optimizer: AnyOptimizer) -> None:
+def _optimizer_init(self: Any, optimizer: Any) -> None:
     """Paddle's `step` reads only `main_grad`, so the inner optimizer's takes its place."""
     _paddles_optimizer_init(self, optimizer)
     self.step = lambda: optimizer.step()
     watch(optimizer)
 
 
-# Each as (class, attribute, its new value).
-PATCHES = (
-    (MixPrecisionLayer, "__init__", _layer_init),
-    (MixPrecisionOptimizer, "__init__", _optimizer_init),
-)
-
-
 @contextlib.contextmanager
 def without_main_grad() -> Iterator[None]:
     """Keeps whatever is wrapped in this block from getting a `main_grad`."""
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in PATCHES:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+    with contextlib.ExitStack() as undo:
+        replace_attribute(undo, MixPrecisionLayer, "__init__", _layer_init)
+        replace_attribute(undo, MixPrecisionOptimizer, "__init__", _optimizer_init)
         yield
 
 
-def watch(optimizer: AnyOptimizer) -> None:
+def watch(optimizer: Any) -> None:
     """Makes one of our optimizers refuse, before its first step, what the option cannot serve."""
+    # Not at the top, since the launcher imports this module in the midst of `import paddle`.
+    from ..optimizers.base import core_of
+    from ..step.bfloat16_gradients import Bfloat16Gradients
+
     core = core_of(optimizer)
     if core is not None and core.bfloat16_gradients is None:
         core.bfloat16_gradients = Bfloat16Gradients(core.inventory)

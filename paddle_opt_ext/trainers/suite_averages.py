@@ -7,24 +7,56 @@ written a second time here. The first updates are also taken both ways, and comp
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import sys
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from ..backends.average import Averager, Columns
+from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 from ..common.request import Refused
 from ..paddle_api import compat
 from .suite_calls import CALLS, PROBE, Call, Entries
 
 _UPDATES_BOTH_WAYS = 2  # PaddleDetection's first starts from zeros, which hides a part of the sum
+
+
+def fuse_averages(suite: ModuleType, undo: ExitStack) -> None:
+    """Replaces the updates in one of the modules in `CALLS`, until `undo` is closed."""
+    for name, call_class in CALLS[suite.__name__].items():
+        target = getattr(suite, name, None)
+        if inspect.isfunction(target):
+            fused = FusedUpdate(name, call_class, target)
+            _rebind(suite, name, target, fused.function)
+            undo.callback(_rebind, suite, name, fused.function, target)
+        elif isinstance(target, type) and hasattr(target, "update"):
+            fused = FusedUpdate(name, call_class, target.update)
+            replace_attribute(undo, target, "update", fused.function)
+            if call_class.rebinds and not hasattr(target, "state_dict"):
+                averages = property(fused.hand_out, lambda ema, x: vars(ema).update(state_dict=x))
+                replace_attribute(undo, target, "state_dict", averages)
+        else:
+            continue
+        undo.callback(setattr, fused, "is_on", False)  # for whoever has kept the function
+
+
+def _rebind(suite: ModuleType, name: str, old: object, new: object) -> None:
+    """Replaces a function in each of the suite's modules that has imported it by name."""
+    package = suite.__name__.partition(".")[0]
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] == package and getattr(module, name, None) is old:
+            setattr(module, name, new)
 
 
 class Differs(Exception):
@@ -46,21 +78,32 @@ class _Progress:
 class FusedUpdate:
     """Stands in for one suite's update, and leaves it to the suite for good if they differ."""
 
-    def __init__(self, name: str, update: Callable[..., Any]) -> None:
-        self._name, self._update = name, update
-        self._call_class = CALLS[name]
+    def __init__(self, name: str, call_class: type[Call], update: Callable[..., Any]) -> None:
+        self._name, self._call_class, self._update = name, call_class, update
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
-        self._is_on, self._is_announced = True, False
-        # An average and a weight on the host, so that reading them does not wait for the device.
-        self._probe = [
-            compat.from_numpy(x, "float32", compat.host_place()) for x in ([1, 0], [0, 1])
-        ]
+        self.is_on = True
+        self._is_announced = self._is_updating = False
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        @functools.wraps(update)
+        def function(*arguments: Any, **keywords: Any) -> Any:
+            self._is_updating = True
+            try:
+                return self._take(*arguments, **keywords)
+            finally:
+                self._is_updating = False
+
+        self.function = function
+
+    @functools.cached_property
+    def _probe(self) -> list[Tensor]:
+        """An average and a weight, on the host, so that reading them waits for no device."""
+        return [compat.from_numpy(x, "float32", compat.host_place()) for x in ([1, 0], [0, 1])]
+
+    def _take(self, /, *arguments: Any, **keywords: Any) -> Any:
         def by_the_suite() -> Any:
             return self._update(*arguments, **keywords)
 
-        if not self._is_on:
+        if not self.is_on:
             return by_the_suite()
         try:
             call = self._call_class(*arguments, **keywords)
@@ -74,10 +117,16 @@ class FusedUpdate:
             return self._take_both_ways(call, progress, columns, by_the_suite)
         return self._take_fused(call, progress, columns)
 
-    def hand_out(self, owner: Any) -> None:
-        """Notes that the caller may keep the averages, so they must not change in place."""
-        if owner in self._progress:
-            self._progress[owner].own = []
+    def hand_out(self, ema: Any) -> Entries:
+        """Returns a ModelEMA's averages, and notes that they must no longer change in place.
+
+        That class makes new tensors at each update, so what a program takes from it stays as it is.
+        """
+        if "state_dict" not in vars(ema):
+            raise AttributeError("state_dict")
+        if not self._is_updating and ema in self._progress:
+            self._progress[ema].own = []
+        return vars(ema)["state_dict"]
 
     def _take_fused(self, call: Call, progress: _Progress, columns: Columns) -> Any:
         assert progress.averager is not None
@@ -134,7 +183,7 @@ class FusedUpdate:
             print(f"paddle_opt_ext: {self._name} runs fused, {counts}", file=sys.stderr, flush=True)
 
     def _give_up(self, cause: str) -> None:
-        self._is_on = False
+        self.is_on = False
         warnings.warn(f"paddle_opt_ext leaves {self._name} to the suite: {cause}", stacklevel=2)
 
 

@@ -123,9 +123,10 @@ class SegCall(Call):
         return self  # the function keeps no state
 
 
-CALLS: dict[str, type[Call]] = {
-    "ModelEMA": DetectionCall,
-    "SimpleModelEMA": SimpleDetectionCall,
-    "ExponentialMovingAverage": ClasCall,
-    "update_ema_model": SegCall,
+# By a suite's module: its classes with a method `update`, or its function.
+CALLS: dict[str, dict[str, type[Call]]] = {
+    "ppdet.optimizer.ema": {"ModelEMA": DetectionCall, "SimpleModelEMA": SimpleDetectionCall},
+    "ppcls.utils.ema": {"ExponentialMovingAverage": ClasCall},
+    "paddleclas.ppcls.utils.ema": {"ExponentialMovingAverage": ClasCall},
+    "paddleseg.utils.ema": {"update_ema_model": SegCall},
 }

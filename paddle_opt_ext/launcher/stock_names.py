@@ -1,4 +1,4 @@
-"""The numbers at the ends of stock Paddle's checkpoint keys.
+"""The keys of stock Paddle's checkpoints: a parameter's present name, and a number at the end.
 
 Paddle names each accumulator with a counter of the process. So the second optimizer that steps a
 parameter saves `NAME_moment1_1`, and looks for that key when it loads. We draw the same numbers at
@@ -7,14 +7,15 @@ the same moment, which also leaves the counter right for optimizers that stay st
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from paddle.base import unique_name
 
 from .. import formats
 from ..state.inventory import Inventory
-from ..state.parameters import Slot
+from ..state.parameters import NAMESAKE, Slot, shared_name_refusal
 
 _MASTER = "_fp32_master"
 
@@ -40,7 +41,10 @@ class KeyNumbers:
         masters = state.get("master_weights") or {}
         names = [getattr(master, "name", "") for master in masters.values()]
         self.by_stem.clear()
-        self.by_stem.update(_split(key for key in [*state, *names] if isinstance(key, str)))
+        for key in [*state, *names]:
+            stem, _, number = str(key).rpartition("_")
+            if number.isdecimal():
+                self.by_stem[stem] = int(number)
 
     def renumbered(self, state: dict[str, Any]) -> dict[str, Any]:
         """Returns a checkpoint whose keys all end in 0 with the keys that stock would have."""
@@ -85,8 +89,45 @@ class KeyNumbers:
         return view
 
 
-def _split(keys: Iterable[str]) -> Iterable[tuple[str, int]]:
-    for key in keys:
-        stem, _, number = key.rpartition("_")
-        if number.isdecimal():
-            yield stem, int(number)
+def follow_renames(inventory: Inventory) -> bool:
+    """Files the state and all else under the present names. Returns whether any is new.
+
+    Stock reads a parameter's name at every use, so a program may change it at any time.
+    """
+    registry, store = inventory.registry, inventory.store
+    renamed = [s for s in registry.slots if s.param.name != s.name and not _is_same_name(s)]
+    if not renamed:
+        return False
+    new_names = {slot.name: slot.param.name for slot in renamed}
+    uses = Counter(new_names.get(slot.name, slot.name) for slot in registry.slots)
+    name, count = uses.most_common(1)[0]
+    if count > 1:
+        raise shared_name_refusal(name)
+
+    states = {slot: store.get(slot) for slot in renamed if slot.state}
+    for slot in states:
+        store.drop(slot)
+    for slot in renamed:
+        slot.name = slot.param.name
+    for slot, state in states.items():
+        store.set(slot, state)
+
+    registry.by_name = _with_new_keys(registry.by_name, new_names)
+    registry.names = _with_new_keys(registry.names, new_names)
+    for by_name in (inventory.config.quantized, *inventory.router.as_data().values()):
+        if isinstance(by_name, dict):
+            entries = _with_new_keys(by_name, new_names)
+            by_name.clear()
+            by_name.update(entries)
+    inventory.layout_revision += 1
+    return True
+
+
+def _is_same_name(slot: Slot) -> bool:
+    """Whether its two names differ only by our mark on a namesake, or by `dist.parallelize`'s."""
+    name = slot.name.partition(NAMESAKE)[0]
+    return slot.param.name == name or slot.param.name.startswith(f"{name}.dist")
+
+
+def _with_new_keys(by_name: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    return {new_names.get(name, name): value for name, value in by_name.items()}

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import paddle
 
 from ..checkpoint import save
 from ..common.errors import Unsupported
+from ..optimizers.base import own_core
 from ..optimizers.core import Core
 from ..paddle_api import compat
 from ..paddle_api.optimizers import forget_our_state, give_accumulator
 from ..state.parameters import Slot
-from .renames import follow_renames
 from .stock_entries import Accumulator, key_of
 from .stock_groups import StockGroups
+from .stock_names import follow_renames
 
 
-def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
-    """Gives the optimizer its first class back. It then goes on as if it had always been that."""
+def hand_back(optimizer: Any, cause: Unsupported) -> Any:
+    """Gives the optimizer its first class back, and returns stock's. With options, it raises.
+
+    The optimizer then goes on as if it had never been ours.
+    """
+    core, stock = own_core(optimizer), optimizer.stock_class
+    groups = cast(StockGroups, core.groups)
+    if not groups.is_plain:
+        raise cause
     groups.keeps_last_resolved = True  # the present options may be what we cannot serve
     inventory, numbers = core.inventory, groups.key_numbers
     with contextlib.suppress(Unsupported):  # and so may the names
@@ -33,14 +41,15 @@ def hand_over(optimizer: Any, core: Core, groups: StockGroups) -> None:
     state = groups.entries.with_kept_tensors(core, state)
 
     if groups.entries.is_only_loaded:  # stock takes it up at its first step, and draws numbers then
-        stock = optimizer.stock_class
         forget_us(optimizer, core, groups)
         stock.set_state_dict(optimizer, numbers.renumbered(state))
-        return
-    numbers.draw(inventory)
-    forget_us(optimizer, core, groups)
-    for slot in slots:
-        _give_tensors(optimizer, core, groups, slot, state)
+    else:
+        numbers.draw(inventory)
+        forget_us(optimizer, core, groups)
+        for slot in slots:
+            _give_tensors(optimizer, core, groups, slot, state)
+    warn_of_stock(optimizer, cause)
+    return stock
 
 
 def _give_tensors(

@@ -1,9 +1,10 @@
-"""The suites' `AdamWDL`, an AdamW with a rate for each layer, as options of a fused step.
+"""The subclasses of AdamW that PaddleFormers and the suites bring, and that a fused step serves.
 
-Those classes override `_append_optimize_op`. Around Paddle's update, they multiply the parameter's
-rate by what a function of theirs gives, and PaddleClas's also decays the weight once more itself.
-We call that function at every step. To see whether the hook does just that, and how much it
-decays, we run it on a weight of one element, with a recorder in place of Paddle's update.
+PaddleFormers' spell out rules that we have. The suites' `AdamWDL` has a rate for each layer: around
+Paddle's update, its hook multiplies the parameter's rate by what a function gives, and PaddleClas's
+also decays the weight once more. We call that function at every step. To see whether the hook does
+just that, and how much it decays, we run it on a weight of one element, with a recorder in place of
+Paddle's update.
 """
 
 from __future__ import annotations
@@ -19,7 +20,22 @@ from ..common.errors import Unsupported
 from ..paddle_api import compat
 from ..paddle_api.optimizers import parameters_of
 from ..rules.base import Terms
-from .subclasses import UPDATE_HOOK, overridden_methods
+
+UPDATE_HOOK = "_append_optimize_op"
+
+# PaddleFormers' own optimizers, with the methods in which they spell out a rule that we have.
+# Only a copy that is known to have the same rules counts: PaddleNLP's AdamWMini has another.
+_PADDLEFORMERS_MODULES = ("paddleformers.utils.optimizer", "paddlefleet.utils.optimizer")
+PADDLEFORMERS_METHODS = {
+    "AdamWMini": {UPDATE_HOOK, "_add_moments_pows"},
+    "AdamWCustom": {
+        UPDATE_HOOK,
+        "_add_moments_pows",
+        "_create_accumulators",
+        "_create_master_weight",
+        "_is_dtype_fp16_or_bf16",
+    },
+}
 
 _FUNCTION_NAMES = ("set_param_lr_fun", "set_param_lr_func")
 _TRIAL_RATE = 0.5  # large, so that any decay shows
@@ -27,14 +43,17 @@ _TRIAL_RATE = 0.5  # large, so that any decay shows
 _UNNOTICEABLE = 2.0**-26
 
 
+def paddleformers_name(cls: type) -> str | None:
+    """Returns "AdamWCustom" or "AdamWMini" for those classes of PaddleFormers, and else None."""
+    if cls.__module__ in _PADDLEFORMERS_MODULES and cls.__name__ in PADDLEFORMERS_METHODS:
+        return cls.__name__
+    return None
+
+
 def is_layerwise(optimizer: Any) -> bool:
-    """Returns whether it has the name, the hook and the function of a suite's AdamWDL."""
-    cls = type(optimizer)
-    return (
-        any(base.__name__.startswith("AdamWDL") for base in cls.__mro__)
-        and overridden_methods(cls) == [UPDATE_HOOK]
-        and any(name in vars(optimizer) for name in _FUNCTION_NAMES)
-    )
+    """Returns whether it has the name and the function of a suite's AdamWDL."""
+    has_name = any(base.__name__.startswith("AdamWDL") for base in type(optimizer).__mro__)
+    return has_name and any(name in vars(optimizer) for name in _FUNCTION_NAMES)
 
 
 class LayerwiseRates:
@@ -44,10 +63,22 @@ class LayerwiseRates:
         """Raises unless the hook gives every parameter the rate that its function names."""
         self._users_class = users_class
         self._must_match_stock = must_match_stock
-        self._decaying = self._check(optimizer)  # names of the weights that the hook decays
         self._trial: _Trial | None = None
         self._has_stepped = False
         self._changes: dict[str, tuple[float, float]] = {}  # the ratio and the decay, by name
+        self._decaying: set[str] = set()  # the names of the weights that the hook decays
+
+        function = _function_of(optimizer)
+        has_groups = isinstance(optimizer._param_groups[0], dict)
+        if function is not None and (has_groups or optimizer._lr_ratio is not None):
+            raise Unsupported("it has layer-wise rates together with groups or lr_ratio")
+        trial = _Trial(users_class, optimizer)
+        for param in parameters_of(optimizer):
+            rate, factor = trial.run(optimizer, param, _TRIAL_RATE)
+            if abs(rate - _own_rate(param) * _ratio(function, param)) > 1e-12 * abs(rate):
+                raise Unsupported(f"its hook gives {param.name} another rate than its function")
+            if factor != 1:
+                self._decaying.add(param.name)
 
     def before_step(self, optimizer: Any) -> None:
         """Asks for this step's rates and decays."""
@@ -63,21 +94,6 @@ class LayerwiseRates:
         """Returns a parameter's terms with the hook's share in them."""
         ratio, extra_decay = self._changes.get(name, (1.0, 0.0))
         return Terms(terms.weight_decay + extra_decay, terms.rate_ratio * ratio)
-
-    def _check(self, optimizer: Any) -> set[str]:
-        function = _function_of(optimizer)
-        has_groups = isinstance(optimizer._param_groups[0], dict)
-        if function is not None and (has_groups or optimizer._lr_ratio is not None):
-            raise Unsupported("it has layer-wise rates together with groups or lr_ratio")
-        trial = _Trial(self._users_class, optimizer)
-        decaying = set()
-        for param in parameters_of(optimizer):
-            rate, factor = trial.run(optimizer, param, _TRIAL_RATE)
-            if abs(rate - _own_rate(param) * _ratio(function, param)) > 1e-12 * abs(rate):
-                raise Unsupported(f"its hook gives {param.name} another rate than its function")
-            if factor != 1:
-                decaying.add(param.name)
-        return decaying
 
     def _extra_decays(self, optimizer: Any, ratios: dict[str, float]) -> dict[str, float]:
         """Returns what to add to each λ, so that the step also applies the hook's factor."""
