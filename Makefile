@@ -133,7 +133,7 @@ NEEDS_suites := -r tests/suites/requirements.txt
 
 # What is left out here takes long, and does not depend on Paddle's version.
 CORE_TESTS := $(patsubst %,--ignore tests/%.py,test_architecture test_toolkit \
-	launcher/test_launcher_process rules/test_partition step/test_properties step/test_scale) \
+	launcher/test_command rules/test_partition step/test_properties step/test_scale) \
 	-k "not (peak_memory or bounded_buffer or compile_once or baseline or 1500 or mutations)"
 
 test-gpu-wheel: .venv-gpu/ready
@@ -151,7 +151,7 @@ test-trainer: .venv-trainer/ready
 		.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_trainers.py -k paddlenlp
 
 test-cli: .venv-trainer/ready
-	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_command_line.py
+	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_paddleformers_cli.py
 
 .venv-suites/has-suites: .venv-suites/ready
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/suites/requirements-no-deps.txt

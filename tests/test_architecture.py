@@ -86,6 +86,13 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_no_import_hides_from_those_tests_in_a_string():
+    """Only the public names are imported so, on their first use."""
+    by_text = re.compile(r"""(import_module|__import__)\(f?['"](\.|paddle_opt_ext\.(?!_kernels))""")
+    found = {module for module, tree in MODULES.items() if by_text.search(ast.unparse(tree))}
+    assert found == {("__init__",)}
+
+
 def test_few_modules_read_private_attributes_of_an_optimizer():
     private = set()
     for cls in ALL_CLASSES.values():

@@ -163,7 +163,7 @@ class _Run:
                 raise ValueError(f"the {name} is off by {error.max():.3g} after step {t}")
 
     def _by_the_equations(self, old: State, grad: np.ndarray, t: int) -> State:
-        _, columns = np.indices(grad.shape)  # Adam-mini's blocks
+        columns: np.ndarray = np.indices(grad.shape)[1]  # Adam-mini's blocks
         weight, state = self.rule.step(grad, Before(old["weight"], old, t, columns), OPTIONS)
         return {"weight": weight, **state}
 

@@ -1,9 +1,6 @@
-"""install() and the launcher: stock's results, its checkpoints, the fallback, and the process."""
+"""install(): stock's results, its checkpoints, and the fallback to it."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import paddle
 import pytest
@@ -364,54 +361,3 @@ def test_muon_is_supplied_and_an_idle_installation_warns():
     with pytest.warns(UserWarning, match="no optimizer was replaced"), install():
         pass
     assert not hasattr(paddle.optimizer, "Muon")
-
-
-LAUNCHER = [sys.executable, "-m", "paddle_opt_ext", "run"]
-TRAIN = """
-import paddle
-optimizer = paddle.optimizer.AdamW(parameters=paddle.nn.Linear(64, 1).parameters())
-print(type(optimizer).__name__, optimizer._paddle_opt_ext.groups.defaults()["moment_format"])
-"""
-
-
-def launch(*words, cwd, **environment):
-    options = {"capture_output": True, "text": True, "env": {**os.environ, **environment}}
-    return subprocess.run([*LAUNCHER, *words], cwd=cwd, timeout=200, **options)
-
-
-def test_the_launcher_reaches_a_grandchild_and_keeps_the_users_sitecustomize(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("MINE = 'loaded'")
-    (tmp_path / "train.py").write_text(f"from paddle_opt_ext.optimizers.lamb import Lamb{TRAIN}")
-    child = (
-        "import subprocess, sys, sitecustomize;"
-        "print(sitecustomize.MINE, 'paddle' in sys.modules, sys.argv[1:], flush=True);"
-        "sys.exit(7 + subprocess.run([sys.executable, 'train.py']).returncode)"
-    )
-    words = [
-        "--moment-format",
-        "int8",
-        "--",
-        sys.executable,
-        "-c",
-        child,
-        "$HOME; *",
-        "--",
-        "--mini",
-    ]
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    # On the host, since on the simulated device the child would also warn that it has no kernels.
-    done = launch(*words, cwd=tmp_path, PYTHONPATH=path, CUSTOM_DEVICE_ROOT="")
-    assert done.stdout == "loaded False ['$HOME; *', '--', '--mini']\nAdamW int8\n", done.stderr
-    assert done.returncode == 7 and done.stderr.count("paddle_opt_ext") == 1
-
-
-def test_the_launcher_passes_the_environment_on(tmp_path):
-    clean = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
-    done = subprocess.run(
-        [*LAUNCHER, "--", "env"], env=clean, cwd=tmp_path, capture_output=True, text=True
-    )
-    names = {line.partition("=")[0] for line in done.stdout.splitlines()} - {"LC_CTYPE"}
-    assert names == {"PATH", "PYTHONPATH", "PADDLE_OPT_EXT_RUN"} and done.returncode == 0
-    done = launch("--", "no such command", cwd=tmp_path)
-    assert done.returncode == 127 and "cannot run no such command" in done.stderr
-    assert "needs a command" in launch("--", cwd=tmp_path).stderr

@@ -17,10 +17,10 @@ LAUNCHER = [sys.executable, "-m", "paddle_opt_ext", "run", "--"]
 TRAIN = "import paddle; paddle.optimizer.AdamW(parameters=paddle.nn.Linear(1, 1).parameters())"
 
 
-def launch(*words, cwd, **environment):
+def launch(*words, cwd, flags=(), **environment):
     environment = {key: value for key, value in {**os.environ, **environment}.items() if value}
     options = {"capture_output": True, "text": True, "env": environment, "timeout": 200}
-    return subprocess.run([*LAUNCHER, *map(str, words)], cwd=cwd, **options)
+    return subprocess.run([*LAUNCHER[:-1], *flags, "--", *map(str, words)], cwd=cwd, **options)
 
 
 @pytest.mark.parametrize(("trap", "status"), [("trap 'exit 3' TERM", 3), (":", -signal.SIGTERM)])
@@ -73,7 +73,12 @@ def test_a_script_without_an_interpreter_line_runs_as_in_a_shell(by_path, tmp_pa
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([""], "needs a command"), (["", "train.py"], "needs a command"), (["./"], "cannot run ./")],
+    [
+        ([], "needs a command"),
+        ([""], "needs a command"),
+        (["", "train.py"], "needs a command"),
+        (["./"], "cannot run ./"),
+    ],
 )
 def test_what_is_no_command_gets_a_message(words, message, tmp_path):
     done = launch(*words, cwd=tmp_path)
@@ -82,8 +87,7 @@ def test_what_is_no_command_gets_a_message(words, message, tmp_path):
 
 def test_an_option_that_is_not_served_fails_the_command(tmp_path):
     code = TRAIN.replace("AdamW", "Adam") + ".step()"
-    command = [*LAUNCHER[:-1], "--muon", "--", sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = launch(sys.executable, "-c", code, cwd=tmp_path, flags=["--muon"])
     assert done.returncode == 1 and "muon replaces only AdamW" in done.stderr
 
 
@@ -91,8 +95,7 @@ def test_an_option_that_is_not_served_fails_the_command(tmp_path):
 def test_an_interpreter_without_the_package_fails_only_with_options(options, status, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (tmp_path / "paddle.py").touch()
-    command = [*LAUNCHER[:-1], *options, "--", tmp_path / "bare/bin/python", "-c", "import paddle"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = launch(tmp_path / "bare/bin/python", "-c", "import paddle", cwd=tmp_path, flags=options)
     assert done.returncode == status and "paddle_opt_ext is not installed" in done.stderr
 
 
@@ -142,3 +145,38 @@ def test_only_the_users_own_omp_num_threads_counts(users, as_rank, expected, tmp
     code = "import paddle_opt_ext; print(paddle_opt_ext.get_num_threads())"
     done = launch(*rank, sys.executable, "-c", code, cwd=tmp_path, OMP_NUM_THREADS=users)
     assert int(done.stdout) == (expected or threads._usable_cores()), done.stderr
+
+
+def test_a_command_that_does_not_exist_ends_as_in_a_shell(tmp_path):
+    done = launch("no such command", cwd=tmp_path)
+    assert done.returncode == 127 and "cannot run no such command" in done.stderr
+
+
+def test_the_environment_is_passed_on(tmp_path):
+    clean = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
+    found = subprocess.check_output([*LAUNCHER, "env"], env=clean, cwd=tmp_path, text=True)
+    names = {line.partition("=")[0] for line in found.splitlines()} - {"LC_CTYPE"}
+    assert names == {"PATH", "PYTHONPATH", "PADDLE_OPT_EXT_RUN"}
+
+
+def test_options_reach_a_grandchild_that_imports_paddle_through_one_of_our_names(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 'loaded'")
+    (tmp_path / "train.py").write_text(
+        "from paddle_opt_ext import Lamb\n"
+        "import paddle\n"
+        "optimizer = paddle.optimizer.AdamW(parameters=paddle.nn.Linear(64, 1).parameters())\n"
+        "optimizer.state_dict()\n"
+        "print(type(optimizer).__name__, optimizer.memory_summary()['moment1'])\n"
+    )
+    child = (
+        "import subprocess, sys, sitecustomize;"
+        "print(sitecustomize.MINE, 'paddle' in sys.modules, sys.argv[1:], flush=True);"
+        "sys.exit(7 + subprocess.run([sys.executable, 'train.py']).returncode)"
+    )
+    flags = ["--moment-format", "int8", "--grad-format", "bfloat16"]
+    words = [sys.executable, "-c", child, "$HOME; *", "--", "--mini"]
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    # On the host, since on the simulated device the child would also warn that it has no kernels.
+    done = launch(*words, cwd=tmp_path, flags=flags, PYTHONPATH=path, CUSTOM_DEVICE_ROOT="")
+    assert done.stdout == "loaded False ['$HOME; *', '--', '--mini']\nAdamW 65\n", done.stderr
+    assert done.returncode == 7 and done.stderr.count("paddle_opt_ext") == 1
