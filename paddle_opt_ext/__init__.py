@@ -3,9 +3,10 @@
 import importlib as _importlib
 import importlib.util as _importlib_util
 import pkgutil as _pkgutil
+import sys as _sys
 import typing as _typing
 
-from .checkpoint.legacy.modules import let_pickles_find_them as _let_pickles_find_them
+from .checkpoint.legacy.modules import FormerModules as _FormerModules
 
 if _importlib_util.find_spec("paddle") is None:
     raise ImportError(
@@ -51,7 +52,7 @@ __all__ = [
     "use_in_trainer",
 ]
 
-_let_pickles_find_them()
+_sys.meta_path.append(_FormerModules())  # for the pickles of earlier releases
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -2,6 +2,7 @@
 
 from .backends import get_num_threads, set_num_threads
 from .checkpoint.load import LoadReport
+from .launcher.as_stock import unpickle as _unpickle
 from .launcher.install import install
 from .optimizers.adam import Adam
 from .optimizers.adamw import AdamWCustom
@@ -20,3 +21,5 @@ from .training.ema import EMA
 from .training.grad_scaler import GradScaler
 from .training.groups import decay_groups, layerwise_groups
 from .training.in_backward import step_in_backward
+
+vars(install)["unpickle"] = _unpickle  # which the pickles of the launcher's optimizers call

@@ -37,7 +37,7 @@ from ..trainers.subclasses import LayerwiseRates
 from .hand_back import forget_us, hand_back
 from .replacements import listeners, replacement_of
 from .stock_entries import key_of, tensors_before_load, unused_buffers
-from .stock_groups import SERVED, StockGroups, always, with_muons_names, without_rounding_error
+from .stock_groups import SERVED, StockGroups, with_muons_names, without_rounding_error
 from .stock_names import follow_renames
 
 # The attributes that our constructor sets, and that stock's values must not replace.
@@ -51,7 +51,6 @@ _OURS_ALONE = {
 }
 # The code that is known to ask `_accumulators` only for what we keep there.
 _KNOWN_READERS = ("paddle", "paddleformers", "paddlenlp", "paddle_opt_ext", "inspect")
-_always = always  # as the pickles of version 0.2.0 name it
 
 
 # By optimizer: "mini" or "muon", for as long as that option of its installation has met no AdamW.
@@ -261,18 +260,11 @@ class AsStock(Launched):
         users_class, serving_class = type(self).__bases__
         _, ours, *_ = serving_class.__bases__
         fused = hooks.fused_methods(self)
-        return _blank, (users_class, self.stock_class.__name__, ours, fused), self.__getstate__()
+        return unpickle, (users_class, self.stock_class.__name__, ours, fused), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = old_pickles.upgraded(state, type(self))
         own, version = state.pop("_paddle_opt_ext"), state.pop("_format_version")
-        if "_is_plain" in state:  # version 0.2.0 kept these in attributes
-            own["groups"] |= {
-                "is_plain": state.pop("_is_plain"),
-                "stock_defaults": state.pop("_stock_defaults"),
-                "first_clip": state.pop("_first_clip"),
-                "last_resolved": state.pop("_last_groups"),
-            }
         self.__dict__.update(state, helper=None, _learning_rate_map={})
         make_groups = functools.partial(StockGroups, self.stock_class.__name__, {})
         self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
@@ -430,9 +422,13 @@ def joined(users_class: type, ours: type, stock: type, fused: frozenset[str]) ->
     return Rebuilding(users_class.__name__, (users_class, serving), body)
 
 
-def _blank(users_class: type, name: str, ours: type, fused: frozenset[str] = frozenset()) -> Any:
+def unpickle(users_class: type, name: str, ours: type, fused: frozenset[str] = frozenset()) -> Any:
     """Returns an optimizer without attributes, for a pickle to fill."""
     stock = next(base for base in reversed(users_class.__mro__) if base.__name__ == name)
-    if users_class is stock:  # a pickle of version 0.2.0, opened outside an installation
+    if users_class is stock:  # outside an installation
         users_class = replacement_of(stock)
     return object.__new__(joined(users_class, ours, stock, fused))
+
+
+# Pickles reach it from a public name, so that this module is free to move.
+unpickle.__module__, unpickle.__qualname__ = "paddle_opt_ext", "install.unpickle"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import copyreg
 import functools
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -94,11 +95,11 @@ def _forwarding(cls: type, name: str) -> Callable[..., Any]:
 
 
 def _pickled(cls: type) -> Any:
-    """Pickles a replacement by Paddle's class, since its name finds it only while installed."""
+    """Pickles a replacement as whatever class has its name in the process that opens it."""
     stock = vars(cls).get("stock_class")
     if stock is None:
         return cls.__qualname__
-    return replacement_of, (stock,)
+    return pkgutil.resolve_name, (f"paddle.optimizer:{stock.__name__}",)
 
 
 copyreg.pickle(_Replacement, _pickled)

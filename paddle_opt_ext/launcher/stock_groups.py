@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from paddle import Tensor
+import paddle
 
 from ..common import checks
 from ..common.errors import Unsupported
@@ -55,10 +55,6 @@ SERVED = {
 
 # Once there is state, stock goes on from a change of these in another way than we do.
 _FIXED_OPTIONS = ("beta1", "beta2", "centered")
-
-
-def always(param: Tensor) -> bool:
-    return True
 
 
 def without_rounding_error(rate: Any) -> Any:
@@ -169,7 +165,7 @@ class StockGroups(ParameterGroups):
         if self.stock_name == "Lamb":
             adapts = values["lamb_weight_decay"] or values["always_adapt"]
             if not adapts:
-                own["exclude_from_layer_adaptation_fn"] = always
+                own["exclude_from_layer_adaptation_fn"] = paddle.is_tensor  # as all of them are
         if self._runs_adamw_as_muon:
             own = with_muons_names(own)
         # Stock's checkpoints have those buffers, and stock may yet take the run over.

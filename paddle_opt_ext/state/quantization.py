@@ -51,6 +51,16 @@ class QuantizedWeight:
     scale: Tensor
     codec: WeightCodec = field(default_factory=PerChannelInt8)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles PaddleFormers' codec as its attributes, since its class is not public."""
+        is_inner = isinstance(self.codec, _PaddleFormersCodec)
+        return {**vars(self), "codec": vars(self.codec) if is_inner else self.codec}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["codec"], dict):
+            self.codec = _PaddleFormersCodec(**state["codec"])
+
     def dequantized(self) -> Tensor:
         return self.codec.dequantize(self.weight.detach(), self.scale.detach()).astype("float32")
 

@@ -24,7 +24,8 @@ class OptimizerLogger(paddle.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.log_freq = checks.whole_number("log_freq", log_freq, low=1)
-        self.write = checks.function("write", write) or _print
+        if write is not None:
+            vars(self)["write"] = checks.function("write", write)
         self.history: list[dict[str, Any]] = []
         self.steps = self.skipped_steps = 0
 
@@ -53,13 +54,12 @@ class OptimizerLogger(paddle.callbacks.Callback):
             self.history.append(record)
             self.write(record)
 
-
-def _print(record: dict[str, Any]) -> None:
-    parts = [f"step {record['step']}", f"skipped {record['skipped_steps']}"]
-    if record["grad_norm"] is not None:
-        parts.append(f"gradient norm {record['grad_norm']:.4g}")
-    if record["trust_ratios"]:
-        ratios = list(record["trust_ratios"].values())
-        low, middle, high = min(ratios), statistics.median(ratios), max(ratios)
-        parts.append(f"trust ratio min {low:.3g} median {middle:.3g} max {high:.3g}")
-    print(" - ".join(parts))
+    def write(self, record: dict[str, Any]) -> None:
+        parts = [f"step {record['step']}", f"skipped {record['skipped_steps']}"]
+        if record["grad_norm"] is not None:
+            parts.append(f"gradient norm {record['grad_norm']:.4g}")
+        if record["trust_ratios"]:
+            ratios = list(record["trust_ratios"].values())
+            low, middle, high = min(ratios), statistics.median(ratios), max(ratios)
+            parts.append(f"trust ratio min {low:.3g} median {middle:.3g} max {high:.3g}")
+        print(" - ".join(parts))

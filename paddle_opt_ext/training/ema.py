@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from ..backends.average import COPIED_DTYPES, Averager, Columns, average_dtype, singular_vectors
+from ..checkpoint.legacy.pickles import upgraded_ema
 from ..common import checks
 from ..common.interrupts import holding_back_interrupts
 from ..common.request import FLOAT_DTYPES, Refused
@@ -45,11 +46,6 @@ class EMA:
     ...     outputs = model(paddle.ones([1, 4]))
     """
 
-    # A pickle of version 0.3.0 has none of these three.
-    _has_started = True
-    _checksum: int | None = None  # of the averages, as they were handed out before the start
-    _dequantized: Mapping[str, Tensor] = {}  # the averages of quantized weights' values, by path
-
     def __init__(
         self,
         model: Layer,
@@ -69,6 +65,8 @@ class EMA:
         self._has_started = self._is_applied = False
         self._paths: list[str] = []  # each tensor's first one in the model
         self._averages: list[Tensor] = []
+        self._checksum: int | None = None  # of the averages as handed out before the start
+        self._dequantized: Mapping[str, Tensor] = {}  # averages of quantized weights, by path
         self._follow_model()
 
     def update(self) -> None:
@@ -132,7 +130,12 @@ class EMA:
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_applied("a copy of the EMA and its model")
-        return vars(self)
+        home = compat.zeros([1], "float32", self._averager.place)  # a place cannot be pickled
+        return {**vars(self), "_averager": None, "_home": home}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded_ema(state))
+        self._averager = Averager("auto", vars(self).pop("_home"))
 
     @contextlib.contextmanager
     def _lending_model(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Opens the optimizers that earlier releases pickled.
+"""Opens the optimizers and weight averages that earlier releases pickled.
 
 Version 0.1.0 pickled its inner classes, and 0.2.0 kept everything in attributes of the optimizer.
 """
@@ -7,57 +7,18 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import types
 from typing import Any
 
 from ...rules import ALGORITHMS
 from ...state.quantization import read_config
 
 ATTRIBUTE = "_paddle_opt_ext"  # on which an optimizer's own parts hang today
-_PACKAGE = "paddle_opt_ext"
-_CLASSES_OF_0_1_0 = {
-    "batch": ("Clip", "Moments", "Rule", "Settings", "Weights"),
-    "distributed.shards": ("Shard",),
-    "gradients": ("FusedClip",),
-    "parameters": ("Registry", "Slot"),
-    "partition": ("Clues",),
-    "planner": ("Options", "Planner"),
-    "state": ("StateStore",),
-}
 _GONE_FROM_SLOTS = ("fields", "origin", "dtype", "shard", "settings", "settings_key")
 _GONE_SINCE_0_1_0 = (
     *("_own_parameter_list", "_group_sizes", "_attributes", "_lent"),
     *("_planner", "_stepper", "_store", "_model_names"),
 )
 _CONFIG = ("backend", "skip_nonfinite", "capturable", "rounding_seed")
-
-
-class _AnyMember(type):
-    def __getattr__(cls, name: str) -> None:
-        """Some versions of Python pickle an enum's members by name."""
-        if not name.isupper():
-            raise AttributeError(name)
-
-
-class _Former(metaclass=_AnyMember):
-    """Takes the place of any class of 0.1.0, and only keeps what it is given."""
-
-    fields: tuple[Any, ...]
-
-    def __new__(cls, *fields: Any) -> _Former:
-        former = super().__new__(cls)
-        former.fields = fields
-        return former
-
-
-def _supply_former_modules() -> None:
-    for name, classes in _CLASSES_OF_0_1_0.items():
-        module = types.ModuleType(f"{_PACKAGE}.{name}")
-        module = sys.modules.setdefault(module.__name__, module)  # state/ is a package today
-        vars(module).update(dict.fromkeys(classes, _Former))
-
-
-_supply_former_modules()
 
 
 def upgraded(state: dict[str, Any], cls: type) -> dict[str, Any]:
@@ -98,8 +59,9 @@ def _from_0_1_0_to_0_2_0(state: dict[str, Any]) -> None:
 
 
 def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
-    own_classes = [base for base in cls.__mro__ if base.__module__.startswith(f"{_PACKAGE}.")]
-    algorithm = next(ALGORITHMS[base.__name__] for base in own_classes if _is_public(base))
+    ours = sys.modules["paddle_opt_ext"]
+    name = next(name for name in ALGORITHMS if issubclass(cls, getattr(ours, name)))
+    algorithm = ALGORITHMS[name]
     arguments, slots = state.pop("_arguments"), state.pop("_slots")
     params = {slot["name"]: slot["param"] for slot in slots}
     router_fields = [field.name for field in dataclasses.fields(algorithm.router_class)]
@@ -120,6 +82,13 @@ def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
             "first_rate": state.pop("_first_rate"),
         },
     }
+    if "_is_plain" in state:  # the launcher's
+        state[ATTRIBUTE]["groups"] |= {
+            "is_plain": state.pop("_is_plain"),
+            "stock_defaults": state.pop("_stock_defaults"),
+            "first_clip": state.pop("_first_clip"),
+            "last_resolved": state.pop("_last_groups"),
+        }
     if "ns_method" in algorithm.options:
         state["_ns_method"] = "plain"  # the only one that there was
     state["_grad_clip"] = state.pop("_clip")
@@ -128,6 +97,9 @@ def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
         state.pop(gone, None)
 
 
-def _is_public(cls: type) -> bool:
-    """The launcher's classes have the names of Paddle's, some of which ours have too."""
-    return cls.__name__ in ALGORITHMS and ".launcher." not in cls.__module__
+def upgraded_ema(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the pickled attributes of an EMA. One of version 0.3.0 began when it was made."""
+    if "_home" in state:
+        return state
+    added = {"_has_started": True, "_checksum": None, "_dequantized": {}}
+    return {**state, **added, "_home": state["_averager"]._home}
