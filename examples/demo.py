@@ -28,7 +28,7 @@ def adamw_int8(model, **options):
 
 def muon(model, **options):
     with contextlib.redirect_stdout(None):  # it prints which rule each parameter gets
-        return Muon.from_model(model, muon_version=3, **options)
+        return Muon.from_model(model, **options)
 
 
 def lamb(model, **options):

@@ -22,6 +22,7 @@ _FIRST_STRETCH, _STRETCH = 2, 3
 # A stretch magnifies its rounding errors by the product of its a. Three "simple" steps give 41.
 _MOST_GROWTH = 42
 _SMALLEST_NORM = 1e-18  # whose square float32 still holds
+_LARGEST_ELEMENT = 2.0**20  # so that float32 holds the sum of the squares of any matrix
 
 Triples = tuple[tuple[float, ...], ...]
 
@@ -30,6 +31,8 @@ def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:
     """Returns the update for a stack of the matrices of any number of parameters of one layout."""
     if layout.split:
         return _by_users_function(directions, layout)
+    if layout.by_head:
+        return _by_heads(directions, layout)
     if layout.widths:
         return _by_fused_parts(directions, layout)
     return _iterated(directions, layout)
@@ -40,6 +43,8 @@ def flops_of(layout: Matrices) -> int:
     count, rows, columns = layout.shape
     outputs, inputs = (rows, columns) if layout.outputs_first else (columns, rows)
     widths = [sum(layout.widths[at] for at in own) for own in layout.turns_of_weights] or [outputs]
+    if layout.by_head:
+        count, outputs = count * outputs // sum(widths), sum(widths)
     total = 0
     for width in widths:
         short, long = sorted([inputs, outputs * width // sum(widths)])
@@ -101,6 +106,18 @@ def _by_fused_parts(directions: Tensor, layout: Matrices) -> Tensor:
     return paddle.concat(parts, axis).reshape(directions.shape)
 
 
+def _by_heads(directions: Tensor, layout: Matrices) -> Tensor:
+    """Makes each turn along the outputs a matrix of its own, and each part of a turn."""
+    count, rows, columns = directions.shape
+    turn = sum(layout.widths)
+    iterate = _by_fused_parts if len(layout.widths) > 1 else _iterated
+    if layout.outputs_first:
+        return iterate(directions.reshape([-1, turn, columns]), layout).reshape(directions.shape)
+    heads = directions.reshape([count, rows, -1, turn]).transpose([0, 2, 1, 3])
+    updates = iterate(heads.reshape([-1, rows, turn]), layout).reshape(heads.shape)
+    return updates.transpose([0, 2, 1, 3]).reshape(directions.shape)
+
+
 def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     """Runs the iteration on a stack of matrices, and scales the result."""
     count, rows, columns = x.shape
@@ -108,6 +125,7 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     scale = layout.scale * update_scale(layout.version, inputs, outputs)
     stretches = _stretches(layout, min(rows, columns), max(rows, columns))
     epsilon = max(layout.epsilon, _SMALLEST_NORM)
+    x = _within_range(x)
 
     may_use_halves = compat.dtype_name(x) == "float32" and not layout.in_float32
     uses_halves = may_use_halves and compat.has_float16_matmul(x.place)
@@ -115,6 +133,12 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     if layout.batch == "alone" and count > 1:
         return paddle.concat([iterate(each, stretches, epsilon, scale) for each in x.split(count)])
     return iterate(x, stretches, epsilon, scale)
+
+
+def _within_range(x: Tensor) -> Tensor:
+    """Shrinks the matrices whose norm might overflow, and divides the others by exactly 1."""
+    largest = paddle.linalg.norm(x.reshape([x.shape[0], -1]), math.inf, axis=1)
+    return x / (largest / _LARGEST_ELEMENT).clip(min=1.0, max=math.inf).reshape([-1, 1, 1])
 
 
 def _stretches(layout: Matrices, short: int, long: int) -> list[Triples]:

@@ -18,12 +18,12 @@ from ..distributed import dist_tensors
 from ..paddle_api import compat
 from ..state.inventory import Inventory
 from ..state.parameters import Slot
-from . import betas, rates
+from . import betas, muon_version, rates
 from .betas import Betas
 from .check import Checked, check_state
 from .conversion import converted
 from .match import match
-from .read import Saved, read
+from .read import Entry, Saved, read
 from .routes import following_saved_routes
 from .save import Run
 from .values import Findings, check_values
@@ -57,6 +57,7 @@ class Loaded(NamedTuple):
     peak_rate: float | None = None
     betas: Mapping[Slot, Betas] = {}  # that the moments were made with
     unsaved: Sequence[Slot] = ()  # which the next step must not have a gradient for
+    muon_version: int | None = None
 
     def commit(self, inventory: Inventory) -> None:
         """Puts the state in place. That allocates nothing, so it cannot fail half way."""
@@ -71,6 +72,7 @@ class Loaded(NamedTuple):
                 state = _into_old_storage(inventory.store.get(slot), state)
             inventory.store.set(slot, state)
         inventory.set_noise_keys(self.noise_keys)
+        muon_version.take(inventory, self.muon_version)
 
 
 def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
@@ -100,6 +102,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         peak_rate = rates.saved_peak(state, run_facts)
         if strict:
             _refuse_leftovers(report)
+        version = _muon_version(inventory, state, saved) if checked else None
         gaps = []
         if is_stock and inventory.algorithm.declared:
             report.missing[:0] = [slot.label for slot in trainable]
@@ -114,7 +117,7 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
         states |= {slot: {} for slot in unsaved}
     noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
     saved_betas = {slot: each.betas for slot, each in checked.items()}
-    return Loaded(report, states, noise_keys, rate, peak_rate, saved_betas, gaps)
+    return Loaded(report, states, noise_keys, rate, peak_rate, saved_betas, gaps, version)
 
 
 def under_present_betas(run: Run, saved: Mapping[Slot, Betas]) -> Loaded:
@@ -131,6 +134,12 @@ def under_present_betas(run: Run, saved: Mapping[Slot, Betas]) -> Loaded:
 def _with_state(saved: list[Saved]) -> Mapping[str, Any]:
     """Returns any record of a parameter that has state."""
     return next((each.record for each in saved if each.entries), {})
+
+
+def _muon_version(inventory: Inventory, state: Mapping[str, Any], saved: list[Saved]) -> int | None:
+    key = muon_version.KEY
+    facts = {key: Entry.of(key, state[key]).number()} if key in state else _with_state(saved)
+    return muon_version.to_resume_with(inventory, facts)
 
 
 def _roles_with_values(saved: Saved) -> list[str]:

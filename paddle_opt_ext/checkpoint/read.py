@@ -17,7 +17,7 @@ from ..distributed import dist_tensors
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules.base import Algorithm
-from . import record
+from . import muon_version, record
 from .legacy import format1
 
 _NOT_STATE = (
@@ -25,6 +25,7 @@ _NOT_STATE = (
     "master_weights",
     "format_version",
     record.PEAK_RATE,
+    muon_version.KEY,
     "StructuredToParameterName@@",
 )
 

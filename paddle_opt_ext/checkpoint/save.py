@@ -22,7 +22,7 @@ from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import lines_of
 from ..state.store import decoded_parts
-from . import betas, record
+from . import betas, muon_version, record
 from .small_entries import SmallEntries, read_counts
 
 
@@ -56,6 +56,7 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     small = SmallEntries()
     host = compat.host_place()
     rates = run.rate_facts
+    version = muon_version.facts(run.inventory, run.groups)
     for slot, state, settings, steps in _parameters(run):
         keys = {}
         if state:
@@ -72,7 +73,7 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
             _add_powers(small, settings, steps, prefix)
             if formats.moment_format(settings.moments).is_plain:
                 entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
-        facts = _facts(run.inventory, slot) | rates
+        facts = _facts(run.inventory, slot) | rates | version
         if settings is not None:
             facts["blocks"] = record.listed(settings.blocks)
             facts |= carried_facts(run.inventory, settings, state)
@@ -113,6 +114,9 @@ def stock_state_dict(
         prefix = f"{owner}_{run.inventory.store.prefix}"
         entries |= _named(plain, prefix)
         _add_powers(small, settings, steps, prefix)
+    if copy:  # the Trainers, which take none, would stumble over another key
+        for key, value in muon_version.facts(run.inventory, run.groups).items():
+            entries[key] = record.host_tensor([value], "int64", key)
     return with_extras(entries | small.tensors(), masters, run.rate)
 
 
@@ -161,7 +165,7 @@ def carried_facts(inventory: Inventory, settings: Settings, state: State) -> dic
     if settings.buffers:
         facts["dtype"] = compat.dtype_name(state[settings.buffers[0].name])
     if inventory.router.kept:  # in every record, since a rank has only some of them
-        facts["kept"] = True
+        facts["kept"] = inventory.router.kept_fact()
     return facts
 
 

@@ -19,7 +19,7 @@ from ..paddle_api import compat
 from ..state.inventory import Inventory
 from ..state.parameters import NAMESAKE, Slot
 from ..state.store import entry_name
-from . import folders, record, save
+from . import folders, muon_version, record, save
 from .folders import RECORD, Folder, Metadata
 from .legacy.layouts import Layout, Part
 from .loans import Loan
@@ -153,6 +153,29 @@ def _follow_saved_routes(
                 inventory.store.drop(slot)  # a Trainer has made it for the other routes
 
 
+def fit_to_saved_rules(run: save.Run, entries: Entries, saved: Metadata) -> set[str]:
+    """Gives Muon what an earlier release gave it, in entries that were made without the folder.
+
+    Returns the keys of AdamW's entries that are now idle. It raises for any other difference.
+    """
+    inventory = run.inventory
+    buffers = folders.saved_buffers(run, entries.keys, saved)
+    muons = {slot: names for slot, names in buffers.items() if "moment2" not in names}
+    with following_saved_routes(inventory, {}, muons, {}):
+        folders.check_buffers(run, buffers)
+    idle = set()
+    for each in entries.handed_out:
+        if "moment2" in each.state and inventory.route(each.slot).matrices:
+            for names in (each.state, each.loans, each.witnesses):
+                for name in [name for name in names if name.startswith(("moment2", "beta"))]:
+                    idle.add(f"{entries.keys[each.slot]}.{name}")
+                    del names[name]
+            each.facts["entries"] = sorted(entry_name(*pair) for pair in each.state.items())
+            own = inventory.store.get(each.slot)
+            inventory.store.set(each.slot, {k: v for k, v in own.items() if "moment2" not in k})
+    return idle
+
+
 def _make_state_of_frozen(run: save.Run, keys: Mapping[Slot, str], saved: Metadata) -> None:
     """Gives the checkpoint's state of parameters that are frozen now a place to be loaded into."""
     with_buffers = folders.saved_buffers(run, keys, saved)
@@ -198,6 +221,7 @@ def _hand_out_one(
         "entries": sorted(entry_name(role, tensor) for role, tensor in stored.items()),
         **save.carried_facts(inventory, settings, state),
         **run.rate_facts,
+        **muon_version.facts(inventory, run.groups),
     }
     small = dict(powers)
     if stock_keys:

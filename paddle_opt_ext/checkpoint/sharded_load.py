@@ -11,7 +11,7 @@ from ..common.request import Settings, State
 from ..paddle_api import compat, discovery
 from ..paddle_api.discovery import ShardedCall
 from ..state.parameters import Slot
-from . import folders, load, rates, record
+from . import folders, load, muon_version, rates, record
 from .check import Checked, check_dtype, count_and_betas
 from .conversion import converted
 from .folders import RECORD
@@ -19,7 +19,7 @@ from .loans import Loan
 from .read import Entry, Saved
 from .routes import following_saved_routes
 from .save import Run
-from .sharded import Entries, HandedOut
+from .sharded import Entries, HandedOut, fit_to_saved_rules
 from .values import check_values
 
 
@@ -39,11 +39,17 @@ def begin(
         return
     if not call.maps_keys:
         if all(key == loan.key for key, loan in loans.items()):
-            folders.check_buffers(run, folders.saved_buffers(run, entries.keys, saved))
+            idle = fit_to_saved_rules(run, entries, saved)
+            if idle and call.metadata:  # Paddle passes over a key that has no parts
+                for described in (saved, call.metadata.state_dict_metadata):
+                    described.update({key: [] for key in idle})
             if not may_drop_frozen:
                 folders.check_frozen(run, entries.keys, saved, call.state_dict)
         _check_present(loans, saved, call.path)
+        saved = {key: parts for key, parts in saved.items() if parts}
         folders.check_shapes({key: loan.entry for key, loan in loans.items()}, saved)
+    if entries.has_stock_keys:
+        muon_version.to_resume_with(run.inventory, {})  # which raises if one is needed
 
     for key, loan in loans.items():
         loan.asked_from = call.checkpoint
@@ -115,7 +121,8 @@ def finish(run: Run, entries: Entries) -> load.Loaded:
     noise_keys = {slot: facts["noise_key"] for slot, facts in records.items()}
     saved_betas = {slot: each.betas for slot, each in filled.items()}
     peak = rates.saved_peak({}, any_record)
-    return load.Loaded(load.LoadReport(), states, noise_keys, rate, peak, saved_betas)
+    version = muon_version.to_resume_with(inventory, any_record) if any_record else None
+    return load.Loaded(load.LoadReport(), states, noise_keys, rate, peak, saved_betas, (), version)
 
 
 def _check_present(loans: Mapping[str, Loan], saved: folders.Metadata, path: object) -> None:

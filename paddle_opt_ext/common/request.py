@@ -223,6 +223,7 @@ class Matrices(NamedTuple):
     # cuBLAS rounds differently in another batch, so replicas stay equal only in equal batches.
     # Matrices share one only with those of the same word here, and "alone" ones with none.
     batch: str = "model"
+    by_head: bool = False  # each turn of the widths is split on its own, as an attention head
 
     @property
     def turns_of_weights(self) -> list[list[int]]:

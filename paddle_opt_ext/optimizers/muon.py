@@ -11,9 +11,11 @@ import paddle
 from paddle import Tensor
 
 from ..backends import BackendName
+from ..checkpoint.muon_version import Default
 from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import Matrices
+from ..paddle_api import discovery
 from ..rules.muon import MUON
 from ..rules.muon_router import MuonRouter
 from ..state.inventory import Inventory, naming
@@ -29,9 +31,11 @@ from .arguments import (
     documented,
 )
 from .base import FusedOptimizer, own_core
-from .from_model import as_table, built_from_model, facts_of_shown_model
+from .from_model import as_table, built_from_model, facts_of_shown_model, shown_model
 
 _LARGE_SHARE = 0.1  # of the elements that are trained
+_DEFAULT_VERSION = Default(3)
+_QKV_MODES = ("split_head", "split_qkv", "fused_qkv")
 
 
 @documented
@@ -42,7 +46,7 @@ class Muon(FusedOptimizer):
         ns_steps times:  A = XXᵀ,  X ← aX + (bA + cA²)X
         W ← W·(1 − ηλ) − η·s·X
 
-    `from_model` finds the matrices, and the parts of fused ones, itself: see docs/muon.md.
+    It finds the hidden matrices itself, and `from_model` the parts of fused ones: see docs/muon.md.
 
     Args:
         momentum: μ.
@@ -56,6 +60,7 @@ class Muon(FusedOptimizer):
         adam_epsilon: AdamW's ε.
         muon_epsilon: The ε above; by default AdamW's.
         muon_version: s is √max(1, out/in) for 1, √(out/in) for 2, and √max(in, out) for 3.
+            Unless it is given, a resumed run keeps the version of its checkpoint.
         muon_exclude_patterns: A parameter with one of these in a name is left to AdamW.
         muon_extra_scale_factor: A factor on s.
         muon_param_info_map: By either name of a parameter, an object whose `use_muon` decides, and
@@ -65,22 +70,28 @@ class Muon(FusedOptimizer):
         ns_method: "gram" takes the same steps on the small matrix XXᵀ, which saves flops if X is
             far from square; "plain" takes them as above. "auto" takes the one with fewer flops.
         ns_per_matrix: Iterate on one matrix at a time, so that no batch has a say in its rounding.
+        muon_qkv_update_mode: As in PaddleFormers, "split_head" makes each attention head a matrix,
+            "split_qkv" the queries, the keys and the values, and "fused_qkv" splits nothing. None
+            is "split_qkv" that also takes apart the keys and values of latent attention.
+        muon_ffn_split: Whether the gate and up parts of a fused weight are a matrix each.
 
     Example:
         >>> import paddle
         >>> from paddle_opt_ext import Muon
-        >>> model = paddle.nn.Linear(4, 2)
+        >>> model = paddle.nn.Sequential(paddle.nn.Linear(4, 8), paddle.nn.Linear(8, 2))
         >>> optimizer = Muon.from_model(model)
         parameter  shape   rule   role    matrices
-        weight     [4, 2]  Muon   matrix  1 of 4x2
-        bias       [2]     AdamW  bias
+        0.weight   [4, 8]  Muon   matrix  1 of 4x8
+        0.bias     [8]     AdamW  bias
+        1.weight   [8, 2]  AdamW  head
+        1.bias     [2]     AdamW  bias
         >>> model(paddle.ones([3, 4])).sum().backward()
         >>> optimizer.step()
     """
 
     def __init__(
         self,
-        learning_rate: Rate = 0.02,
+        learning_rate: Rate = 0.001,
         parameters: Parameters = None,
         momentum: Number = 0.95,
         adam_beta1: Number = 0.9,
@@ -95,7 +106,7 @@ class Muon(FusedOptimizer):
         grad_clip: GradClip = None,
         lr_ratio: Callable[[Tensor], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
-        muon_version: int = 1,
+        muon_version: int = _DEFAULT_VERSION,
         muon_exclude_patterns: Sequence[str] | None = None,
         muon_extra_scale_factor: Number = 0.2,
         muon_param_info_map: Mapping[str, Any] | None = None,
@@ -105,6 +116,8 @@ class Muon(FusedOptimizer):
         *,
         ns_method: Literal["auto", "plain", "gram"] = "auto",
         ns_per_matrix: bool = False,
+        muon_qkv_update_mode: Literal["split_head", "split_qkv", "fused_qkv"] | None = None,
+        muon_ffn_split: bool = True,
         maximize: bool = False,
         skip_nonfinite: bool = False,
         backend: BackendName = "auto",
@@ -113,12 +126,14 @@ class Muon(FusedOptimizer):
         rounding_seed: int = 0,
     ) -> None:
         model = facts_of_shown_model()
-        patterns = _checked_patterns(muon_exclude_patterns)
         orders = _orders(muon_param_info_map or {})
         routing = {
-            "muon_exclude_patterns": patterns,
+            "muon_exclude_patterns": _checked_patterns(muon_exclude_patterns),
             "in_float32": _checked_matmul_dtype(ns_matmul_dtype) == "float32",
             "per_matrix": checks.flag("ns_per_matrix", ns_per_matrix),
+            "qkv_mode": muon_qkv_update_mode
+            and checks.choice("muon_qkv_update_mode", muon_qkv_update_mode, _QKV_MODES),
+            "splits_ffn": checks.flag("muon_ffn_split", muon_ffn_split),
             "layers": model.layers,
             "orders": orders,
         }
@@ -158,11 +173,14 @@ class Muon(FusedOptimizer):
             structured_names=model.structured_names,
         )
         super().__init__(arguments)
+        if isinstance(muon_version, Default):  # which the checks have made a plain number
+            own_core(self).groups.set_default("muon_version", muon_version)
 
-        self.routing_summary()  # which raises for an order that does not fit
         inventory = own_core(self).inventory
+        _look_at_models(inventory, shown_model())
+        self.routing_summary()  # which raises for an order that does not fit
         if inventory.registry.slots:
-            _check_matches(inventory.registry.slots, patterns, orders)
+            _check_orders(inventory.registry.slots, orders)
             _warn_of_unknown_weights(inventory)
 
     @classmethod
@@ -183,21 +201,42 @@ class Muon(FusedOptimizer):
         rows = [_describe(inventory, slot) for slot in inventory.registry.slots]
         return as_table([header, *rows])
 
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        super()._add_param_group(param_group)
+        _look_at_models(own_core(self).inventory, None)
+
+
+def _router(inventory: Inventory) -> MuonRouter:
+    return cast(MuonRouter, inventory.router)
+
+
+def _look_at_models(inventory: Inventory, shown: paddle.nn.Layer | None) -> None:
+    """Shows the router the models of the parameters, since a head is known only by its place."""
+    router = _router(inventory)
+    if shown is not None:
+        router.look_at([shown])
+    slots = inventory.registry.slots
+    unseen = [slot.param for slot in slots if slot.name not in router.model_names]
+    if any(len(param.shape) > 1 for param in unseen):
+        router.look_at(discovery.models_of(unseen))
+
 
 def _explain(inventory: Inventory, slot: Slot) -> tuple[list[int], str, Matrices | None]:
     """Returns the parameter's shape over all ranks, its role, and its matrices if it has any."""
     shape = inventory.adapter.piece_of(slot.param).shape
     with naming(slot):
-        return shape, *cast(MuonRouter, inventory.router).explain(slot, shape)
+        return shape, *_router(inventory).explain(slot, shape)
 
 
 def _describe(inventory: Inventory, slot: Slot) -> tuple[str, ...]:
-    name = slot.structured_name or slot.name
+    name = slot.structured_name or _router(inventory).model_names.get(slot.name, slot.name)
     shape, role, layout = _explain(inventory, slot)
     if layout is None:
         return name, str(shape), "AdamW", role, ""
     matrices = "{} of {}x{}".format(*layout.shape)
-    if layout.widths:
+    if layout.by_head:
+        matrices += f", by heads of {' + '.join(map(str, layout.widths))}"
+    elif layout.widths:
         matrices += f", in {len(layout.turns_of_weights)} parts"
     if layout.split:
         matrices += ", split by its function"
@@ -237,19 +276,11 @@ def _checked_matmul_dtype(dtype: str | paddle.dtype | None) -> str:
     return checks.choice("ns_matmul_dtype", name, ("float32", "float16", "bfloat16"))
 
 
-def _check_matches(slots: list[Slot], patterns: Sequence[str], orders: Mapping[str, Any]) -> None:
+def _check_orders(slots: list[Slot], orders: Mapping[str, Any]) -> None:
     if orders and not any({slot.name, slot.structured_name} & orders.keys() for slot in slots):
         raise Unsupported(
             f"no key of muon_param_info_map, such as {next(iter(orders))!r}, names a parameter, "
             f"such as {slots[0].label}"
-        )
-    names = " ".join(slot.name for slot in slots).lower()
-    idle = [text for text in patterns if text.lower() not in names]
-    if idle and not any(slot.structured_name for slot in slots):
-        warnings.warn(
-            f"muon_exclude_patterns {idle} match none of Paddle's generated names, such as "
-            f"{slots[0].name}. Use Muon.from_model, or pass model.named_parameters().",
-            stacklevel=3,
         )
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -74,6 +74,7 @@ class ShardedCall(NamedTuple):
     path: str
     unique_id: int | None
     maps_keys: bool  # whether it has an `aoa_config`, which gives the folder's entries other keys
+    metadata: Any = None  # a load's own description of the folder, if it has read that already
 
     @property
     def checkpoint(self) -> tuple[str, int | None]:
@@ -93,7 +94,8 @@ def sharded_call() -> ShardedCall | None:
             given = frame.f_locals
             where = given["path"], given["unique_id"]
             maps_keys = given.get("aoa_config") is not None
-            return ShardedCall(name == "load_state_dict", given["state_dict"], *where, maps_keys)
+            how = maps_keys, given.get("metadata")
+            return ShardedCall(name == "load_state_dict", given["state_dict"], *where, *how)
     return None
 
 
@@ -104,6 +106,17 @@ def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
     """
     layers = (each for each in gc.get_objects() if issubclass(type(each), kind))
     return [layer for layer in layers if "_sub_layers" in vars(layer)]
+
+
+def models_of(params: Sequence[paddle.Tensor]) -> list[paddle.nn.Layer]:
+    """Returns the outermost layers that have any of the parameters, in the order of those."""
+    layers = live_layers()
+    inner = {id(child) for layer in layers for child in layer.children()}
+    roots = [(layer, layer.parameters()) for layer in layers if id(layer) not in inner]
+    roots.sort(key=lambda root: len(root[1]))  # of two that share a parameter, the larger counts
+    owners = {id(param): layer for layer, own in roots for param in own}
+    found = (owners[id(param)] for param in params if id(param) in owners)
+    return list({id(layer): layer for layer in found}.values())
 
 
 def _calling_frames() -> Iterator[FrameType]:

@@ -134,6 +134,10 @@ class Router:
         """Returns whether the route is the router's own choice, which yields to a checkpoint's."""
         return False
 
+    def kept_fact(self) -> int:
+        """Returns what a checkpoint says of the layouts in `kept`, if there are any."""
+        return True
+
     def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
         """Enters the layout of a checkpoint's record in `kept`, if it is to replace a guess."""
 

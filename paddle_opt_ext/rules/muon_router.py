@@ -6,36 +6,68 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
+
+from paddle.nn import Layer
 
 from ..common.errors import Unsupported
 from ..common.request import Matrices
 from .base import Named, Route, Router
-from .layers import LayerInfo, Role, outputs_first, role_of, with_hidden_layers_marked
+from .layers import LayerInfo, Role, outputs_first, read_model, role_of, with_hidden_layers_marked
 from .partition import fused_widths
+from .structure import heads_and_adapters
 
-_LEFT_TO_ADAMW = ("bias", "norm", "embedding", "head", "router")
+_LEFT_TO_ADAMW = ("bias", "norm", "embedding", "head", "router", "adapter")
 _CLASSIFIER = r"(^|\.)(head|classifier)\.weight$|^(_layers?\.)*(fc|output|score)\.weight$"
+_QKV = ("qkv_interleaved", "qkv_concatenated")
+_TODAY = 4  # the checkpoint format, by which the routings of the releases are numbered
+
+Explained = tuple[str, Optional[Matrices]]  # the reason for a route, and its matrices under Muon
 
 
 @dataclass
 class MuonRouter(Router):
     """Gives hidden matrices to Muon, and all else to AdamW.
 
-    The parameters that are named in `kept` are routed as version 0.2.0 did.
+    `kept` has, for a parameter that an earlier release routed otherwise, that release's checkpoint
+    format, and whether the saved state is Muon's, if that is known.
     """
 
     muon_exclude_patterns: tuple[str, ...] = ()
     in_float32: bool = False
     per_matrix: bool = False
+    qkv_mode: str | None = None
+    splits_ffn: bool = True
     layers: dict[str, tuple] = field(default_factory=dict)  # by generated name: a LayerInfo
     # By either name, what muon_param_info_map says: use_muon, and split_concat_func.
     orders: dict[str, tuple] = field(default_factory=dict)
+    # By generated name, what `look_at` has found.
+    model_names: dict[str, str] = field(default_factory=dict)
+    roles_for_adamw: dict[str, str] = field(default_factory=dict)
 
     kept_warning = (
         "keep the routing of the run that saved them, which differs from that of a new run. See "
         "routing_summary()."
     )
+
+    def __post_init__(self) -> None:
+        # A pickle of version 0.3.0 has True for the routing of 0.2.0.
+        self.kept = {name: (2, None) if each is True else each for name, each in self.kept.items()}
+
+    def look_at(self, models: Sequence[Layer]) -> None:
+        """Notes which parameters the models leave to AdamW, unless it has seen those before."""
+        layers = {name: LayerInfo(*fields) for name, fields in self.layers.items()}
+        for model in models:
+            if any(param.name not in layers for param in model.parameters()):
+                layers |= read_model(model)
+        roles = heads_and_adapters(models, layers)
+        for path, param in (pair for model in models for pair in model.named_parameters()):
+            if param.name in self.model_names:
+                continue
+            self.model_names[param.name] = path
+            role, _ = _role_and_order(param.name, path, list(param.shape), layers[param.name])
+            if role in _LEFT_TO_ADAMW or param.name in roles:
+                self.roles_for_adamw[param.name] = roles.get(param.name, role)
 
     def route(self, named: Named, shape: list[int]) -> Route:
         muon, adamw = self.rules
@@ -45,70 +77,31 @@ class MuonRouter(Router):
         batch = "alone" if self.per_matrix else layout.batch
         return Route(muon, matrices=layout._replace(in_float32=self.in_float32, batch=batch))
 
-    def explain(self, named: Named, shape: list[int]) -> tuple[str, Matrices | None]:
+    def explain(self, named: Named, shape: list[int]) -> Explained:
         """Returns the reason for the parameter's route, and its matrices if it goes to Muon."""
-        return self._explain(named, shape, as_released=named.name in self.kept)
-
-    def is_guess(self, named: Named) -> bool:
-        return True  # even under use_muon, the parts of a fused weight are
-
-    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
-        """A run goes on with the routing of version 0.2.0, also after its next checkpoint."""
-        if record["version"] > 2 and not record.get("kept"):
-            return
-        _, released = self._explain(named, shape, as_released=True)
-        if _are_adamws(record["entries"]) == (released is None):  # or the user chose otherwise
-            self._keep_if_changed(named, shape)
-
-    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
-        self.kept.pop(named.name, None)
-        if record["version"] <= 2 or record.get("kept"):
-            self._keep_if_changed(named, shape)
-        return named.name in self.kept
-
-    def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
-        _, released = self._explain(named, shape, as_released=True)
-        _, present = self._explain(named, shape, as_released=False)
-        if (released is None) != (present is None):
-            self.kept.pop(named.name, None)
-            if _are_adamws(buffers) == (released is None):
-                self.kept[named.name] = True
-
-    def keep_pickled_layouts(self, parameters: Sequence[Named]) -> None:
-        layers = {name: LayerInfo(*fields) for name, fields in self.layers.items()}
-        shapes = {named.name: list(named.param.shape) for named in parameters}
-        marked = with_hidden_layers_marked(layers, shapes)
-        self.layers = {name: tuple(layer) for name, layer in marked.items()}
-        for named in parameters:
-            self._keep_if_changed(named, shapes[named.name])
-
-    def _keep_if_changed(self, named: Named, shape: list[int]) -> None:
-        _, released = self._explain(named, shape, as_released=True)
-        _, present = self._explain(named, shape, as_released=False)
-        if released != present:
-            self.kept[named.name] = True
+        return self._explain(named, shape, *self.kept.get(named.name, ()))
 
     def _explain(
-        self, named: Named, shape: list[int], as_released: bool
-    ) -> tuple[str, Matrices | None]:
+        self, named: Named, shape: list[int], release: int = _TODAY, saved_rule: bool | None = None
+    ) -> Explained:
         layer = LayerInfo(*self.layers.get(named.name, ()))
-        if as_released:
+        if release <= 2:
             layer = layer._replace(is_hidden=False)
-        role = role_of(named.name, named.structured_name, shape, layer)
-        if role == "other" and _has_a_matrix_for_each_expert(shape, layer) and not as_released:
+        role, by_row = _role_and_order(named.name, named.structured_name, shape, layer)
+        if role == "other" and _has_a_matrix_for_each_expert(shape, layer) and release > 2:
             role = "experts"
-        by_row = outputs_first(role, named.name, shape, layer)
-        if _is_classifier(named, shape, role, by_row, layer):
-            role = "head"
+        reason = self.roles_for_adamw.get(named.name, role) if release == _TODAY else role
 
-        wanted, split = self._order_for(named)
+        wanted, split = self._order_for(named, release)
+        if saved_rule is not None:
+            wanted = saved_rule
         if wanted is False or 0 in shape:
             return "excluded", None
         if wanted and len(shape) < 2:
             raise Unsupported(f"use_muon needs a matrix, not the shape {shape}")
         is_unknown_stack = role == "other" and len(shape) > 2
-        if not wanted and (role in _LEFT_TO_ADAMW or is_unknown_stack):
-            return role, None
+        if not wanted and (reason in _LEFT_TO_ADAMW or role in _LEFT_TO_ADAMW or is_unknown_stack):
+            return reason, None
 
         sizes = _as_matrices(shape, role)
         if split:
@@ -119,18 +112,94 @@ class MuonRouter(Router):
         if fused_role == "gate_up":  # each tensor-parallel rank has its gate, then its up
             outputs //= _output_shards(named, shape, by_row, layer)
         layout = Matrices(sizes, by_row, fused_widths(fused_role, outputs, layer))
-        if as_released:
-            return role, layout
-        return role, _with_output_gates_apart(layout, role, outputs, layer)
+        if release > 2:
+            layout = _with_output_gates_apart(layout, role, outputs, layer)
+        if release == _TODAY:
+            layout = self._split_as_asked(layout, fused_role, _both_names(named), outputs, layer)
+        return role, layout
 
-    def _order_for(self, named: Named) -> tuple[bool | None, Callable[..., Any] | None]:
+    def _order_for(
+        self, named: Named, release: int
+    ) -> tuple[bool | None, Callable[..., Any] | None]:
         """Returns whether the user wants Muon here, if they said, and their splitting function."""
         order = self.orders.get(named.name) or self.orders.get(named.structured_name or "")
         if order:
             return order[0], order[1]
-        if any(text.lower() in _both_names(named) for text in self.muon_exclude_patterns):
+        names = _both_names(named)
+        if not named.structured_name and release == _TODAY:
+            names += self.model_names.get(named.name, "").lower()
+        if any(text.lower() in names for text in self.muon_exclude_patterns):
             return False, None
         return None, None
+
+    def _split_as_asked(
+        self, layout: Matrices, role: Role, names: str, outputs: int, layer: LayerInfo
+    ) -> Matrices:
+        """Follows `muon_qkv_update_mode` and `muon_ffn_split`, as PaddleFormers' models do."""
+        whole = Matrices(layout.shape, layout.outputs_first)
+        if role == "gate_up":
+            return layout if self.splits_ffn else whole
+        if self.qkv_mode == "split_head":
+            widths = _widths_of_a_head(role, names, outputs, layer)
+            fits = widths and outputs % sum(widths) == 0
+            return whole._replace(widths=widths, by_head=True) if fits else layout
+        if self.qkv_mode == "fused_qkv" or (self.qkv_mode and role == "latent_kv"):
+            return whole
+        return layout
+
+    # Going on with the routes of a checkpoint.
+
+    def is_guess(self, named: Named) -> bool:
+        return True  # even under use_muon, the parts of a fused weight are
+
+    def kept_fact(self) -> int:
+        return min(release for release, _ in self.kept.values())
+
+    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
+        """A run goes on with the routing of its release, also after its next checkpoint."""
+        release = _release_of(record)
+        if release == _TODAY:
+            self.keep_saved_rule(named, shape, record["entries"])
+        else:
+            self._keep_if_changed(named, shape, release, not _are_adamws(record["entries"]))
+
+    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
+        self.kept.pop(named.name, None)
+        self._keep_if_changed(named, shape, _release_of(record))
+        return named.name in self.kept
+
+    def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
+        """Follows the buffers only if some release chose so, since AdamW's own look the same."""
+        is_adamws = _are_adamws(buffers)
+        if (self.explain(named, shape)[1] is None) == is_adamws:
+            return
+        for release in (_TODAY, 3, 2):
+            if (self._explain(named, shape, release)[1] is None) == is_adamws:
+                self.kept.pop(named.name, None)
+                self._keep_if_changed(named, shape, release)
+                return
+
+    def keep_pickled_layouts(self, parameters: Sequence[Named]) -> None:
+        layers = {name: LayerInfo(*fields) for name, fields in self.layers.items()}
+        shapes = {named.name: list(named.param.shape) for named in parameters}
+        marked = with_hidden_layers_marked(layers, shapes)
+        self.layers = {name: tuple(layer) for name, layer in marked.items()}
+        for named in parameters:
+            self._keep_if_changed(named, shapes[named.name], release=2)
+
+    def _keep_if_changed(
+        self, named: Named, shape: list[int], release: int, saved_rule: bool | None = None
+    ) -> None:
+        _, released = self._explain(named, shape, release, saved_rule)
+        _, present = self._explain(named, shape)
+        if released != present:
+            self.kept[named.name] = release, saved_rule
+
+
+def _release_of(record: Mapping[str, Any]) -> int:
+    """Returns the format of the release whose routing the run had. Format 3 says True for 2."""
+    kept = record.get("kept")
+    return 2 if kept is True else kept or record["version"]
 
 
 def _are_adamws(entries: Collection[str]) -> bool:
@@ -141,13 +210,40 @@ def _both_names(named: Named) -> str:
     return f"{named.name} {named.structured_name or ''}".lower()
 
 
-def _is_classifier(
-    named: Named, shape: list[int], role: Role, by_row: bool, layer: LayerInfo
-) -> bool:
+def _role_and_order(
+    name: str, path: str | None, shape: list[int], layer: LayerInfo
+) -> tuple[Role, bool]:
+    """Returns the role, with a classifier as a head, and whether the outputs come first."""
+    role = role_of(name, path, shape, layer)
+    by_row = outputs_first(role, name, shape, layer)
     gives_classes = role in ("matrix", "conv") and shape[0 if by_row else 1] == layer.n_classes
-    if gives_classes and not layer.is_hidden:
-        return True
-    return len(shape) == 2 and bool(re.search(_CLASSIFIER, named.structured_name or ""))
+    is_named_so = len(shape) == 2 and re.search(_CLASSIFIER, path or "")
+    return "head" if is_named_so or (gives_classes and not layer.is_hidden) else role, by_row
+
+
+def _widths_of_a_head(role: Role, names: str, outputs: int, layer: LayerInfo) -> tuple[int, ...]:
+    """Returns the outputs of one attention head, in parts for latent attention, or () if none."""
+    if not layer.n_heads:
+        return ()
+    if layer.latent_dims and layer.head_dim:
+        key, value = layer.latent_dims
+        rotary = layer.head_dim - key
+        if role == "latent_kv":
+            return key, value
+        if rotary and role == "query":
+            return key, rotary
+        if rotary and "kv_a_proj" in names:
+            return outputs - rotary, rotary
+    groups = layer.n_kv_heads or layer.n_heads
+    if role in _QKV and fused_widths(role, outputs, layer):
+        return (layer.head_dim or outputs // (layer.n_heads + 2 * groups),)
+    if role in ("key", "value"):
+        heads = groups
+    elif role == "query" or re.search(r"att(n|ention)\.gate_proj\.", names):
+        heads = layer.n_heads * (2 if role == "query" and layer.gates_by_head else 1)
+    else:
+        return ()
+    return () if outputs % heads else (outputs // heads,)
 
 
 def _has_a_matrix_for_each_expert(shape: list[int], layer: LayerInfo) -> bool:

@@ -146,6 +146,8 @@ def opened(form, tmp_path):
     if form != "flex":
         entries = earlier.sharded_state_dict(write.sharded(model), stock_keys="stock" in form)
         paddle.distributed.save_state_dict(entries, str(folder))
+    if "stock" in form:  # which has no place for the version
+        optimizer = paddle_opt_ext.Muon.from_model(model, 0.01, muon_version=1)
     load_flex(model, optimizer, folder, saved_at=folder)
     return optimizer, model.parameters()
 
@@ -166,6 +168,38 @@ def test_muon_keeps_the_routing_that_saved_it_with_one_warning(form, tmp_path):
     assert sum("keep the routing" in str(each.message) for each in caught) == 1
     assert hidden_layers_rule(optimizer) == "AdamW"
     assert stored_state(optimizer, params)[0]["step"] == 3
+    assert optimizer._muon_version == 1
+
+
+@needs_paddle(3, 3)
+@pytest.mark.parametrize("form", ["file", "flex"])
+@pytest.mark.parametrize(("given", "version"), [({}, 1), ({"muon_version": 3}, 3)])
+def test_muon_keeps_the_default_version_of_its_release_unless_given_one(form, given, version):
+    run = "0.3.0/Muon-from_model"
+    model, _ = with_saved_weights(run)
+    optimizer = paddle_opt_ext.Muon(parameters=model.named_parameters(), **given)
+    if form == "file":
+        optimizer.set_state_dict(loaded(run, "state.pdopt"))
+    else:
+        load_flex(model, optimizer, FIXTURES / run / "flex")
+    resumed = paddle_opt_ext.Muon(parameters=model.named_parameters())
+    resumed.set_state_dict(optimizer.state_dict())
+    assert (optimizer._muon_version, resumed._muon_version) == (version, version)
+    assert optimizer.get_lr() == 0.01
+    assert re.search(r"third\.weight .* Muon", resumed.routing_summary())
+
+
+@needs_paddle(3, 3)
+def test_muon_asks_for_the_version_that_stocks_keys_cannot_tell():
+    run = "0.3.0/Muon-plain"
+    model, _ = with_saved_weights(run)
+    optimizer = paddle_opt_ext.Muon.from_model(model)
+    with pytest.raises(ValueError, match="which muon_version it was trained with"):
+        load_flex(model, optimizer, FIXTURES / run / "stock_keys", stock_keys=True)
+    exported = optimizer.export_float32_state()
+    del exported["muon_version"]
+    with pytest.raises(ValueError, match="which muon_version it was trained with"):
+        optimizer.set_state_dict(exported)
 
 
 @needs_paddle(3, 3)

@@ -40,7 +40,8 @@ RANDOM = np.random.default_rng(0)
 def direction(grad, name="layer.weight", **options):
     """Of a first step without decay."""
     param = parameter(np.zeros(grad.shape))
-    step_with(Muon(1.0, [(name, param)], weight_decay=0, **options), [param], [grad])
+    optimizer = Muon(1.0, [(name, param)], weight_decay=0, muon_version=1, **options)
+    step_with(optimizer, [param], [grad])
     return -values(param)
 
 
@@ -54,8 +55,10 @@ def direction(grad, name="layer.weight", **options):
         np.ones((1, 1)),
         1e-25 * np.eye(4),
         1e15 * np.eye(4),
+        1e21 * np.eye(4, 7),
+        -3e38 * np.tri(4),
     ],
-    ids=["zero", "rank one", "one row", "one element", "tiny", "huge"],
+    ids=["zero", "rank one", "one row", "one element", "tiny", "huge", "1e21", "the largest"],
 )
 @pytest.mark.parametrize("method", ["plain", "gram"])
 def test_degenerate_gradients(grad, backend, method):
@@ -141,6 +144,13 @@ def test_the_flops_of_each_method_are_as_planned(method, ratio, takes_gram, monk
     assert orthogonal.flops_of(layouts[0]) == sum(flops)
 
 
+def test_the_defaults_give_a_matrix_a_step_of_adamws_size():
+    param, grad = parameter(np.zeros((24, 96))), RANDOM.standard_normal((24, 96))
+    step_with(Muon(parameters=[param]), [param], [grad])
+    np.testing.assert_allclose(-1000 * values(param), reference.orthogonalized(grad, 3), atol=5e-5)
+    assert 0.15 < 1000 * values(param).std() < 0.25
+
+
 def test_custom_coefficients_repeat():
     grad, pair = RANDOM.standard_normal((5, 7)), [(1.5, -0.5, 0), (2, -1.5, 0.5)]
     found = direction(grad, ns_coeff_type="custom", ns_coeffs=pair, ns_steps=3)
@@ -192,7 +202,7 @@ MATRICES = {
 @every_backend
 def test_from_model_routes_splits_and_says_so(backend, capsys):
     named = dict((model := Decoder()).named_parameters())
-    optimizer = Muon.from_model(model, 1.0, weight_decay=0, backend=backend)
+    optimizer = Muon.from_model(model, 1.0, weight_decay=0, muon_version=1, backend=backend)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     assert {row[0] for row in rows if "Muon" in row} == set(MATRICES) and len(rows) == len(named)
     before = {name: values(param) for name, param in named.items()}
@@ -219,9 +229,9 @@ def test_paddles_patterns_and_map():
         1.0, params.items(), muon_exclude_patterns=["mlp.gate"], muon_param_info_map=infos
     )
     step_with(optimizer, params.values(), [grad := RANDOM.standard_normal((6, 4))] * 4)
-    split = reference.orthogonalized(grad.reshape(2, 3, 4)).reshape(6, 4)
+    split = reference.orthogonalized(grad.reshape(2, 3, 4), 3).reshape(6, 4)
     for param, wanted in zip(
-        params.values(), [reference.orthogonalized(grad), np.sign(grad), split, np.sign(grad)]
+        params.values(), [reference.orthogonalized(grad, 3), np.sign(grad), split, np.sign(grad)]
     ):
         np.testing.assert_allclose(-values(param), wanted, atol=2e-5)
 
@@ -234,6 +244,7 @@ def test_paddles_patterns_and_map():
         ({"ns_coeff_type": "custom", "ns_coeffs": COEFFICIENTS["aol"]}, "not lead downhill"),
         ({"ns_coeff_type": "custom", "ns_coeffs": [(3, 1, 1)]}, "not lead downhill"),
         ({"muon_version": 4}, "muon_version"),
+        ({"muon_qkv_update_mode": "by_head"}, "muon_qkv_update_mode"),
         ({"ns_coeff_type": "custom"}, "needs ns_coeffs"),
         ({"ns_coeffs": [(1, 2, 3)]}, "needs ns_coeff_type"),
         ({"ns_coeff_type": "custom", "ns_coeffs": [1, 2, 3]}, r"list of \(a, b, c\)"),
@@ -309,14 +320,15 @@ def test_an_attentions_output_gate_is_a_matrix_of_its_own(layer, name):
     outputs, parts = 24 if name == "qkv_proj" else 16, GATED[layer, name]
     model = type(layer, (nn.Layer,), {"num_heads": 4, "num_kv_heads": 2, "head_dim": 2})()
     param = model.add_sublayer(name, nn.Linear(10, outputs, bias_attr=False)).weight
+    model.k_proj = nn.Linear(10, 4)
     before, grad = values(param), RANDOM.standard_normal((10, outputs))
-    step_with(Muon.from_model(model, 1.0, weight_decay=0), [param], [grad])
+    step_with(Muon.from_model(model, 1.0, weight_decay=0, muon_version=1), [param], [grad])
     wanted = by_columns(grad, *parts, np.setdiff1d(range(outputs), np.concatenate(parts)))
     np.testing.assert_allclose(before - values(param), wanted, atol=2e-5)
 
 
 def test_stacks_under_unknown_names_are_experts_if_they_fit_and_else_get_a_warning():
-    model = nn.Sequential(nn.Linear(8, 8))
+    model = nn.Sequential(("q_proj", nn.Linear(8, 4)), ("k_proj", nn.Linear(8, 4)))
     model.w1 = model.create_parameter([3, 8, 16])
     with pytest.warns(UserWarning, match=r"leaves 84% of the model to AdamW.* such as w1"):
         assert left_to_adamw(Muon.from_model(model)) == {"w1"}
@@ -364,8 +376,6 @@ def test_orders_that_match_nothing_are_not_passed_over():
     params = (model := Decoder()).parameters()
     with pytest.raises(ValueError, match="no key of muon_param_info_map, such as 'typo'"):
         Muon(1.0, params, muon_param_info_map={"typo": types.SimpleNamespace(use_muon=False)})
-    with pytest.warns(UserWarning, match=r"\['o_proj'\] match none"):
-        Muon(1.0, params, muon_exclude_patterns=["o_proj", "embedding"])
     optimizer = Muon.from_model(model, muon_exclude_patterns=iter(["o_proj"]))
     assert "o_proj.weight" in left_to_adamw(optimizer)
 
@@ -374,7 +384,7 @@ def test_gate_and_up_columns_that_take_turns():
     model = type("GptOssExperts", (nn.Layer,), {})()
     model.gate_up_proj = param = parameter(np.zeros((1, 5, 12)))
     grad = RANDOM.standard_normal((1, 5, 12))
-    step_with(Muon.from_model(model, 1.0), [param], [grad])
+    step_with(Muon.from_model(model, 1.0, muon_version=1), [param], [grad])
     wanted = by_columns(grad[0], np.r_[0:12:2], np.r_[1:12:2])
     np.testing.assert_allclose(-values(param)[0], wanted, atol=2e-5)
 
@@ -391,7 +401,9 @@ def test_a_checkpoint_with_other_routing_says_so():
 @pytest.mark.parametrize(("saver", "loader"), [(["second"], []), ([], ["second"])])
 def test_a_sharded_checkpoint_with_other_routing_says_so(saver, loader, stock_keys, tmp_path):
     model = Net()
-    optimizer, other = (Muon.from_model(model, muon_exclude_patterns=x) for x in (saver, loader))
+    optimizer, other = (
+        Muon.from_model(model, muon_version=3, muon_exclude_patterns=x) for x in (saver, loader)
+    )
     train(model, optimizer, [0])
     entries = optimizer.sharded_state_dict(sharded(model), stock_keys=stock_keys)
     paddle.distributed.save_state_dict(entries, str(tmp_path))
@@ -449,13 +461,13 @@ def test_groups_and_the_other_parameters_adamw():
         [parameter(np.ones((6, 4))), parameter(np.ones(4))],
     )
     groups = [
-        {"params": params[0], "learning_rate": 0.5, "muon_version": 3},
+        {"params": params[0], "learning_rate": 0.5, "muon_version": 2},
         {"params": params[1], "adam_beta1": 0.5},
     ]
     optimizer = Muon(0.1, groups)
     adamw = AdamWCustom(0.1, 0.5, 0.95, 1e-9, [twin := parameter(np.ones(4))])
     step_with(optimizer, params, [grad, grad[0]])
-    wanted = 1 - 0.05 * (0.01 + reference.orthogonalized(grad, 3))
+    wanted = 1 - 0.05 * (0.01 + reference.orthogonalized(grad, 2))
     np.testing.assert_allclose(values(params[0]), wanted, atol=1e-6)
     step_with(optimizer, params, [None, grad[1]])
     for row in grad[:2]:
@@ -494,7 +506,7 @@ def test_no_wave_is_larger_than_its_bound_and_the_waves_change_nothing(monkeypat
     step_with(Muon(1.0, params), params, grads)
     assert sizes == [48, 48, 24]
     np.testing.assert_allclose(
-        [-values(p) for p in params], reference.orthogonalized(grads), atol=1e-5
+        [-values(p) for p in params], reference.orthogonalized(grads, 3), atol=1e-5
     )
 
 

@@ -130,7 +130,7 @@ def test_nor_at_any_other_number_of_steps(kind, shape, multiplied):
 @pytest.mark.parametrize("method", ["auto", "plain", "gram"])
 def test_gradients_that_float16_cannot_hold(shape, backend, method, multiplied):
     random = np.random.default_rng(0)
-    grads = np.array([size * random.standard_normal(shape) for size in (1e-6, 1, 1e6)])
+    grads = np.array([size * random.standard_normal(shape) for size in (1e-6, 1, 1e6, 1e21)])
     found = updates(grads, backend=backend, ns_method=method)
     assert set(multiplied) == {("float16", 3)}
     assert errors(found, exact(grads, COEFFICIENTS["simple"] * 5)).max() < 0.03

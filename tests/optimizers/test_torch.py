@@ -66,7 +66,7 @@ def test_adamw(backend, options):
 @pytest.mark.parametrize("shape", [(96, 24), (24, 96), (48, 48)])
 @pytest.mark.parametrize(
     ("scaling", "options"),
-    [("original", {"muon_extra_scale_factor": 1}), ("match_rms_adamw", {"muon_version": 3})],
+    [("original", {"muon_version": 1, "muon_extra_scale_factor": 1}), ("match_rms_adamw", {})],
 )
 def test_muon(backend, shape, scaling, options):
     """torch iterates in bfloat16, whose 0.4% each of its fifteen products may cost."""
