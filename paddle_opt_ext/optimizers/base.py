@@ -1,4 +1,4 @@
-"""The base of the optimizers. It takes the calls of users and of Paddle, and passes them on.
+"""The base of the optimizers, which takes the calls of users and of Paddle.
 
 A step goes on in step/run.py, and a save or a load in optimizers/checkpoints.py.
 """
@@ -71,15 +71,18 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         if closure is not None:
             with paddle.set_grad_enabled(True):
                 loss = closure()
-        params = optimizers.parameters_of(self)
+        core, params = self._paddle_opt_ext, optimizers.parameters_of(self)
         if compat.in_to_static_mode():
             self._declarative_step()
         elif not paddle.in_dynamic_mode():
             raise Unsupported("step() is for dygraph; in a static graph call minimize(loss)")
-        elif optimizers.needs_paddles_own_pass() or "_apply_optimize" in hooks.overridden(self):
+        elif optimizers.needs_paddles_own_pass() or hooks.overridden(self) & hooks.OWN_PASS:
             self._apply_optimize(None, None, with_gradients(params))
         else:
-            _take_step(self, params, compat.gradients_of(params))
+            core.inventory.notice_fully_shard()
+            grads, groups = compat.gradients_of(params), core.groups.resolve()
+            with self._paddle_opt_ext_stepping((params, grads)):
+                core.engine.step(params, grads, groups, core.groups.current_rate())
         return loss
 
     @contextlib.contextmanager
@@ -227,10 +230,9 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> list[Any]:
-        pairs = _params_of(params_grads)
+        core, pairs = self._paddle_opt_ext, _params_of(params_grads)
         if not paddle.in_dynamic_mode():
             hooks.refuse_own_hooks(self, "does not work in a static graph")
-            core = self._paddle_opt_ext
             groups = core.groups.resolve()
             return static.append_step(
                 core.inventory, core.attributes, groups, pairs, startup_program
@@ -239,7 +241,13 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             hooks.refuse_own_hooks(self, "does not work under auto-parallel data parallelism")
             with paddle.no_grad():
                 return super()._apply_optimize(loss, startup_program, pairs)
-        _take_step(self, *unzip(pairs))
+        core.inventory.notice_fully_shard()
+        (params, grads), groups = unzip(pairs), core.groups.resolve()
+        with self._paddle_opt_ext_stepping((params, grads)):
+            if hooks.has_own_hooks(self):
+                hooks.step_through_hooks(self, core, [*zip(params, grads)], groups)
+            else:
+                core.engine.step(params, grads, groups, core.groups.current_rate())
         return []
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -356,24 +364,12 @@ def whole_step(optimizer: AnyOptimizer) -> contextlib.AbstractContextManager[Non
     return optimizers.innermost(optimizer)._paddle_opt_ext_stepping()
 
 
-def _take_step(optimizer: FusedOptimizer, params: list[Tensor], grads: list[Tensor | None]) -> None:
-    core = own_core(optimizer)
-    core.inventory.notice_fully_shard()
-    groups = core.groups.resolve()
-    with optimizer._paddle_opt_ext_stepping((params, grads)):
-        if hooks.has_own_hooks(optimizer):
-            hooks.step_through_hooks(optimizer, core, params, grads, groups)
-        else:
-            rate = core.groups.current_rate()
-            core.engine.step(params, grads, groups, rate, core.attributes.found_inf)
-
-
 def _step_queue(optimizer: FusedOptimizer, all_pairs: Any) -> None:
     core = own_core(optimizer)
-    params, grads, groups = hooks.take_queue(optimizer, core, all_pairs)
+    pairs, groups = hooks.take_queue(optimizer, core, all_pairs)
+    params, grads = unzip(pairs)
     with optimizer._paddle_opt_ext_stepping((params, grads)):
-        rate = core.groups.current_rate()
-        core.engine.step(params, grads, groups, rate, core.attributes.found_inf)
+        core.engine.step(params, grads, groups, core.groups.current_rate())
 
 
 def _params_of(argument: Any) -> Any:

@@ -47,7 +47,7 @@ class Core:
         self.groups = groups
         store = StateStore(config, self.attributes)
         self.inventory = Inventory(config, router, groups.registry, store)
-        self.engine = Engine(self.inventory)
+        self.engine = Engine(self.inventory, self.attributes)
         self.checkpoints = Checkpoints(self.engine, groups)
         self.bfloat16_gradients: Bfloat16Gradients | None = None  # under that `grad_format`
         self.is_in_backward = False  # whether a block of `step_in_backward` is open

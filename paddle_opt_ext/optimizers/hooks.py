@@ -17,12 +17,14 @@ from ..common.errors import Unsupported
 from ..paddle_api import compat
 from ..paddle_api.optimizers import AnyOptimizer, needs_paddles_own_pass, run_hooks
 from ..rules.base import Group, WithMatrices
-from ..state.parameters import Slot
 from ..step.clips import fused_clip
 from ..step.gradients import ParamsGrads, unzip, with_gradients
+from ..step.plan import Planner
+from ..step.report import PendingReport
 from .core import Core
 
 _HOOKS = ("_create_accumulators", "_append_optimize_op", "_finish_update")
+OWN_PASS = {*_HOOKS, "_apply_optimize"}  # with any of these, a step goes through that method
 _NEVER_CALLED = (
     "_add_accumulator",
     "_add_moments_pows",
@@ -45,7 +47,9 @@ def overridden(optimizer: AnyOptimizer) -> set[str]:
     for base in type(optimizer).__mro__:
         if not base.__module__.startswith(("paddle.optimizer", "paddle_opt_ext.", "builtins")):
             names.update(vars(base))
-    return (names - fused_methods(optimizer)) | (vars(optimizer).keys() & _HOOKS)
+    if names:
+        names -= fused_methods(optimizer)
+    return names | (vars(optimizer).keys() & _HOOKS)
 
 
 def fused_methods(optimizer: AnyOptimizer) -> frozenset[str]:
@@ -81,51 +85,44 @@ def create_state(core: Core, params: list[Tensor]) -> None:
     """Creates the state of those parameters that have none yet."""
     inventory = core.inventory
     slots = list(map(inventory.find, params))
-    if not all(slot.state for slot in slots):
-        _create_state_of(core, [slot for slot in slots if not slot.state])
-    if inventory.adapter.runs_paddles_pass and inventory.algorithm.has(WithMatrices):
-        for slot in slots:
-            inventory.store.hold_place(slot)
-
-
-def _create_state_of(core: Core, slots: list[Slot]) -> None:
-    inventory = core.inventory
-    groups = core.groups.resolve()
+    new = [slot for slot in slots if not slot.state]
+    groups = core.groups.resolve() if new else []
     with paddle.no_grad():
-        for slot in slots:
+        for slot in new:
             if slot.piece.held and compat.has_storage(slot.weight):
                 inventory.ensure_state(slot, groups)
             elif slot.param.is_dist():
                 inventory.store.hold_place(slot)
+    if inventory.adapter.runs_paddles_pass and inventory.algorithm.has(WithMatrices):
+        for slot in slots:
+            inventory.store.hold_place(slot)
 
 
 # A subclass with hooks of its own.
 
 
 def step_through_hooks(
-    optimizer: AnyOptimizer,
-    core: Core,
-    params: list[Tensor],
-    grads: list[Tensor | None],
-    groups: list[Group],
+    optimizer: AnyOptimizer, core: Core, pairs: ParamsGrads, groups: list[Group]
 ) -> None:
     """Clips all gradients, and then calls the subclass's hooks as Paddle would."""
     with paddle.no_grad():
-        clipped = core.engine.clip_ahead(params, grads, groups, core.attributes.found_inf)
+        clipped = core.engine.clip_ahead(*unzip(pairs), groups)
         pairs = clipped or []
         items: list[Any] = list(pairs)
         if core.groups.were_given:  # Paddle then hands over each pair with its group's options
             own_groups = [core.groups.dicts[core.inventory.find(p).group] for p, _ in pairs]
             items = [{**group, "params": pair} for group, pair in zip(own_groups, pairs)]
         run_hooks(optimizer, pairs, items)
-        core.engine.report_only(skipped=clipped is None)
+    was_skipped = compat.full([1], float(clipped is None), "float64", compat.default_place())
+    core.engine.end_step([PendingReport(was_skipped)])
 
 
 def step_one(core: Core, param: Tensor, grad: Tensor, own_group: dict[str, Any] | None) -> None:
     """Steps a parameter whose gradient is clipped already, with the options that a hook has set."""
     edited = {core.inventory.find(param).group: own_group} if own_group else {}
     groups = _without_clips(core.groups.resolve(edited))
-    core.engine.step_some([param], [grad], groups, core.groups.current_rate())
+    planner = Planner(core.inventory, with_other_ranks=False)
+    core.engine.step([param], [grad], groups, core.groups.current_rate(), planner)
 
 
 # A wrapper that runs Paddle's pass.
@@ -145,15 +142,22 @@ def enqueue(core: Core, param: Tensor, grad: Tensor) -> bool:
 
 def take_queue(
     optimizer: AnyOptimizer, core: Core, all_pairs: Any
-) -> tuple[list[Tensor], list[Tensor], list[Group]]:
-    """Returns the parameters, gradients and groups to step. `all_pairs` is what the pass got."""
-    queue, core.queue = core.queue, []
+) -> tuple[ParamsGrads, list[Group]]:
+    """Returns the pairs to step, and their groups. `all_pairs` is what Paddle's pass was given."""
+    pairs, core.queue = core.queue, []
     groups = core.groups.resolve()
     if not hides_clip(core):  # so Paddle has applied it
         if any("grad_clip" in group for group in core.groups.dicts):
             raise Unsupported("this wrapper applies one clip to all; a group has its own")
         groups = _without_clips(groups)
-    return *unzip(queue + _left_out(optimizer, core, all_pairs)), groups
+    if isinstance(all_pairs, list) and not core.attributes.found_inf:
+        # The pass leaves out the parameters of other ranks, which count on us all the same.
+        pairs += [(param, grad) for param, grad in all_pairs if not param._is_initialized()]
+        # A patched `wrapper.step = ...` lands on the optimizer, where the wrapper never looks.
+        fill_gradients = getattr(vars(optimizer).get("step"), "fill_gradients", None)
+        if fill_gradients is not None:
+            pairs += with_gradients(fill_gradients(optimizer))
+    return pairs, groups
 
 
 def hides_clip(core: Core) -> bool:
@@ -176,15 +180,3 @@ def sees_raw_gradients(core: Core) -> bool:
 
 def _without_clips(groups: list[Group]) -> list[Group]:
     return [{**group, "grad_clip": None} for group in groups]
-
-
-def _left_out(optimizer: AnyOptimizer, core: Core, all_pairs: Any) -> ParamsGrads:
-    """Returns the pairs that Paddle's pass did not queue, but that other ranks count on."""
-    if not isinstance(all_pairs, list) or core.attributes.found_inf:
-        return []
-    left_out = [(param, grad) for param, grad in all_pairs if not param._is_initialized()]
-    # A patched `wrapper.step = ...` lands on the optimizer, where the wrapper never looks.
-    fill_gradients = getattr(vars(optimizer).get("step"), "fill_gradients", None)
-    if fill_gradients is not None:
-        left_out += with_gradients(fill_gradients(optimizer))
-    return left_out

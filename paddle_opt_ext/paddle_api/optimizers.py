@@ -31,6 +31,13 @@ class PaddleAttributes:
     def get(self, attribute: str, default: Any = None) -> Any:
         return getattr(self._optimizer, attribute, default)
 
+    def options(self, attributes: dict[str, str]) -> dict[str, Any]:
+        """Returns the clip, and the value of each option from the attribute that is named."""
+        optimizer = self._optimizer
+        values = {option: getattr(optimizer, name, None) for option, name in attributes.items()}
+        values["grad_clip"] = optimizer.__dict__["_grad_clip"]
+        return values
+
     def set(self, attribute: str, value: Any) -> None:
         setattr(self._optimizer, attribute, value)
 

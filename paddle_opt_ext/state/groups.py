@@ -43,8 +43,9 @@ class ParameterGroups:
         self.were_given = False
         self.first_rate = attributes.rate  # a constant one is corrected decay's default peak
         # Options live in attributes with Paddle's names, which callbacks and wrappers assign to.
-        names = options.options_of(algorithm).keys() - {"grad_clip"}
+        names = options.options_of(algorithm).keys() - {"grad_clip"} | {"multi_precision"}
         self._attribute_names = {name: attribute_of(name) for name in sorted(names)}
+        self._attribute_names.update(regularization="regularization")
         self._checked: dict[int, tuple[dict[str, Any], Group]] = {}  # each group, raw and checked
         self._functions: dict[tuple[int | None, str], NameFunction] = {}  # by group and option
 
@@ -53,11 +54,8 @@ class ParameterGroups:
         self.attributes.set(attribute_of(option), value)
 
     def defaults(self) -> dict[str, Any]:
-        attributes = self.attributes
-        values = {name: attributes.get(at) for name, at in self._attribute_names.items()}
-        values["grad_clip"] = attributes.clip
-        values["regularization"] = attributes.regularizer
-        values["multi_precision"] = attributes.multi_precision
+        """Returns the optimizer's own value of each option."""
+        values = self.attributes.options(self._attribute_names)
         values["learning_rate"] = 1.0  # a group's is a multiplier
         return values
 
@@ -114,9 +112,11 @@ class ParameterGroups:
         """
         adapter = self.registry.adapter
         self._follow_edits(is_wrapped=adapter.wrapper is not None)
-        if adapter.fuses_tensors and self.shows_structured_names:
-            self._refuse_misread_fusion(adapter)
-        defaults = self.defaults() | adapter.own_options
+        defaults = self.defaults()
+        if adapter.wrapper is not None:
+            if adapter.fuses_tensors and self.shows_structured_names:
+                self._refuse_misread_fusion(adapter)
+            defaults |= adapter.own_options
         groups = {**dict(enumerate(self.dicts)), **(edited or {})}
         return [self.resolve_one(index, group, defaults) for index, group in groups.items()]
 
@@ -134,12 +134,11 @@ class ParameterGroups:
             self._checked[index] = values, options.resolved(values, self.algorithm)
         resolved = self._checked[index][1]
         if resolved["has_functions"] and self.shows_structured_names:
-            return {**resolved, **self._functions_of(index, resolved)}
+            resolved = dict(resolved)
+            for option in options.functions_of(self.algorithm):
+                if resolved[option]:
+                    resolved[option] = self._name_function(index, option, resolved[option])
         return resolved
-
-    def _functions_of(self, index: int, group: Group) -> dict[str, NameFunction]:
-        given = [option for option in options.functions_of(self.algorithm) if group[option]]
-        return {option: self._name_function(index, option, group[option]) for option in given}
 
     def _name_function(self, index: int | None, option: str, function: Any) -> NameFunction:
         known = self._functions.get((index, option))

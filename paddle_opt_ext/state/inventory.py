@@ -22,11 +22,17 @@ from ..formats import convert
 from ..paddle_api import compat
 from ..paddle_api.lending import refuse_if_lent
 from ..rules.base import Group, Route, Router
-from .key import PlanKey, attributes_of, read_key
 from .options import Config
 from .parameters import NAMESAKE, Registry, Slot, shared_name_refusal
-from .regularizers import Penalty
-from .settings import Inputs, check_fused_buffer, make_settings
+from .settings import (
+    Inputs,
+    Penalty,
+    SettingsKey,
+    attributes_of,
+    check_fused_buffer,
+    make_settings,
+    read_key,
+)
 from .store import StateStore
 
 
@@ -77,7 +83,7 @@ class Inventory:
     def notice_fully_shard(self) -> None:
         """Paddle's `fully_shard` wraps only the model, so nothing has told the optimizer of it."""
         fsdp.refuse_fused_buffers(self.registry.by_name)
-        if self.adapter.wrapper is None and not self.is_validated:
+        if not self.is_validated and self.adapter.wrapper is None:
             layers = fsdp.sharded_layers(self.adapter.params)
             if layers:
                 self.adapt(fsdp.FullyShard, layers[0])
@@ -161,7 +167,7 @@ class Inventory:
 
     # Settings.
 
-    def settings_for(self, key: PlanKey) -> SettingsColumn:
+    def settings_for(self, key: SettingsKey) -> SettingsColumn:
         """Returns the settings of each of the key's slots."""
         # Not in the constructor, where the user's function may not work yet.
         if not self._has_checked_decay_function and not all(slot.flat for slot in key.slots):
@@ -172,14 +178,13 @@ class Inventory:
     def settings_of(self, slots: list[Slot], groups: Sequence[Group]) -> SettingsColumn:
         """Returns the slots' settings outside a step, where no clip matters."""
         clips = [NO_CLIP] * len(groups)
-        attributes = attributes_of(slots)
-        key = read_key(self.algorithm, slots, attributes, self.revision, groups, clips)
+        key = read_key(self.algorithm, slots, attributes_of(slots), groups, clips)
         return self.settings_for(key)
 
     def settings(self, slot: Slot, groups: Sequence[Group]) -> Settings:
         return self.settings_of([slot], groups)[0]
 
-    def _settings_of_row(self, key: PlanKey, row: int) -> Settings:
+    def _settings_of_row(self, key: SettingsKey, row: int) -> Settings:
         slot = key.slots[row]
         try:
             inputs = self._inputs_of_row(key, row)
@@ -193,7 +198,7 @@ class Inventory:
             raise _about(slot, refusal) from None
         return slot.last_settings[1]
 
-    def _inputs_of_row(self, key: PlanKey, row: int) -> Inputs:
+    def _inputs_of_row(self, key: SettingsKey, row: int) -> Inputs:
         slot = key.slots[row]
         route = self.route(slot)
         group = key.groups[slot.group]

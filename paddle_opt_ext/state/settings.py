@@ -1,10 +1,16 @@
-"""From a group's options and a parameter's own to the Settings that the kernels take."""
+"""From a group's options and a parameter's own to the Settings that the kernels take.
+
+Every step reads a SettingsKey, which is cheap. Settings are made only when that has changed.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from itertools import repeat
+from typing import Any, NamedTuple, cast
+
+from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 
 from .. import formats
 from ..common import checks
@@ -13,7 +19,95 @@ from ..common.request import NO_CLIP, Blocks, Buffer, Clip, ClipKind, Lines, Mat
 from ..distributed.pieces import Piece
 from ..rules.base import Algorithm, Group, Route, Terms, WithBlocks, WithMatrices, WithTrustRatio
 from ..rules.blocks import lines_in
-from .regularizers import Penalty
+from .parameters import Slot
+
+Attributes = list[dict[str, Any]]
+_PLAIN_RATE = {"learning_rate": 1.0}
+
+
+class Penalty(NamedTuple):
+    """The term l1·sign(w) + l2·w in the gradient."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+
+
+def fused_regularizer(regularizer: WeightDecayRegularizer | None) -> Penalty | None:
+    """Returns the kernels' form of a regularizer, or None for one that must be called."""
+    if regularizer is None:
+        return Penalty()
+    if type(regularizer) is L1Decay:
+        return Penalty(l1=float(regularizer._coeff))
+    if type(regularizer) is L2Decay:
+        return Penalty(l2=float(regularizer._coeff))
+    return None
+
+
+def shared_regularizer(algorithm: Algorithm, group: Group) -> WeightDecayRegularizer | None:
+    """Returns the regularizer for those of the group's parameters that have none of their own."""
+    decay = group[algorithm.decay_option]
+    if isinstance(decay, WeightDecayRegularizer):
+        return decay
+    return group["regularization"]
+
+
+class SettingsKey(NamedTuple):
+    """All options that the settings of some slots depend on.
+
+    Settings are made from the key alone, so no option can change without the key showing it.
+    """
+
+    slots: list[Slot]
+    groups: Sequence[Group]
+    clips: Sequence[Clip | None]  # of each group; None if it must be called
+    # These four have an entry for each slot.
+    own_rates: list[float]
+    need_clip: list[bool]
+    regularizers: list[Any]
+    terms: list[Terms] | None  # None unless the user's functions have a say in them
+    penalties: dict[Any, Penalty | None]  # of each regularizer; None if it must be called
+
+
+def attributes_of(slots: Sequence[Slot]) -> Attributes:
+    """Returns the dicts in which the parameters keep what ParamAttr gave them."""
+    return [getattr(slot.whole.param, "__dict__", {}) for slot in slots]
+
+
+def read_key(
+    algorithm: Algorithm,
+    slots: list[Slot],
+    attributes: Attributes,
+    groups: Sequence[Group],
+    clips: Sequence[Clip | None],
+) -> SettingsKey:
+    """Returns the options as they are now. `attributes` is from `attributes_of`."""
+    rate_dicts = _column(attributes, "optimize_attr", _PLAIN_RATE)
+    try:
+        own_rates = _column(rate_dicts, "learning_rate", 1.0)
+    except TypeError:  # one of them is None
+        own_rates = _column([each or _PLAIN_RATE for each in rate_dicts], "learning_rate", 1.0)
+    if set(map(type, own_rates)) != {float}:  # a tensor may have been changed in place
+        own_rates = [checks.by_value(rate) for rate in own_rates]
+
+    need_clip = [True] * len(slots)
+    if any(clip is not NO_CLIP for clip in clips):
+        need_clip = _column(attributes, "need_clip", True)
+
+    regularizers = _column(attributes, "regularizer", None)
+    shared = [shared_regularizer(algorithm, group) for group in groups]
+    if any(shared):
+        regularizers = [own or shared[slot.group] for own, slot in zip(regularizers, slots)]
+    penalties = {each: fused_regularizer(each) for each in set(regularizers)}
+
+    terms = None
+    if any(group["has_functions"] for group in groups):
+        terms = [algorithm.terms(slot.whole, groups[slot.group]) for slot in slots]
+    return SettingsKey(slots, groups, clips, own_rates, need_clip, regularizers, terms, penalties)
+
+
+def _column(dicts: Attributes, name: str, default: Any) -> list[Any]:
+    """Returns one entry of every dict. `map` loops in C, which halves a step on small tensors."""
+    return list(map(dict.get, dicts, repeat(name), repeat(default)))
 
 
 class Inputs(NamedTuple):

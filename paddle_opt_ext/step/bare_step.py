@@ -19,8 +19,7 @@ from ..rules.adam_mini import BlockRouter
 from ..rules.base import Algorithm, Group, Route
 from ..state import options
 from ..state.parameters import Slot
-from ..state.regularizers import fused_regularizer, shared_regularizer
-from ..state.settings import Inputs, make_settings
+from ..state.settings import Inputs, fused_regularizer, make_settings, shared_regularizer
 from .clips import fused_clip
 
 _ROLE_OF_LIST = {

@@ -15,7 +15,7 @@ from ..common.errors import Unsupported
 from ..paddle_api import backward, compat
 from ..rules.base import Group
 from . import stepped
-from .report import JoinedReport, PendingReport
+from .report import PendingReport
 from .run import Engine
 
 # A bucket is full at this share of all trained elements, within the two bounds. Smaller buckets
@@ -94,7 +94,7 @@ class StepInBuckets:
                 self._refuse_second_gradient(param)
         self._step(rest)
         stepped.unguard(rest)
-        self._engine.end_step_in_buckets(JoinedReport(self._reports))
+        self._engine.end_step(self._reports)
 
     def abandon(self) -> None:
         """Ends a step that has failed. No stepped parameter keeps its guard or a gradient."""

@@ -1,9 +1,11 @@
-"""Gradient clips: which ones the kernels apply themselves."""
+"""Which clips the kernels apply, and calling the other clips and regularizers as Paddle would."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn.clip import GradientClipBase
@@ -11,9 +13,14 @@ from paddle.nn.clip import GradientClipBase
 from ..common.checks import by_value
 from ..common.errors import Unsupported
 from ..common.request import NO_CLIP, Batch, Clip, ClipKind
+from ..distributed import dist_tensors
 from ..distributed.adapter import Adapter
 from ..distributed.topology import hybrid_group, leads
+from ..paddle_api import compat
 from ..rules.base import Group
+from ..state.settings import SettingsKey
+from .gradients import ParamsGrads, dense, widened
+from .plan import Gathered
 
 
 def fused_clip(clip: GradientClipBase | None) -> Clip | None:
@@ -44,12 +51,12 @@ def fused_clips(groups: Sequence[Group], adapter: Adapter) -> list[Clip | None]:
         if clip is None and adapter.fuses_clip(given):
             clip = Clip(ClipKind.GLOBAL_NORM, high=_limit(given))
         if clip is not None and clip.kind is ClipKind.GLOBAL_NORM:
-            clip = clip._replace(group=numbers.setdefault(norm_key(group), len(numbers) + 1))
+            clip = clip._replace(group=numbers.setdefault(_norm_key(group), len(numbers) + 1))
         clips.append(clip)
     return clips
 
 
-def norm_key(group: Group) -> int:
+def _norm_key(group: Group) -> int:
     """Returns a number that is the same for the groups that share one global norm.
 
     Those are the groups with one clip object. Under the launcher each has a `clip_key` of its own,
@@ -91,3 +98,76 @@ def _limit(clip: GradientClipBase) -> float:
     if not limit >= 0:
         raise Unsupported(f"the clip_norm of grad_clip must be at least 0, not {limit}")
     return limit
+
+
+# What the kernels do not know.
+
+
+def call_unfused(
+    gathered: Gathered, key: SettingsKey, loss_scale: Tensor | None, keep_overflow: bool
+) -> tuple[list[Tensor | None], list[Clip | None]]:
+    """Unscales the gradients, and calls the clips and regularizers that the kernels do not know.
+
+    Returns the new gradients, and each group's clip that is left to the kernels.
+    """
+    clips = key.clips
+    if None in key.penalties.values():  # every clip must come before a regularizer is called
+        clips = [None] * len(clips)
+    grads = call_clips(gathered, key.groups, clips, loss_scale, keep_overflow)
+    for row, regularizer in enumerate(key.regularizers):
+        param, grad = gathered.params[row], grads[row]
+        if grad is not None and key.penalties[regularizer] is None:
+            grad = widened(dense(param, grad))
+            term = regularizer(param.astype(grad.dtype), grad, grad.block)
+            # The term must shrink the weight, whichever way the step goes.
+            ascends = key.groups[gathered.slots[row].group]["maximize"]
+            grads[row] = grad - term if ascends else grad + term
+    return grads, [clip or NO_CLIP for clip in clips]
+
+
+def call_clips(
+    gathered: Gathered,
+    groups: Sequence[Group],
+    clips: Sequence[Clip | None],
+    loss_scale: Tensor | None,
+    keep_overflow: bool,
+) -> list[Tensor | None]:
+    """Returns the gradients unscaled, and clipped in each group that has None in `clips`.
+
+    A clip may drop a gradient, which leaves None. With `keep_overflow`, an inf stays visible.
+    """
+    scale = None if loss_scale is None else loss_scale.reshape([])
+    by_norm: dict[int, ParamsGrads] = defaultdict(list)
+    for slot, param, grad in zip(gathered.slots, gathered.params, gathered.grads):
+        if scale is not None:
+            grad = widened(dense(param, grad))
+            grad = grad / scale.astype(grad.dtype)
+        by_norm[_norm_key(groups[slot.group])].append((param, grad))
+    # A clip is called even with no parameters, since other ranks may be waiting for it.
+    to_call = {_norm_key(g): g["grad_clip"] for g, clip in zip(groups, clips) if clip is None}
+    for key, clip in to_call.items():
+        if clip is not None:
+            by_norm[key] = _call_clip(clip, by_norm[key], keep_overflow)
+    grads = {id(param): grad for members in by_norm.values() for param, grad in members}
+    return [grads.get(id(param)) for param in gathered.params]
+
+
+def overflows(pairs: ParamsGrads) -> bool:
+    """Returns whether the gradients' norm is not finite, as the kernels decide it."""
+    total = 0.0
+    for param, grad in pairs:
+        grad = dist_tensors.whole(dense(param, grad))
+        if 0 not in grad.shape:
+            total += compat.item(widened(grad).square().sum())
+    return not total <= float(np.finfo("float32").max)
+
+
+def _call_clip(clip: GradientClipBase, pairs: ParamsGrads, keep_overflow: bool) -> ParamsGrads:
+    # Paddle's clips can count on half-precision arithmetic only on a GPU.
+    pairs = [(p, grad if grad.place.is_gpu_place() else widened(grad)) for p, grad in pairs]
+    if not keep_overflow or hasattr(clip, "clip_norm"):
+        return clip(pairs)
+    # A clip by value would turn inf into a number. Zero times inf marks the place with NaN.
+    pairs = [(param, dense(param, grad)) for param, grad in pairs]
+    marks = {id(param): grad * 0 for param, grad in pairs}
+    return [(param, grad + marks[id(param)]) for param, grad in clip(pairs)]

@@ -14,9 +14,8 @@ from ..distributed.topology import make_tensor_parallel_grids
 from ..paddle_api import compat
 from ..rules.base import WithMatrices
 from ..state.inventory import Inventory, naming
-from ..state.key import PlanKey
 from ..state.parameters import Slot
-from ..state.settings import matrices_of
+from ..state.settings import SettingsKey, matrices_of
 
 
 def frozen_flags(inventory: Inventory) -> tuple[bool, ...]:
@@ -36,7 +35,7 @@ def has_cut_matrices(inventory: Inventory) -> bool:
 
 def plan_waves(
     inventory: Inventory,
-    key: PlanKey,
+    key: SettingsKey,
     settings: SettingsColumn,
     place: compat.Place,
     with_other_ranks: bool,
@@ -69,7 +68,9 @@ def _may_have_cut_matrices(inventory: Inventory) -> bool:
     return dist.get_world_size() > 1 or inventory.adapter.group is not None
 
 
-def _as_cut(inventory: Inventory, key: PlanKey, slot: Slot, row: int | None) -> CutParameter | None:
+def _as_cut(
+    inventory: Inventory, key: SettingsKey, slot: Slot, row: int | None
+) -> CutParameter | None:
     """Returns None if the parameter has no matrices, or if ordinary waves serve."""
     piece = slot.piece
     if not piece.groups and not (piece.slice and piece.slice.padding):

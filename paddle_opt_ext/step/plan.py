@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle.distributed as dist
 from paddle import Tensor
@@ -17,12 +16,12 @@ from ..distributed.exchange import Exchange
 from ..paddle_api import compat
 from ..paddle_api.lending import refuse_if_lent
 from ..paddle_api.optimizers import bypasses_steps
-from ..rules.base import WithTrustRatio
+from ..rules.base import WithMatrices, WithTrustRatio
 from ..state.inventory import Inventory
-from ..state.key import Attributes, PlanKey, attributes_of
 from ..state.parameters import Slot
-from ..state.store import ColumnSource, StateStore
-from .matrices import plan_waves
+from ..state.settings import Attributes, SettingsKey, attributes_of
+from ..state.store import ColumnSource
+from .matrices import frozen_flags, plan_waves
 
 
 class Gathered(NamedTuple):
@@ -34,109 +33,91 @@ class Gathered(NamedTuple):
     grads: list[Tensor]
 
 
-@dataclass(frozen=True)
-class StepPlan:
-    key: PlanKey
-    place: compat.Place
+class StepPlan(NamedTuple):
+    key: SettingsKey
     settings: SettingsColumn
     clips: list[Clip]  # of each group
     sources: list[ColumnSource]  # where the state is found
     local_views: LocalViews | None  # if there are DistTensors
     exchange: Exchange | None  # if other ranks take part
-    waves: Waves
-
-    def table(self, gathered: Gathered, store: StateStore) -> Table:
-        """Returns this step's tensors as they are, unchecked."""
-        columns: list[Any] = [gathered.params, gathered.grads, *store.columns(self.sources)]
-        if self.local_views is not None:
-            columns = self.local_views.of(columns)
-        return Table(columns, self.settings)
-
-
-class _Lookup(NamedTuple):
-    """The slots of the tensors that were last handed over."""
-
-    handed: list[Tensor]
-    revision: int
-    rows: list[int]  # those of them that this rank updates
-    slots: list[Slot]
-    attributes: Attributes
-
-    def is_for(self, params: list[Tensor], revision: int) -> bool:
-        if revision != self.revision or len(params) != len(self.handed):
-            return False
-        return all(map(operator.is_, params, self.handed))
+    waves: Waves | None  # if it is Muon's
 
 
 class Planner:
     """Gathers the parameters of a step and plans it. It remembers its last answer to each."""
 
-    def __init__(self, inventory: Inventory, with_other_ranks: bool = True) -> None:
+    def __init__(self, inventory: Inventory, with_other_ranks: bool) -> None:
         self.plan: StepPlan | None = None
-        self.with_other_ranks = with_other_ranks
+        self._made_from: object = None
+        self._place: compat.Place = None
         self._inventory = inventory
-        self._lookup: _Lookup | None = None
+        self._with_other_ranks = with_other_ranks
+        self._has_waves = inventory.algorithm.has(WithMatrices)
+        # The tensors that were last handed over, and the rows and slots of those that are ours.
+        self._handed: list[Tensor] = []
+        self._handed_at: tuple[int, int] | None = None
+        self._rows: list[int] = []
+        self._slots: list[Slot] = []
+        self._attributes: Attributes = []
 
     def gather(self, params: list[Tensor], grads: list[Tensor | None]) -> Gathered:
+        """Leaves out the parameters that are frozen, have no gradient or are another rank's."""
+        inventory = self._inventory
         if bypasses_steps():
             params, grads = [], []
         is_active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
         if not all(is_active):
             params, grads = list(compress(params, is_active)), list(compress(grads, is_active))
         refuse_if_lent("a step", params)
-        if self._lookup is None or not self._lookup.is_for(params, self._inventory.layout_revision):
-            self._lookup = self._look_up(params)
-        rows = self._lookup.rows
-        if len(rows) < len(params):
-            params, grads = [params[row] for row in rows], [grads[row] for row in rows]
-        return Gathered(self._lookup.slots, self._lookup.attributes, params, grads)
+
+        is_known = self._handed_at == (inventory.layout_revision, len(params))
+        if not (is_known and all(map(operator.is_, params, self._handed))):
+            self._handed_at = None  # in case this is interrupted
+            row_of = {inventory.find(param): row for row, param in enumerate(params)}
+            self._slots = [slot for slot in row_of if slot.piece.held]
+            self._rows = [row_of[slot] for slot in self._slots]
+            self._attributes = attributes_of(self._slots)
+            self._handed = params
+            self._handed_at = inventory.layout_revision, len(params)
+        if len(self._rows) < len(params):
+            params, grads = [params[row] for row in self._rows], [grads[row] for row in self._rows]
+        return Gathered(self._slots, self._attributes, params, grads)
 
     def plan_for(
-        self, key: PlanKey, place: compat.Place, settings: SettingsColumn | None = None
+        self, key: SettingsKey, place: compat.Place, settings: SettingsColumn | None = None
     ) -> StepPlan:
         """Returns the last plan if it still holds, and else a new one.
 
         `settings` take the place of those that follow from the key.
         """
-        plan = self.plan
-        if plan is not None and plan.key == key and plan.place is place:
-            settings_changed = settings is not None and settings != plan.settings
-            if not settings_changed:
-                return plan
-        self.plan = plan = None  # which frees its scratch memory first
-        self.plan = self._make_plan(key, place, settings)
-        return self.plan
-
-    def _look_up(self, params: list[Tensor]) -> _Lookup:
-        row_of = {self._inventory.find(param): row for row, param in enumerate(params)}
-        slots = [slot for slot in row_of if slot.piece.held]
-        rows = [row_of[slot] for slot in slots]
-        return _Lookup(params, self._inventory.layout_revision, rows, slots, attributes_of(slots))
-
-    def _make_plan(
-        self, key: PlanKey, place: compat.Place, settings: SettingsColumn | None
-    ) -> StepPlan:
         inventory = self._inventory
+        frozen = frozen_flags(inventory) if self._has_waves else ()
+        made_from = key, inventory.revision, frozen
+        is_same = self._made_from == made_from and self._place is place
+        if self.plan and is_same and settings in (None, self.plan.settings):
+            return self.plan
+
+        self.plan = None  # which frees its scratch memory first
+        self._made_from, self._place = made_from, place
         if settings is None:
             settings = inventory.settings_for(key)
         clips = [clip or NO_CLIP for clip in key.clips]
-        placements = [slot.piece.placements for slot in key.slots]
         exchange = self._make_exchange(key, Batch(Table([], settings), 0.0, clips), place)
-        return StepPlan(
-            key,
-            place,
-            settings,
-            clips,
-            sources=inventory.store.sources(key.slots, settings),
-            local_views=LocalViews(placements) if any(placements) else None,
-            exchange=exchange,
-            waves=plan_waves(inventory, key, settings, place, self.with_other_ranks),
-        )
+        sources = inventory.store.sources(key.slots, settings)
+        placements = [slot.piece.placements for slot in key.slots]
+        local_views = LocalViews(placements) if any(placements) else None
+        waves = None
+        if self._has_waves:
+            waves = plan_waves(inventory, key, settings, place, self._with_other_ranks)
+        self.plan = StepPlan(key, settings, clips, sources, local_views, exchange, waves)
+        return self.plan
 
-    def _make_exchange(self, key: PlanKey, layout: Batch, place: compat.Place) -> Exchange | None:
+    def _make_exchange(
+        self, key: SettingsKey, layout: Batch, place: compat.Place
+    ) -> Exchange | None:
         """`layout` is a batch without tensors, which tells where each of the sums lies."""
         inventory = self._inventory
-        if not self.with_other_ranks or dist.get_world_size() < 2:
+        if not self._with_other_ranks or dist.get_world_size() < 2:
             return None
         norm_groups = inventory.adapter.norm_groups()
         if not norm_groups:

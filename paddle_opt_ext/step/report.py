@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from ..common.request import Batch, TensorSum
+from ..common.request import Batch
 from ..paddle_api import compat
 from ..state.parameters import Slot
 
@@ -35,55 +35,23 @@ class PendingReport(NamedTuple):
     """A report that is still on the device. It holds no gradient, so none outlives its step."""
 
     sums: Tensor
-    has_norm: bool
-    trust_ratios_at: int
-    slots: Sequence[Slot]
-
-    @classmethod
-    def of(
-        cls, batch: Batch, sums: Tensor, slots: Sequence[Slot], has_raw_gradients: bool
-    ) -> PendingReport:
-        has_norm = batch.measure and has_raw_gradients
-        return cls(sums, has_norm, batch.index_of(TensorSum.TRUST_RATIO), slots)
-
-    @classmethod
-    def without_sums(cls, skipped: bool) -> PendingReport:
-        sums = compat.full([1], float(skipped), "float64", compat.default_place())
-        return cls(sums, has_norm=False, trust_ratios_at=1, slots=[])
-
-    def skipped(self) -> Tensor:
-        """Returns a flag that stays on the device."""
-        return self.sums[Batch.SKIPPED : Batch.SKIPPED + 1].astype("bool")
-
-    def read(self, with_trust_ratios: bool) -> StepReport:
-        """Waits for the device, and returns the report."""
-        sums = compat.to_numpy(self.sums)
-        skipped = bool(sums[Batch.SKIPPED])
-        grad_norm = float(sums[Batch.GRAD_NORM]) if self.has_norm else None
-        if not with_trust_ratios:
-            return StepReport(grad_norm, skipped)
-        names = [] if skipped else [slot.structured_name or slot.name for slot in self.slots]
-        ratios = dict(zip(names, sums[self.trust_ratios_at :].tolist()))
-        return StepReport(grad_norm, skipped, ratios)
+    has_norm: bool = False
+    trust_ratios_at: int = 1
+    slots: Sequence[Slot] = ()
 
 
-class JoinedReport(NamedTuple):
-    """The report of a step that was taken in buckets, which is never skipped."""
-
-    parts: Sequence[PendingReport]
-
-    @property
-    def slots(self) -> list[Slot]:
-        return [slot for part in self.parts for slot in part.slots]
-
-    def read(self, with_trust_ratios: bool) -> StepReport:
-        reports = [part.read(with_trust_ratios) for part in self.parts]
-        norms = [report.grad_norm for report in reports if report.grad_norm is not None]
-        has_norm = bool(reports) and len(norms) == len(reports)
-        grad_norm = math.hypot(*norms) if has_norm else None
-        if not with_trust_ratios:
-            return StepReport(grad_norm)
-        ratios: dict[str, float] = {}
-        for report in reports:
-            ratios.update(report.trust_ratios or {})
-        return StepReport(grad_norm, trust_ratios=ratios)
+def read_report(parts: Sequence[PendingReport], with_trust_ratios: bool) -> StepReport:
+    """Waits for the device, and returns the report. A step has one part, or one for each bucket."""
+    skipped = False
+    norms: list[float] = []
+    ratios: dict[str, float] = {}
+    for part in parts:
+        sums = compat.to_numpy(part.sums)
+        skipped |= bool(sums[Batch.SKIPPED])
+        if part.has_norm:
+            norms.append(float(sums[Batch.GRAD_NORM]))
+        if with_trust_ratios and not skipped:
+            names = [slot.structured_name or slot.name for slot in part.slots]
+            ratios.update(zip(names, sums[part.trust_ratios_at :].tolist()))
+    grad_norm = math.hypot(*norms) if norms and len(norms) == len(parts) else None
+    return StepReport(grad_norm, skipped, ratios if with_trust_ratios else None)

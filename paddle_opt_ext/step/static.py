@@ -14,8 +14,8 @@ from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Group, WithMatrices
 from ..state.inventory import Inventory
-from ..state.key import PlanKey, attributes_of, read_key
 from ..state.parameters import Slot
+from ..state.settings import SettingsKey, attributes_of, read_key
 from .clips import fused_clips
 from .gradients import ParamsGrads
 
@@ -33,7 +33,7 @@ def append_step(
     pairs = [(p, grad) for p, grad in params_grads if grad is not None and not p.stop_gradient]
     slots = [inventory.find(param) for param, _ in pairs]
     clips = fused_clips(groups, inventory.adapter)
-    key = read_key(inventory.algorithm, slots, attributes_of(slots), 0, groups, clips)
+    key = read_key(inventory.algorithm, slots, attributes_of(slots), groups, clips)
     _check_support(inventory, key)
     op_library.load()
 
@@ -58,7 +58,7 @@ def append_step(
     return main.global_block().ops[first_new:]
 
 
-def _check_support(inventory: Inventory, key: PlanKey) -> None:
+def _check_support(inventory: Inventory, key: SettingsKey) -> None:
     config = inventory.config
     params = [slot.param for slot in key.slots]
     in_use = {

@@ -154,8 +154,7 @@ def _refuse_distributed_training(optimizer: AnyOptimizer, core: Core, params: li
 
 
 def _refuse_own_step(optimizer: AnyOptimizer) -> None:
-    names = hooks.overridden(optimizer) | vars(optimizer).keys()
-    if hooks.has_own_hooks(optimizer) or names & {"step", "_apply_optimize"}:
+    if (hooks.overridden(optimizer) | vars(optimizer).keys()) & {"step", *hooks.OWN_PASS}:
         raise Unsupported(
             f"{type(optimizer).__name__} overrides step() or one of Paddle's hooks, which "
             "step_in_backward would never call"

@@ -440,7 +440,7 @@ def failing(owner, name, at_call):
 FAULTS = {
     "making state": ("native", paddle_opt_ext.state.store.StateStore, "ensure", 1),
     "amid the tensors": ("composite", tensor_step.TensorStep, "_finish", 3),
-    "after the kernels": ("native", paddle_opt_ext.step.run, "show_norms", 1),
+    "after the kernels": ("native", paddle_opt_ext.step.clips, "show_norms", 1),
 }
 
 

@@ -348,7 +348,7 @@ def test_a_steady_iteration_builds_no_plan_and_never_waits():
 
     for step in range(2):
         iterate(loss_of(model, step))
-    with mock.patch.object(plan.Planner, "_make_plan", side_effect=AssertionError):
+    with mock.patch.object(plan, "StepPlan", side_effect=AssertionError):
         iterate(loss_of(model, 2))
     if second_device.IS_WANTED:
         losses = loss_of(model, 3), loss_of(Net(), 3)
