@@ -9,7 +9,6 @@ from typing import NamedTuple
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..backends.waves import Waves
 from ..common.request import NO_CLIP, Batch, Clip, ClipKind, SettingsColumn, Table, TensorSum
 from ..distributed.dist_tensors import LocalViews
 from ..distributed.exchange import Exchange
@@ -21,7 +20,8 @@ from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import Attributes, SettingsKey, attributes_of
 from ..state.store import ColumnSource
-from .matrices import frozen_flags, plan_waves
+from .cut_waves import frozen_flags, plan_cut_waves
+from .waves import Waves
 
 
 class Gathered(NamedTuple):
@@ -108,7 +108,8 @@ class Planner:
         local_views = LocalViews(placements) if any(placements) else None
         waves = None
         if self._has_waves:
-            waves = plan_waves(inventory, key, settings, place, self._with_other_ranks)
+            cut = plan_cut_waves(inventory, key, settings, place, self._with_other_ranks)
+            waves = Waves(settings, place, cut)
         self.plan = StepPlan(key, settings, clips, sources, local_views, exchange, waves)
         return self.plan
 

@@ -32,8 +32,8 @@ from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import SettingsKey, attributes_of, read_key
 from . import clips
+from .cut_waves import has_cut_matrices
 from .gradients import ParamsGrads
-from .matrices import has_cut_matrices
 from .plan import Gathered, Planner, StepPlan
 from .report import PendingReport, StepReport, read_report
 from .staging import Stager

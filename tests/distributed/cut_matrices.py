@@ -20,8 +20,9 @@ from paddle import nn
 from setups import topology
 
 from paddle_opt_ext import Muon
-from paddle_opt_ext.backends import orthogonal, waves
+from paddle_opt_ext.backends import orthogonal
 from paddle_opt_ext.optimizers.base import own_core
+from paddle_opt_ext.step import waves
 
 RANK = dist.get_rank()
 # Each weight's whole shape, the axis that tensor parallelism cuts, and the columns of its parts.

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_opt_ext.backends.orthogonal import flops_of
-from paddle_opt_ext.backends.waves import WAVE
 from paddle_opt_ext.common.request import Matrices
 from paddle_opt_ext.distributed.owners import CutMatrix, Run, schedule
+from paddle_opt_ext.step.waves import WAVE
 
 WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/workloads.py"))
 

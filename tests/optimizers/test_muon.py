@@ -30,9 +30,10 @@ from paddle import nn
 
 import paddle_opt_ext
 from paddle_opt_ext import AdamWCustom, GradScaler, Muon
-from paddle_opt_ext.backends import orthogonal, waves
+from paddle_opt_ext.backends import orthogonal
 from paddle_opt_ext.paddle_api import compat
 from paddle_opt_ext.rules.muon import COEFFICIENTS
+from paddle_opt_ext.step import waves
 
 RANDOM = np.random.default_rng(0)
 

@@ -30,8 +30,8 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_opt_ext
 from paddle_opt_ext import SGD, AdamWCustom, install, step_in_backward
-from paddle_opt_ext.backends import tensor_step, waves
-from paddle_opt_ext.step import buckets
+from paddle_opt_ext.backends import tensor_step
+from paddle_opt_ext.step import buckets, waves
 
 pytestmark = pytest.mark.filterwarnings("ignore:step_in_backward failed")
 

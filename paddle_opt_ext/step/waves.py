@@ -14,6 +14,8 @@ from typing import NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
+from ..backends.base import Backend
+from ..backends.orthogonal import WRONG_SPLIT, orthogonalized, splits_rightly
 from ..common.request import (
     Batch,
     ClipKind,
@@ -25,8 +27,6 @@ from ..common.request import (
     TensorSum,
 )
 from ..paddle_api import compat
-from .base import Backend
-from .orthogonal import WRONG_SPLIT, orthogonalized, splits_rightly
 
 # The elements in a wave, unless one parameter has more. A GPU needs many to be busy, and the CPU
 # few to keep them in cache.
@@ -76,7 +76,7 @@ class Passes:
 
 
 class Wave(Protocol):
-    """A wave of matrices that lie in pieces: see distributed/matrix_waves.py."""
+    """A wave of matrices that lie in pieces: see cut_waves.py."""
 
     rows: Rows
 
@@ -91,7 +91,7 @@ class _WholeWave(NamedTuple):
 
 
 class Waves:
-    """A step's matrices, grouped by shape into batches. Empty for the other rules."""
+    """A step's matrices, grouped by shape into batches."""
 
     def __init__(
         self, settings: SettingsColumn, place: compat.Place, of_pieces: Sequence[Wave] = ()
@@ -111,8 +111,6 @@ class Waves:
 
     def run(self, backend: Backend, batch: Batch, sums: Tensor) -> None:
         """Updates the matrices, which the step has so far only checked and measured into `sums`."""
-        if not self:
-            return
         passes = Passes(backend, batch, sums)
         with paddle.amp.auto_cast(enable=False):
             # The exchanges come first, so that no rank waits in one for another's own matrices.

@@ -11,7 +11,7 @@ gradient counts as zeros and is left as it is.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -19,16 +19,21 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..backends import waves
-from ..backends.orthogonal import orthogonalized
-from ..backends.waves import Passes, Rows, Wave
+from ..backends.orthogonal import WRONG_SPLIT, orthogonalized, splits_rightly
+from ..common.errors import Unsupported
 from ..common.request import Matrices, SettingsColumn
+from ..distributed.exchange import add_up, agreed_order, all_to_all
+from ..distributed.holders import Assembly, Holders, holders_of
+from ..distributed.owners import Run, schedule
+from ..distributed.pieces import Piece
+from ..distributed.topology import Ranks, group_of, make_tensor_parallel_grids, members_of
 from ..paddle_api import compat
-from .exchange import add_up, agreed_order, all_to_all
-from .holders import Assembly, Holders
-from .owners import Run, schedule
-from .pieces import Piece
-from .topology import Ranks, group_of, members_of
+from ..rules.base import WithMatrices
+from ..state.inventory import Inventory, naming
+from ..state.parameters import Slot
+from ..state.settings import SettingsKey, matrices_of
+from . import waves
+from .waves import Passes, Rows, Wave
 
 
 class CutParameter(NamedTuple):
@@ -50,7 +55,74 @@ class CutParameter(NamedTuple):
         return math.prod(self.piece.state_shape if self.piece.slice else self.piece.local_shape)
 
 
-def waves_for(
+def frozen_flags(inventory: Inventory) -> tuple[bool, ...]:
+    """Returns which parameters are frozen, if that matters beyond those that this rank updates."""
+    if not _may_have_cut_matrices(inventory):
+        return ()
+    return tuple([slot.param.stop_gradient for slot in inventory.registry.slots])
+
+
+def has_cut_matrices(inventory: Inventory) -> bool:
+    """Returns whether a matrix that is trained lies on several ranks. All of them agree on that."""
+    if not _may_have_cut_matrices(inventory):
+        return False
+    trained = (slot for slot in inventory.registry.slots if not slot.param.stop_gradient)
+    return any(inventory.route(slot).matrices and slot.piece.groups for slot in trained)
+
+
+def plan_cut_waves(
+    inventory: Inventory,
+    key: SettingsKey,
+    settings: SettingsColumn,
+    place: compat.Place,
+    with_other_ranks: bool,
+) -> list[Wave]:
+    """Returns those waves of a step. A rank may plan anew by itself: no other need take part."""
+    if not _may_have_cut_matrices(inventory):
+        return []
+    if with_other_ranks and inventory.adapter.group is not None:
+        make_tensor_parallel_grids(inventory.adapter.group)  # at the first step, on all ranks
+
+    rows = {slot: row for row, slot in enumerate(key.slots)}
+    cut = []
+    for slot in inventory.registry.slots if with_other_ranks else key.slots:
+        if slot not in rows:
+            if slot.param.stop_gradient:
+                continue
+            inventory.refresh_slot(slot)
+        with naming(slot):
+            parameter = _as_cut(inventory, key, slot, rows.get(slot))
+            if parameter and parameter.ranks and not with_other_ranks:
+                raise Unsupported("its matrix is cut among ranks, so it cannot be stepped alone")
+        if parameter and (parameter.ranks or slot in rows):
+            cut.append(parameter)
+    return _waves_for(cut, settings, place)
+
+
+def _may_have_cut_matrices(inventory: Inventory) -> bool:
+    if not inventory.algorithm.has(WithMatrices) or inventory.adapter.fuses_tensors:
+        return False
+    return dist.get_world_size() > 1 or inventory.adapter.group is not None
+
+
+def _as_cut(
+    inventory: Inventory, key: SettingsKey, slot: Slot, row: int | None
+) -> CutParameter | None:
+    """Returns None if the parameter has no matrices, or if ordinary waves serve."""
+    piece = slot.piece
+    if not piece.groups and not (piece.slice and piece.slice.padding):
+        return None
+    layout = matrices_of(inventory.route(slot), key.groups[slot.group], piece)
+    if layout is None:
+        return None
+    dtype = "float64" if slot.dtype == "float64" else "float32"
+    if not splits_rightly(layout, dtype):
+        raise Unsupported(WRONG_SPLIT)
+    holders = None if piece.mesh else holders_of(piece, layout)
+    return CutParameter(piece, layout, dtype, holders, row)
+
+
+def _waves_for(
     parameters: Sequence[CutParameter], settings: SettingsColumn, place: compat.Place
 ) -> list[Wave]:
     """Returns this rank's waves for those parameters, in an order on which all ranks agree."""
@@ -107,6 +179,23 @@ class _Parcel(NamedTuple):
     owner: int
 
 
+class _Message(NamedTuple):
+    """What this rank sends or gets in an all-to-all."""
+
+    parcels: list[_Parcel]  # in the order of the ranks at the other end
+    sizes: list[int]  # the elements for each of those
+
+    @classmethod
+    def of(
+        cls, parcels: list[_Parcel], members: list[int], other_end: Callable[[_Parcel], int]
+    ) -> _Message:
+        sizes = dict.fromkeys(members, 0)
+        for each in parcels:
+            sizes[other_end(each)] += each.run.size
+        in_order = sorted(parcels, key=lambda each: members.index(other_end(each)))
+        return cls(in_order, list(sizes.values()))
+
+
 class OwnedWave(_PiecesWave):
     """Each matrix is iterated by one rank. One all-to-all goes there, and one comes back."""
 
@@ -130,12 +219,9 @@ class OwnedWave(_PiecesWave):
         self._changes_hands = any(each.run.rank != each.owner for each in parcels)
 
         self._held = [each for each in parcels if each.run.rank == rank]
-        self._sent = sorted(self._held, key=lambda each: members.index(each.owner))
-        self._sent_sizes = _sizes(members, [(each.owner, each.run) for each in self._held])
-
         owned = [each for each in parcels if each.owner == rank]
-        self._received = sorted(owned, key=lambda each: members.index(each.run.rank))
-        self._received_sizes = _sizes(members, [(each.run.rank, each.run) for each in owned])
+        self._with_owners = _Message.of(self._held, members, lambda each: each.owner)
+        self._with_holders = _Message.of(owned, members, lambda each: each.run.rank)
         self._batches: dict[Assembly, list[_Parcel]] = {}
         for each in owned:
             self._batches.setdefault(holders[each.parameter].assembly, []).append(each)
@@ -146,50 +232,35 @@ class OwnedWave(_PiecesWave):
             for each in self._held
         }
         directions.clear()
-        parts = self._to_owners(parts)
+        parts = self._exchanged(parts, self._with_owners, self._with_holders)
         for assembly, parcels in self._batches.items():
             result = _iterated(paddle.concat([parts.pop(each) for each in parcels]), assembly)
             parts |= _unpacked(result, parcels)
-        parts = self._to_holders(parts)
+        parts = self._exchanged(parts, self._with_holders, self._with_owners)
 
         runs: dict[int, list[Tensor]] = {index: [] for index in range(len(self._parameters))}
         for each in self._held:
             runs[each.parameter].append(parts[each])
         return [self._padded(runs[index], self._parameters[index]) for index in self._stepped]
 
-    def _to_owners(self, parts: dict[_Parcel, Tensor]) -> dict[_Parcel, Tensor]:
+    def _exchanged(
+        self, parts: dict[_Parcel, Tensor], sent: _Message, received: _Message
+    ) -> dict[_Parcel, Tensor]:
+        """Sends the parts, which leave the dict, and returns those that arrive."""
         if not self._changes_hands:
             return parts
-        message = self._packed(parts, self._sent)
-        arrived = all_to_all(message, self._sent_sizes, self._received_sizes, self._ranks)
-        return _unpacked(arrived, self._received)
-
-    def _to_holders(self, parts: dict[_Parcel, Tensor]) -> dict[_Parcel, Tensor]:
-        if not self._changes_hands:
-            return parts
-        message = self._packed(parts, self._received)
-        arrived = all_to_all(message, self._received_sizes, self._sent_sizes, self._ranks)
-        return _unpacked(arrived, self._sent)
-
-    def _packed(self, parts: dict[_Parcel, Tensor], parcels: list[_Parcel]) -> Tensor:
-        """Takes those parts out of the dict, and returns them end to end."""
-        if not parcels:
-            return self._zeros(1)  # a tensor without elements would have no place
-        return paddle.concat([parts.pop(each) for each in parcels])
+        if sent.parcels:
+            message = paddle.concat([parts.pop(each) for each in sent.parcels])
+        else:
+            message = self._zeros(1)  # a tensor without elements would have no place
+        arrived = all_to_all(message, sent.sizes, received.sizes, self._ranks)
+        return _unpacked(arrived, received.parcels)
 
     def _padded(self, runs: list[Tensor], parameter: CutParameter) -> Tensor:
         part = parameter.piece.slice
         if part and part.padding:
             runs = [*runs, self._zeros(part.padding)]
         return runs[0] if len(runs) == 1 else paddle.concat(runs)
-
-
-def _sizes(members: list[int], runs: list[tuple[int, Run]]) -> list[int]:
-    """Returns how many elements the runs that are listed with each member have."""
-    sizes = dict.fromkeys(members, 0)
-    for rank, run in runs:
-        sizes[rank] += run.size
-    return list(sizes.values())
 
 
 def _unpacked(message: Tensor, parcels: list[_Parcel]) -> dict[_Parcel, Tensor]:
