@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
@@ -90,6 +91,8 @@ def await_weights(model: Layer) -> None:
     It raises if the wrapper has not begun to send some. To begin here would mix up the buffers,
     unless every rank did so, and a program may well average on one rank alone.
     """
+    if paddle.distributed.get_world_size() < 2:
+        return
     wrappers = {}
     for layer, hook in _forward_pre_hooks(model):
         name = getattr(hook, "__qualname__", "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import functools
 import math
@@ -13,6 +14,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from ..common.attributes import replace_attribute
 from . import compat, layers
 from .optimizers import parameters_of
 
@@ -24,11 +26,11 @@ _LISTS = (
     "_forward_post_hooks",
 )
 _loans: list[Loan] = []
-_paddles_methods: dict[tuple[type, str], Any] = {}  # those that are guarded during a loan
+_guards = contextlib.ExitStack()  # on Paddle's methods, for as long as there is any loan
 
 
 class Loan:
-    """A copy of all that the model is. From `begin` to `end`, its tensors count as lent."""
+    """A copy of all that the model is. Inside its `with` block, its tensors count as lent."""
 
     def __init__(self, model: Layer) -> None:
         self._layers = [_SavedLayer(layer) for layer in layers.layers_of(model)]
@@ -40,22 +42,20 @@ class Loan:
             for each in tensors
         )
 
-    def begin(self) -> None:
-        _loans.append(self)
-        _guard_paddles_methods()
-
-    def end(self) -> None:
-        """Makes the model what it was. If it is interrupted, it can be called again."""
-        if self in _loans:
-            for layer in self._layers:
-                layer.restore()
-            for tensor in self._tensors:
-                tensor.restore()
-            _loans.remove(self)
+    def __enter__(self) -> None:
         if not _loans:
-            for (cls, name), method in _paddles_methods.items():
-                setattr(cls, name, method)
-            _paddles_methods.clear()
+            _guard_paddles_methods()
+        _loans.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        """Makes the model what it was."""
+        for layer in self._layers:
+            layer.restore()
+        for tensor in self._tensors:
+            tensor.restore()
+        _loans.remove(self)
+        if not _loans:
+            _guards.close()
 
     def covers(self, tensor: Tensor) -> bool:
         """Returns whether it lies in the model's memory, as a sharding wrapper's slices do too."""
@@ -125,11 +125,11 @@ def _guard_paddles_methods() -> None:
 
 
 def _guard(cls: type, name: str, action: str, written: Callable[[Any], Iterable[Tensor]]) -> None:
-    method = _paddles_methods.setdefault((cls, name), vars(cls)[name])
+    method = vars(cls)[name]
 
     @functools.wraps(method)
     def guarded(self: Any, *arguments: Any, **keywords: Any) -> Any:
         refuse_if_lent(action, written(self))
         return method(self, *arguments, **keywords)
 
-    setattr(cls, name, guarded)
+    replace_attribute(_guards, cls, name, guarded)

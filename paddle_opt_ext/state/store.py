@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from .. import formats
 from ..common.errors import Unsupported
+from ..common.interrupts import holding_back_interrupts
 from ..common.request import STATE_COLUMNS, Column, Settings, Spec, State, is_scale_role, scale_role
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
@@ -64,7 +65,24 @@ class StateStore:
         return tuple(name for name in self.config.algorithm.gapless if name in state)
 
     def set(self, slot: Slot, state: State) -> None:
-        complete_despite_interrupt(lambda: self._set(slot, state))
+        with holding_back_interrupts():
+            self.drop(slot)
+            dicts = self._paddles_dicts()
+            if formats.is_plain_master(state.get("master")):
+                slot.owner = f"{slot.alias}_fp32_master_0"
+            else:
+                slot.owner = slot.alias
+                del dicts["master"]
+            own = {}
+            for role, tensor in state.items():
+                tensor.stop_gradient = True
+                tensor.name = self.key(slot, role, tensor)
+                if role in dicts:
+                    dicts[role][slot.key_of(role)] = tensor
+                else:
+                    own[role] = tensor
+            slot.state = own
+            self.note_codes(slot, state)
 
     def drop(self, slot: Slot) -> None:
         for role, tensors in self._paddles_dicts().items():
@@ -102,25 +120,6 @@ class StateStore:
         accumulators = self._attributes.accumulators
         dicts = {role: accumulators[self.prefix + role] for role in self._accumulator_roles}
         return {"master": self._attributes.masters, **dicts}
-
-    def _set(self, slot: Slot, state: State) -> None:
-        self.drop(slot)
-        dicts = self._paddles_dicts()
-        if formats.is_plain_master(state.get("master")):
-            slot.owner = f"{slot.alias}_fp32_master_0"
-        else:
-            slot.owner = slot.alias
-            del dicts["master"]
-        own = {}
-        for role, tensor in state.items():
-            tensor.stop_gradient = True
-            tensor.name = self.key(slot, role, tensor)
-            if role in dicts:
-                dicts[role][slot.key_of(role)] = tensor
-            else:
-                own[role] = tensor
-        slot.state = own
-        self.note_codes(slot, state)
 
     def note_codes(self, slot: Slot, state: State) -> None:
         """Remembers which of the slot's accumulators are in a compact format."""

@@ -15,15 +15,13 @@ from paddle.nn import Layer
 from ..backends.average import COPIED_DTYPES, Averager, Columns, average_dtype, singular_vectors
 from ..checkpoint.legacy.pickles import upgraded_ema
 from ..common import checks
-from ..common.interrupts import holding_back_interrupts
+from ..common.interrupts import Unbroken, holding_back_interrupts
 from ..common.request import FLOAT_DTYPES, Refused
-from ..common.unbroken import Unbroken, run_unbroken
 from ..optimizers.base import core_of
 from ..paddle_api import compat, layers
 from ..paddle_api.lending import Loan, refuse_if_lent
 from ..paddle_api.optimizers import AnyOptimizer, is_sharded, stock_masters
 from ..state.quantization import QuantizedWeight
-from ..state.store import complete_despite_interrupt
 
 
 class EMA:
@@ -119,14 +117,11 @@ class EMA:
         sources = [_checked_entry(key, saved[key], average) for key, average in own.items()]
         dequantized = self._checked_dequantized(state_dict.get("dequantized", {}))
         is_unstarted = "unstarted" in state_dict and state_dict["unstarted"] == _checksum(sources)
-
-        def commit() -> None:
+        with holding_back_interrupts():
             _fill(own.values(), sources)
             self._dequantized, self.updates = dequantized, updates
             self._has_started = not is_unstarted
             self._checksum = state_dict.get("unstarted")
-
-        run_unbroken(lambda: complete_despite_interrupt(commit))
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_applied("a copy of the EMA and its model")
@@ -146,20 +141,13 @@ class EMA:
         for path, tensor, average in zip(self._paths, tensors, self._averages):
             if list(tensor.shape) != list(average.shape):
                 raise ValueError(f"{path} has changed its shape since the average began")
-        loan = Loan(self._model)
-        try:
+        with Loan(self._model), contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_is_applied", False)
             self._is_applied = True
-            loan.begin()
             if self._has_started:
                 self._derive()
                 _fill(tensors, self._averages)
             yield
-            loan.end()
-            self._is_applied = False
-        except BaseException:  # which may have come from within the first `end`
-            loan.end()
-            self._is_applied = False
-            raise
 
     def _refuse_while_applied(self, action: str) -> None:
         if self._is_applied:
@@ -219,9 +207,10 @@ class EMA:
         if not self._is_applied:  # else it has not started, and has lent the model nothing
             refuse_if_lent("another EMA of the model", tensors)
         dequantized, values = self._dequantized_columns()
-        for row, size in enumerate(map(Tensor.element_size, tensors)):
-            if size == 1 and self._paths[row] not in dequantized:
-                _check_is_not_trained(self._paths[row], tensors[row])
+        if 1 in map(Tensor.element_size, tensors):
+            for path, tensor in zip(self._paths, tensors):
+                if tensor.element_size() == 1 and path not in dequantized:
+                    _check_is_not_trained(path, tensor)
         averages = [*self._averages, *dequantized.values()]
         masters = [*masters_of(self._optimizer, tensors), *(None for _ in values)]
         try:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import sys
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import cases
@@ -30,8 +30,8 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from interrupting import interrupted_at
 
-import paddle_opt_ext
 from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, GradScaler, Lamb, Momentum
 
 STOCK = paddle.optimizer
@@ -212,27 +212,9 @@ def test_threads_step_one_after_the_other():
 
 def interrupted(work, line):
     """Whether Ctrl-C came, at that line of those that the package runs."""
-    counter, home = itertools.count(), paddle_opt_ext.__path__[0]
-
-    def trace(frame, event, _):
-        # Python cannot promise to leave a `with` or a `finally` that a tracer breaks into.
-        if not frame.f_code.co_filename.startswith(home) or frame.f_code.co_name in GUARDS:
-            return None
-        if event == "line" and next(counter) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
+    with interrupted_at(line, lambda: signal.raise_signal(signal.SIGINT)) as outcome:
         work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
-
-
-GUARDS = ("run", "_step", "set_state_dict", "finish")
+    return outcome.was_reached
 
 
 def test_after_ctrl_c_in_a_step_the_next_one_works():

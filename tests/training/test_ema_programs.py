@@ -16,10 +16,6 @@ RATE = 0.25
 SHAPES = {"weight": [2, 3], "bias": [3], "statistic": [2]}
 
 
-def raise_interrupt():
-    raise KeyboardInterrupt
-
-
 def send_interrupt():
     signal.raise_signal(signal.SIGINT)
 
@@ -71,9 +67,9 @@ class Program:
         decay = self.decay_after if len(self.decays) > 1 else self.decays[0]
         self.ema = EMA(self.model, decay, optimizer=self.random.choice([None, self.optimizer]))
 
-    def perhaps_interrupted(self, lines, interrupt=send_interrupt, only_in=""):
+    def perhaps_interrupted(self, lines, only_in=""):
         line = self.random.integers(lines) if self.random.random() < 0.5 else -1
-        return interrupted_at(line, interrupt, only_in)
+        return interrupted_at(line, send_interrupt, only_in)
 
     def holds(self, reference):
         state = self.ema.state_dict()
@@ -117,7 +113,7 @@ class Program:
         raises = self.random.random() < 0.3
         interruption = self.perhaps_interrupted(700)
         if not raises and self.random.random() < 0.4:
-            interruption = self.perhaps_interrupted(30, raise_interrupt, only_in="restore")
+            interruption = self.perhaps_interrupted(30, only_in="restore")
         with contextlib.suppress(KeyError), interruption, self.ema.applied():
             assert matches(self.model.state_dict(), self.reference.shown())
             self.model.statistic = self.model.statistic + 1
@@ -142,7 +138,7 @@ class Program:
         state = paddle.load(self.file, return_numpy=bool(self.random.integers(2)))
         interruption = self.perhaps_interrupted(400)
         if self.random.random() < 0.3:
-            interruption = self.perhaps_interrupted(20, raise_interrupt, only_in="_fill")
+            interruption = self.perhaps_interrupted(20, only_in="_fill")
         with interruption as outcome:
             self.ema.set_state_dict(state)
         loaded = Reference(self.reference.weights)
