@@ -65,29 +65,4 @@ class Adam(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        options = {
-            "beta1": beta1,
-            "beta2": beta2,
-            "epsilon": epsilon,
-            "weight_decay": weight_decay,
-            "lazy_mode": lazy_mode,
-            "amsgrad": amsgrad,
-            "caution": caution,
-        }
-        arguments = Arguments(
-            ADAM,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-        )
-        super().__init__(arguments)
+        super().__init__(Arguments.of(ADAM, locals()))

@@ -77,36 +77,4 @@ class AdamWCustom(FusedOptimizer):
         quantization_config: Sequence[QuantizedWeight] | Any = None,
         tensorwise_offload_optimizer: bool = False,
     ) -> None:
-        options = {
-            "beta1": beta1,
-            "beta2": beta2,
-            "epsilon": epsilon,
-            "weight_decay": weight_decay,
-            "lr_ratio": lr_ratio,
-            "apply_decay_param_fun": apply_decay_param_fun,
-            "lazy_mode": lazy_mode,
-            "amsgrad": amsgrad,
-            "corrected_weight_decay": corrected_weight_decay,
-            "max_learning_rate": max_learning_rate,
-            "caution": caution,
-        }
-        arguments = Arguments(
-            ADAMW,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-            use_lowprecision_moment=use_lowprecision_moment,
-            quantization_config=quantization_config,
-            offload=tensorwise_offload_optimizer,
-        )
-        super().__init__(arguments)
+        super().__init__(Arguments.of(ADAMW, locals(), offload=tensorwise_offload_optimizer))

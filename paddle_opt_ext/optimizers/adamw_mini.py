@@ -99,39 +99,9 @@ class AdamWMini(FusedOptimizer):
     ) -> None:
         model = facts_of_shown_model()
         routing = _checked_routing(n_heads, n_kv_heads, partition, value_blocks)
-        options = {
-            "beta1": beta1,
-            "beta2": beta2,
-            "epsilon": epsilon,
-            "weight_decay": weight_decay,
-            "lr_ratio": lr_ratio,
-            "apply_decay_param_fun": apply_decay_param_fun,
-            "lazy_mode": lazy_mode,
-            "amsgrad": amsgrad,
-            "corrected_weight_decay": corrected_weight_decay,
-            "max_learning_rate": max_learning_rate,
-            "caution": caution,
-        }
-        arguments = Arguments(
-            ADAM_MINI,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-            use_lowprecision_moment=use_lowprecision_moment,
-            routing={**routing, "layers": model.layers},
-            structured_names=model.structured_names,
-        )
-        super().__init__(arguments)
+        routing["layers"] = model.layers
+        names = model.structured_names
+        super().__init__(Arguments.of(ADAM_MINI, locals(), routing=routing, structured_names=names))
 
         inventory = own_core(self).inventory
         kinds = {_kind_for_now(inventory, slot) for slot in inventory.registry.slots}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, Union
 
 from paddle import Tensor
@@ -51,6 +51,13 @@ class Arguments:
     routing: Mapping[str, Any] = field(default_factory=dict)  # the fields of the algorithm's Router
     structured_names: Mapping[str, str] = field(default_factory=dict)  # by generated name
 
+    @classmethod
+    def of(cls, algorithm: Algorithm, given: Mapping[str, Any], **others: Any) -> Arguments:
+        """Picks the algorithm's options and the fields above from a constructor's `locals()`."""
+        options = {name: given[name] for name in algorithm.options}
+        shared = {each.name: given[each.name] for each in fields(cls) if each.name in given}
+        return cls(algorithm, options, **(shared | others))
+
     def checked_rate(self) -> Rate:
         if isinstance(self.learning_rate, LRScheduler):
             return self.learning_rate
@@ -63,20 +70,18 @@ class Arguments:
 
     def group_options(self) -> dict[str, Any]:
         """Returns the optimizer's value of each option that a group may override."""
+        moment_format = self.moment_format
+        if checks.flag("use_lowprecision_moment", self.use_lowprecision_moment):
+            if moment_format not in ("float32", "bfloat16"):
+                raise Unsupported("use_lowprecision_moment=True means moment_format='bfloat16'")
+            moment_format = "bfloat16"
         return {
             **self.options,
             "grad_clip": self.grad_clip,
             "maximize": self.maximize,
-            "moment_format": self._moment_format(),
+            "moment_format": moment_format,
             "master_format": self.master_format,
         }
-
-    def _moment_format(self) -> str:
-        if not checks.flag("use_lowprecision_moment", self.use_lowprecision_moment):
-            return self.moment_format
-        if self.moment_format not in ("float32", "bfloat16"):
-            raise Unsupported("use_lowprecision_moment=True means moment_format='bfloat16'")
-        return "bfloat16"
 
 
 _SHARED = {

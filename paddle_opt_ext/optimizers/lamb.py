@@ -78,34 +78,4 @@ class Lamb(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        options = {
-            "lamb_weight_decay": lamb_weight_decay,
-            "beta1": beta1,
-            "beta2": beta2,
-            "epsilon": epsilon,
-            "exclude_from_weight_decay_fn": exclude_from_weight_decay_fn,
-            "always_adapt": always_adapt,
-            "exclude_from_layer_adaptation_fn": exclude_from_layer_adaptation_fn,
-            "trust_clip": trust_clip,
-            "weight_norm_bounds": weight_norm_bounds,
-            "corrected_weight_decay": corrected_weight_decay,
-            "max_learning_rate": max_learning_rate,
-            "caution": caution,
-        }
-        arguments = Arguments(
-            LAMB,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-        )
-        super().__init__(arguments)
+        super().__init__(Arguments.of(LAMB, locals()))

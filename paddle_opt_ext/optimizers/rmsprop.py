@@ -66,28 +66,4 @@ class RMSProp(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        options = {
-            "rho": rho,
-            "epsilon": epsilon,
-            "momentum": momentum,
-            "centered": centered,
-            "weight_decay": weight_decay,
-            "caution": caution,
-        }
-        arguments = Arguments(
-            RMSPROP,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-        )
-        super().__init__(arguments)
+        super().__init__(Arguments.of(RMSPROP, locals()))

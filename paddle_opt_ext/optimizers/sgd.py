@@ -46,20 +46,4 @@ class SGD(FusedOptimizer):
         master_format: MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        options = {"weight_decay": weight_decay}
-        arguments = Arguments(
-            PLAIN_SGD,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            capturable=capturable,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-        )
-        super().__init__(arguments)
+        super().__init__(Arguments.of(PLAIN_SGD, locals()))
