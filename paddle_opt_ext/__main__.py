@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
+from typing import Any
 
 from . import __version__
 from .launcher import command as launch
+
+
+def _override(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,6 +46,15 @@ def _parser() -> argparse.ArgumentParser:
     rule = run.add_mutually_exclusive_group()
     rule.add_argument("--mini", action="store_true", help="turn AdamW into Adam-mini")
     rule.add_argument("--muon", action="store_true", help="turn AdamW into Muon")
+    run.add_argument(
+        "--set",
+        dest="overrides",
+        action="append",
+        default=[],
+        type=_override,
+        metavar="NAME=VALUE",
+        help="give our class that keyword, over the program's own; VALUE is JSON, or else text",
+    )
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     return parser
 
@@ -62,6 +83,7 @@ def main() -> None:
         words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
         if not words or not words[0]:
             parser.error("run needs a command, as in: run -- python train.py")
+        arguments.overrides = dict(arguments.overrides)
         launch.run(words, launch.Options(*map(vars(arguments).get, launch.Options._fields)))
     except (OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")

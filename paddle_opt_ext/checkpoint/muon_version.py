@@ -40,6 +40,8 @@ def to_resume_with(inventory: Inventory, saved: Mapping[str, Any]) -> int | None
         return None
     if KEY in saved:
         return checks.whole_number(f"the checkpoint's {KEY}", saved[KEY], low=1, high=3)
+    if not any(inventory.route(slot).matrices for slot in inventory.registry.slots):
+        return None
     if not saved:
         raise Unsupported(
             "a checkpoint under stock Paddle's keys does not say which muon_version it was trained "

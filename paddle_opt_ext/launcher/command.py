@@ -33,6 +33,7 @@ class Options(NamedTuple):
     mini: Any = False
     muon: Any = False
     grad_format: Any = "float32"
+    overrides: Any = {}  # noqa: RUF012
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:

@@ -12,7 +12,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 from ..trainers import main_grad
 from ..trainers.suite_calls import CALLS
+from . import overrides as overriding
 from .command import GRAD_FORMATS, MASTER_FORMATS, MOMENT_FORMATS, Options
 from .replacements import listeners, replacement_of
 from .startup import paddle_opt_ext_process as process
@@ -64,6 +65,8 @@ class Installation:
             undo.enter_context(process.AfterImport(CALLS, self._fuse_averages))
         listeners.append(self._take_over)
         undo.callback(listeners.remove, self._take_over)
+        overriding.in_force.append(options.overrides)
+        undo.callback(overriding.in_force.remove, options.overrides)
 
     def _take_over(self, optimizer: Any) -> None:
         from .take_over import take_over
@@ -76,6 +79,10 @@ class Installation:
         """Is the `__getattr__` of paddle.optimizer."""
         if name != "Muon":
             raise AttributeError(f"module 'paddle.optimizer' has no attribute {name!r}")
+        return self._muon
+
+    @functools.cached_property
+    def _muon(self) -> type:
         from .supplied_muon import muon_class
 
         return muon_class(self.options, self._count)
@@ -110,10 +117,17 @@ class Installation:
 
 def _noticing(constructor: Callable[..., None]) -> Callable[..., None]:
     """Returns Paddle's constructor, made to tell us of optimizers whose class was not replaced."""
+    is_adamws = constructor.__qualname__ == "AdamW.__init__"
 
     @functools.wraps(constructor)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
-        constructor(self, *arguments, **keywords)
+        # PaddleFormers' classes are served although they derive from stock's own AdamW.
+        if is_adamws and any(
+            base.__module__.startswith("paddleformers.") for base in type(self).__mro__
+        ):
+            overriding.construct_stock(constructor, self, *arguments, **keywords)
+        else:
+            constructor(self, *arguments, **keywords)
         if listeners and not hasattr(type(self), "stock_class"):
             listeners[-1](self)
 
@@ -128,6 +142,7 @@ def install(
     mini: bool = False,
     muon: bool = False,
     grad_format: str = "float32",
+    overrides: Mapping[str, Any] | None = None,
 ) -> Installation:
     """Replaces AdamW, Adam, Momentum, SGD, RMSProp and Lamb in paddle.optimizer. Supplies Muon.
 
@@ -136,6 +151,8 @@ def install(
     stays stock, with a warning. With any, that is an error. `mini` turns AdamW into Adam-mini,
     and `muon` turns it into Muon; with either, a step before any AdamW is built is an error.
     `grad_format="bfloat16"` keeps the gradients of bfloat16 weights out of a float32 `main_grad`.
+    `overrides` are keywords of the class that serves, which go over the program's own. A name that
+    this class lacks is an error.
     """
     options = Options(
         checks.choice("moment_format", moment_format, MOMENT_FORMATS),
@@ -144,6 +161,7 @@ def install(
         checks.flag("mini", mini),
         checks.flag("muon", muon),
         grad_format=checks.choice("grad_format", grad_format, GRAD_FORMATS),
+        overrides=dict(overrides or {}),
     )
     if mini and muon:
         raise Unsupported("mini and muon both replace AdamW: choose one")

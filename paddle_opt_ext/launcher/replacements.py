@@ -13,6 +13,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from .overrides import construct_stock
+
 # One for each open installation. The last is called with each optimizer that has been built.
 listeners: list[Callable[[Any], None]] = []
 
@@ -51,7 +53,7 @@ def replacement_of(stock: Any) -> type:
         if "_paddle_opt_ext" in vars(self):  # it is called again, and the class must change back
             super(cls, self).__init__(*arguments, **keywords)
         else:
-            stock.__init__(self, *arguments, **keywords)
+            construct_stock(stock.__init__, self, *arguments, **keywords)
         if listeners:
             listeners[-1](self)
 

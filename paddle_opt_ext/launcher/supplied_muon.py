@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from ..optimizers.from_model import showing, shown_model
 from ..optimizers.muon import Muon
+from ..trainers.muon_arguments import with_exact_patterns
+from . import overrides
 from .as_stock import Launched
 from .command import Options
 from .stock_groups import ADAM_OPTIONS
 from .take_over import announce, format_keywords, owner_of
 
-# Paddle's own Muon takes these, and PaddleFormers passes them.
-_READ_BY_THE_MODEL = ("muon_qkv_update_mode", "muon_ffn_split")
+# Paddle's own Muon takes these.
 _HINTS = (  # on how to compute the same result
     "use_symmetric_gemm",
     "symmetric_gemm_min_short_edge",
@@ -23,9 +24,8 @@ _HINTS = (  # on how to compute the same result
 )
 
 
-@functools.cache
 def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
-    """Returns our Muon with those options, and with the keywords of Paddle's."""
+    """Returns our Muon with those options, and with the keywords and defaults of Paddle's."""
 
     class Supplied(Launched, Muon):
         def __init__(
@@ -36,8 +36,12 @@ def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
             if model is None:
                 model = owner_of(_flattened(parameters))
             keywords = format_keywords(options) | _translated(keywords)
+            arguments = learning_rate, parameters, *more
+            if "muon_version" not in list(inspect.signature(Muon).parameters)[: len(arguments)]:
+                keywords.setdefault("muon_version", 1)
+            overrides.check_names(options.overrides, Muon)
             with showing(model):
-                super().__init__(learning_rate, parameters, *more, **keywords)
+                overrides.call_with(options.overrides, super().__init__, *arguments, **keywords)
             announce(self, options)
             count(self)
 
@@ -52,15 +56,9 @@ def _translated(keywords: dict[str, Any]) -> dict[str, Any]:
     for key, value in keywords.items():
         if key in ADAM_OPTIONS:
             ours[f"adam_{key}"] = value
-        elif key not in _READ_BY_THE_MODEL + _HINTS:
+        elif key not in _HINTS:
             ours[key] = value
-    patterns = ours.get("muon_exclude_patterns")
-    if isinstance(patterns, list):
-        # PaddleFormers' pattern for routers must not take in mlp.gate_proj.
-        ours["muon_exclude_patterns"] = [
-            "mlp.gate." if text == "mlp.gate" else text for text in patterns
-        ]
-    return ours
+    return with_exact_patterns(ours)
 
 
 def _flattened(parameters: list[Any]) -> list[Any]:

@@ -23,7 +23,9 @@ from ..paddle_api import compat, discovery
 from ..paddle_api.optimizers import PaddleAttributes, parameters_of
 from ..state import offloading
 from ..trainers import main_grad, subclasses, trainer
+from ..trainers.muon_arguments import muon_keywords
 from ..trainers.subclasses import UPDATE_HOOK, LayerwiseRates
+from . import overrides
 from .as_stock import rebuild_as
 from .command import Options
 from .hand_back import warn_of_stock
@@ -151,7 +153,7 @@ def _choose_class(
         if amsgrad or PaddleAttributes(optimizer).get("_lazy_mode"):
             raise Unsupported("Muon has neither amsgrad nor lazy_mode")
         ours, model = Muon, owner_of(parameters_of(optimizer))
-        keywords["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
+        keywords |= muon_keywords(getattr(_calling_trainer(), "args", None))
     elif ours is AdamWCustom and options.mini:
         ours, model = AdamWMini, owner_of(parameters_of(optimizer))
     elif paddleformers == "AdamWMini":
@@ -164,7 +166,8 @@ def _choose_class(
         keywords[_OFFLOAD] = bool(offloads or offloading.is_stock_patched())
     elif offloads:
         raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
-    return ours, keywords, model
+    overrides.check_names(options.overrides, ours)
+    return ours, keywords | overrides.left_for_ours(options.overrides, stock), model
 
 
 def format_keywords(options: Options) -> dict[str, Any]:
@@ -187,7 +190,7 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
         main_grad.watch(optimizer)
     caller = _calling_trainer()
     if caller is not None:
-        trainer.check_arguments(caller.args, {**groups[0], **format_keywords(options)})
+        trainer.check_arguments(caller.args, {**format_keywords(options), **groups[0]})
         if _offloads(caller) and not inventory.config.offload:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
@@ -222,14 +225,9 @@ def _offloads(caller: Any) -> bool:
 def owner_of(params: list[Tensor]) -> paddle.nn.Layer:
     """Returns the outermost layers that have those parameters. Nobody shows us the model."""
     wanted = set(map(id, params))
-    layers = discovery.live_layers()
-    inner = {id(child) for layer in layers for child in layer.children()}
-    roots = [layer for layer in layers if id(layer) not in inner]
-    owners = [layer for layer in roots if wanted & _ids_of_parameters(layer)]
-    owners_of_all = [layer for layer in owners if wanted <= _ids_of_parameters(layer)]
-    model = owners_of_all[0] if len(owners_of_all) == 1 else paddle.nn.LayerList(owners)
-
-    strays = wanted - _ids_of_parameters(model)
+    owners = discovery.models_of(params)
+    model = owners[0] if len(owners) == 1 else paddle.nn.LayerList(owners)
+    strays = wanted - set(map(id, model.parameters()))
     if strays:
         warnings.warn(
             f"paddle_opt_ext could not find the layers of {len(strays)} of {len(wanted)} "
@@ -237,7 +235,3 @@ def owner_of(params: list[Tensor]) -> paddle.nn.Layer:
             stacklevel=5,
         )
     return model
-
-
-def _ids_of_parameters(layer: paddle.nn.Layer) -> set[int]:
-    return set(map(id, layer.parameters()))

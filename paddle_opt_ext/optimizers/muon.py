@@ -15,7 +15,6 @@ from ..checkpoint.muon_version import Default
 from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import Matrices
-from ..paddle_api import discovery
 from ..rules.muon import MUON
 from ..rules.muon_router import MuonRouter
 from ..state.inventory import Inventory, naming
@@ -177,7 +176,9 @@ class Muon(FusedOptimizer):
             own_core(self).groups.set_default("muon_version", muon_version)
 
         inventory = own_core(self).inventory
-        _look_at_models(inventory, shown_model())
+        if (shown := shown_model()) is not None:
+            _router(inventory).look_at([shown], shown.parameters())
+        inventory.router.meet([slot.param for slot in inventory.registry.slots])
         self.routing_summary()  # which raises for an order that does not fit
         if inventory.registry.slots:
             _check_orders(inventory.registry.slots, orders)
@@ -201,24 +202,9 @@ class Muon(FusedOptimizer):
         rows = [_describe(inventory, slot) for slot in inventory.registry.slots]
         return as_table([header, *rows])
 
-    def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        super()._add_param_group(param_group)
-        _look_at_models(own_core(self).inventory, None)
-
 
 def _router(inventory: Inventory) -> MuonRouter:
     return cast(MuonRouter, inventory.router)
-
-
-def _look_at_models(inventory: Inventory, shown: paddle.nn.Layer | None) -> None:
-    """Shows the router the models of the parameters, since a head is known only by its place."""
-    router = _router(inventory)
-    if shown is not None:
-        router.look_at([shown])
-    slots = inventory.registry.slots
-    unseen = [slot.param for slot in slots if slot.name not in router.model_names]
-    if any(len(param.shape) > 1 for param in unseen):
-        router.look_at(discovery.models_of(unseen))
 
 
 def _explain(inventory: Inventory, slot: Slot) -> tuple[list[int], str, Matrices | None]:

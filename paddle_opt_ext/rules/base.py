@@ -130,6 +130,9 @@ class Router:
         """Returns the parameter's route. `shape` spans all shards."""
         return Route(self.rules[0])
 
+    def meet(self, params: Sequence[Tensor]) -> None:
+        """Learns what it can of parameters that the optimizer has just been given."""
+
     def is_guess(self, named: Named) -> bool:
         """Returns whether the route is the router's own choice, which yields to a checkpoint's."""
         return False

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from paddle import Tensor
 from paddle.nn import Layer
 
 from ..common.errors import Unsupported
 from ..common.request import Matrices
+from ..paddle_api import discovery
 from .base import Named, Route, Router
 from .layers import LayerInfo, Role, outputs_first, read_model, role_of, with_hidden_layers_marked
 from .partition import fused_widths
@@ -54,15 +56,22 @@ class MuonRouter(Router):
         # A pickle of version 0.3.0 has True for the routing of 0.2.0.
         self.kept = {name: (2, None) if each is True else each for name, each in self.kept.items()}
 
-    def look_at(self, models: Sequence[Layer]) -> None:
-        """Notes which parameters the models leave to AdamW, unless it has seen those before."""
+    def meet(self, params: Sequence[Tensor]) -> None:
+        """Looks for the parameters' models, since a head is known only by its place in one."""
+        unseen = [param for param in params if param.name not in self.model_names]
+        if any(len(param.shape) > 1 for param in unseen):
+            self.look_at(discovery.models_of(unseen), unseen)
+
+    def look_at(self, models: Sequence[Layer], params: Sequence[Tensor]) -> None:
+        """Notes the models' names for those parameters, and which of them are left to AdamW."""
+        wanted = set(map(id, params))
         layers = {name: LayerInfo(*fields) for name, fields in self.layers.items()}
         for model in models:
             if any(param.name not in layers for param in model.parameters()):
                 layers |= read_model(model)
         roles = heads_and_adapters(models, layers)
         for path, param in (pair for model in models for pair in model.named_parameters()):
-            if param.name in self.model_names:
+            if id(param) not in wanted:
                 continue
             self.model_names[param.name] = path
             role, _ = _role_and_order(param.name, path, list(param.shape), layers[param.name])

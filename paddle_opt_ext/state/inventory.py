@@ -48,6 +48,7 @@ class Inventory:
         self.registry = registry
         self.store = store
         self.is_fresh = True  # whether all state is still as it was created
+        self.is_half_stepped = False  # whether an error has cut Muon's waves short
         self.is_validated = False  # whether a step may hand the state to the kernels as it is
         self.layout_revision = 0  # changes whenever a slot's dtype, piece, route or noise does
         self._has_checked_decay_function = False
@@ -77,7 +78,8 @@ class Inventory:
             slot.dtype = ""
 
     def look_again(self) -> None:
-        """Forgets what it knew of the pieces."""
+        """Forgets what it knew of the pieces, and shows the router any new parameters."""
+        self.router.meet([slot.param for slot in self.registry.slots if not slot.state])
         self.adapt(type(self.adapter), self.adapter.wrapper)
 
     def notice_fully_shard(self) -> None:

@@ -126,3 +126,54 @@ def test_the_aliases_and_the_muon_of_paddles_development_branch(monkeypatch):
         with pytest.raises(ValueError, match="cannot give this Muon its options"):
             paddle.optimizer.Muon(0.1, params)
     assert paddle.optim.AdamW is stock and paddle.optimizer.Muon is theirs
+
+
+def test_the_supplied_muon_keeps_paddles_defaults():
+    model, twin = Net(), Net()
+    with install():
+        train(model, paddle.optimizer.Muon(parameters=model.parameters()), range(2))
+    train(twin, Muon(0.02, twin.parameters(), muon_version=1), range(2))
+    assert_same_weights(model, twin)
+
+
+OVERRIDES = {
+    "stock's and ours": ("AdamW", {}, "AdamWCustom", {"beta1": 0.5, "caution": True}),
+    "the rate": ("SGD", {}, "SGD", {"learning_rate": 0.3}),
+    "a regularizer": ("Momentum", {}, "Momentum", {"weight_decay": 0.5, "maximize": True}),
+    "mini": ("AdamW", {"mini": True}, "AdamWMini", {"partition": "factored", "epsilon": 0.01}),
+    "muon": ("AdamW", {"muon": True}, "Muon", {"adam_beta2": 0.5, "adam_epsilon": 0.01}),
+    "supplied": ("Muon", {}, "Muon", {"learning_rate": 0.3, "muon_version": 2}),
+}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(("stock", "options", "ours", "given"), OVERRIDES.values(), ids=OVERRIDES)
+def test_overrides_go_over_the_programs_arguments(stock, options, ours, given, grouped):
+    def parameters(model):
+        params = model.parameters()
+        return [{"params": params[:2]}, {"params": params[2:]}] if grouped else params
+
+    model, twin, own = Net(), Net(), {"weight_decay": 0.1}
+    with install(**options, overrides=given):
+        optimizer = getattr(paddle.optimizer, stock)(0.01, parameters=parameters(model), **own)
+    keywords = {"learning_rate": 0.01, "parameters": parameters(twin), **own, **given}
+    train(model, optimizer, range(3))
+    train(twin, getattr(paddle_opt_ext, ours)(**keywords), range(3))
+    assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize("stock", ["AdamW", "Muon"])
+def test_an_override_of_no_keyword_is_an_error(stock):
+    with (
+        pytest.raises(ValueError, match=r"'cation' .* no keyword"),
+        install(overrides={"cation": 1}),
+    ):
+        getattr(paddle.optimizer, stock)(parameters=Net().parameters())
+
+
+def test_set_takes_json_or_else_text():
+    words = ["run", "--set", "caution=true", "--set", "partition=factored", "--set", 'x=["a=b"]']
+    found = dict(_parser().parse_args([*words, "--", "true"]).overrides)
+    assert found == {"caution": True, "partition": "factored", "x": ["a=b"]}
+    with pytest.raises(SystemExit):
+        _parser().parse_args(["run", "--set", "caution", "--", "true"])

@@ -172,3 +172,12 @@ def test_the_launcher_knows_a_subclass_that_builds_its_optimizer_with_the_schedu
 
     with pytest.raises(ValueError, match="one fused buffer"), install(moment_format="int8"):
         Own.create_optimizer_and_scheduler(trainer, 6)
+
+
+def test_overrides_reach_its_own_adamw():
+    with install(overrides={"beta1": 0.5, "caution": True}):
+        model, optimizer = build("AdamWCustom")
+    twin, options = Net(), {"epsilon": 1e-4, "weight_decay": 0.3, "caution": True}
+    train(model, optimizer, range(2))
+    train(twin, AdamWCustom(0.01, 0.5, parameters=twin.parameters(), **options), range(2))
+    assert_same_weights(model, twin)
