@@ -61,6 +61,8 @@ class MuonRouter(Router):
         unseen = [param for param in params if param.name not in self.model_names]
         if any(len(param.shape) > 1 for param in unseen):
             self.look_at(discovery.models_of(unseen), unseen)
+        for param in unseen:  # so that one without a model is not looked for again
+            self.model_names.setdefault(param.name, param.name)
 
     def look_at(self, models: Sequence[Layer], params: Sequence[Tensor]) -> None:
         """Notes the models' names for those parameters, and which of them are left to AdamW."""

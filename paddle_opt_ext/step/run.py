@@ -83,6 +83,11 @@ class Engine:
         With a `planner` it takes only a part of a step, without other ranks or a GradScaler.
         """
         inventory, algorithm = self.inventory, self._config.algorithm
+        if inventory.is_half_stepped:
+            raise Unsupported(
+                "an error ended the last step after it had moved some of the weights, which "
+                "another step would move twice. Load the last checkpoint, to go on from there."
+            )
         if planner is None:
             planner = self._planner
             gathered, conditions = self._gather_whole_step(params, grads, rate)
@@ -154,7 +159,9 @@ class Engine:
             self.inventory.is_fresh = False
             sums = backend.run(batch, place)
             if plan.waves:
+                self.inventory.is_half_stepped = True
                 plan.waves.run(backend, batch, sums)
+                self.inventory.is_half_stepped = False
             if self._config.offload:
                 self._guard_pinned_state(backend, table)
 

@@ -107,7 +107,7 @@ def expected_weight(model, layer, steps):
         momentum = 0.95 * momentum + 0.05 * grad
         direction, weight = 0.95 * momentum + 0.05 * grad, weight.copy()
         for columns in WEIGHTS[layer.key.partition(".")[2]][2]:
-            weight[..., columns] -= reference.orthogonalized(direction[..., columns])
+            weight[..., columns] -= reference.orthogonalized(direction[..., columns], 3)
     return layer.shard_of(weight)
 
 
@@ -272,6 +272,15 @@ def a_split_function_gets_the_whole(setup, folder):
     run.step(0)
     with mock.patch.dict(WEIGHTS, down_proj=((46, 10), 0, [np.r_[:5], np.r_[5:10]])):
         assert_as_whole(run, [0])
+
+
+def each_qkv_update_mode_splits_the_whole(setup, folder):
+    modes = {"split_head": np.arange(24).reshape(8, 3), "fused_qkv": [np.r_[:24]]}
+    for mode, parts in {**modes, "split_qkv": WEIGHTS["qkv_proj"][2]}.items():
+        run = started(setup, muon_qkv_update_mode=mode)
+        run.step(0)
+        with mock.patch.dict(WEIGHTS, qkv_proj=((10, 24), 1, parts)):
+            assert_as_whole(run, [0])
 
 
 def cut_matrices_are_refused(setup, folder):

@@ -186,6 +186,7 @@ TOPOLOGIES = {
             bfloat16_gradients="TensorParallel",
             **cut_matrices("TensorParallel"),
             a_split_function_gets_the_whole="TensorParallel",
+            each_qkv_update_mode_splits_the_whole="TensorParallel",
             cut_matrices_are_refused="TensorParallel",
         ),
     ),

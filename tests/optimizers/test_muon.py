@@ -280,6 +280,33 @@ def test_a_function_that_splits_wrongly_is_refused_and_nothing_moves(split, back
     assert (values(params[0]) == before).all() and (values(params[1]) == 1).all()
 
 
+@every_backend
+def test_a_step_that_an_error_cut_short_is_not_taken_twice(backend):
+    faults = []
+
+    def split(matrix, orthogonalize):
+        if faults and matrix.numpy().any():
+            raise faults.pop()
+        return orthogonalize(matrix)
+
+    params = [parameter(np.ones(shape)) for shape in [(3,), (5, 2), (3, 4)]]
+    grads = [RANDOM.standard_normal(param.shape) for param in params]
+    infos = {"w": types.SimpleNamespace(use_muon=True, split_concat_func=split)}
+    optimizer = Muon(1.0, zip("bvw", params), muon_param_info_map=infos, backend=backend)
+    step_with(optimizer, params, grads)
+    saved = optimizer.export_float32_state()
+    faults.append(MemoryError())
+    with pytest.raises(MemoryError):
+        optimizer.step()
+    before = stored_state(optimizer, params)
+    with pytest.raises(ValueError, match="Load the last checkpoint"):
+        optimizer.step()
+    cases.assert_same_bits(before, stored_state(optimizer, params))
+    optimizer.set_state_dict(saved)
+    optimizer.step()
+    assert stored_state(optimizer, params)[0]["step"] == 2
+
+
 def left_to_adamw(optimizer):
     rows = optimizer.routing_summary().splitlines()
     return {row.split()[0] for row in rows if "AdamW" in row and not re.search("bias|norm", row)}

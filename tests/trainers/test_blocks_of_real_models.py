@@ -8,7 +8,7 @@ import warnings
 import pytest
 from rules.test_partition import blocks, summary
 
-from paddle_opt_ext import AdamWMini
+from paddle_opt_ext import AdamWMini, Muon
 from paddle_opt_ext.common.request import Blocks
 
 pytestmark = pytest.mark.paddleformers
@@ -63,6 +63,9 @@ def assert_blocks(model, expected, **options):
         assert (table[name][0], blocks(optimizer, name)) == (kind, wanted), name
     matrices = [name for name, param in model.named_parameters() if param.ndim > 1]
     assert [name for name in matrices if table[name][0] == "tensor"] == []
+    # Of the same models, Muon finds the heads and nothing more.
+    rows = map(str.split, Muon.from_model(model).routing_summary().splitlines())
+    assert all("lm_head" in row[0] for row in rows if {"head", "adapter"} & set(row))
 
 
 def test_gpt_oss():

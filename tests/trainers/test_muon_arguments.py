@@ -8,6 +8,7 @@ import pytest
 import reference
 import train_llama
 from helpers import step_with, values
+from test_blocks_of_real_models import build, without_paddlefleet  # noqa: F401
 
 from paddle_opt_ext import Muon, install
 from paddle_opt_ext.rules.muon import COEFFICIENTS
@@ -47,6 +48,7 @@ def test_the_arguments_are_obeyed(way, mode, tmp_path):
     ours = "Muon" if way == "use_in_trainer" else None
     splits = {"muon_qkv_update_mode": mode, "muon_ffn_split": mode == "split_head"}
     trainer = train_llama.make_trainer("paddleformers", tmp_path, ours, **ARGUMENTS, **splits)
+    trainer.model = build("qwen2", "Qwen2ForCausalLMDeprecated", intermediate_size=50)
     if way == "optim: muon":  # which the arguments' own check allows only on several ranks
         trainer.args.optim = type(trainer.args.optim).MUON
     with contextlib.nullcontext() if ours else install(muon=way == "--muon"):
@@ -54,7 +56,8 @@ def test_the_arguments_are_obeyed(way, mode, tmp_path):
     assert isinstance(optimizer, Muon)
     assert re.search(r"o_proj.* AdamW", optimizer.routing_summary())
 
-    named = {name.split(".")[-2]: param for name, param in trainer.model.named_parameters()}
+    weights = [pair for pair in trainer.model.named_parameters() if pair[1].ndim == 2]
+    named = {name.split(".")[-2]: param for name, param in weights}
     before = {name: values(param) for name, param in named.items()}
     random = np.random.default_rng(0)
     grads = {name: random.standard_normal((2, *p.shape)) / 999 for name, p in named.items()}
