@@ -108,7 +108,9 @@ def _blocks(weights: list[_Weight]) -> set[int]:
     """Returns the ids of the layers that a model stacks, none of whose weights is a head."""
     blocks = set()
     for layer, parent, own in _modules(weights):
-        if parent is None or len(own) < 2 or any(each.role == "embedding" for each in own):
+        if parent is None or id(layer) in blocks or len(own) < 2:
+            continue
+        if any(each.role == "embedding" for each in own):
             continue
         is_repeated = sum(type(child) is type(layer) for child in parent.children()) > 1
         is_listed = isinstance(parent, LayerList) and parent is not own[0].owners[0]
@@ -119,6 +121,8 @@ def _blocks(weights: list[_Weight]) -> set[int]:
             is_block = _keeps_width(own) and _has_twin(layer, parent)
         if is_block:
             blocks.add(id(layer))
+        if is_block and is_repeated and type(layer) is not Sequential:  # some may lack attention
+            blocks.update(id(child) for child in parent.children() if type(child) is type(layer))
     return blocks
 
 
