@@ -23,3 +23,8 @@ from .training.groups import decay_groups, layerwise_groups
 from .training.in_backward import step_in_backward
 
 vars(install)["unpickle"] = _unpickle  # which the pickles of the launcher's optimizers call
+
+# A pickle names each of them by its module, and only the package's own name is sure to stay.
+for _name, _value in list(globals().items()):
+    if not _name.startswith("_") and callable(_value):
+        _value.__module__ = "paddle_opt_ext"

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from helpers import every_optimizer, step_with, values
+from helpers import ALL_CLASSES, step_with, values
 
-from paddle_opt_ext import functional
+from paddle_opt_ext import EMA, functional, step_in_backward
 from paddle_opt_ext.optimizers.base import core_of
 
 ROOT = Path(__file__).parents[1]
@@ -79,9 +79,11 @@ def test_the_functional_signatures_are_those_of_the_code():
         assert set(arguments[len(leading) :]) == {*re.findall(r"\w+", own), *shared.split()}
 
 
-@every_optimizer
-def test_a_docstring_runs(cls):
-    failed, tried = doctest.testmod(inspect.getmodule(cls))
+@pytest.mark.parametrize("target", [*ALL_CLASSES.values(), EMA, step_in_backward])
+def test_a_docstring_runs(target):
+    names = {"paddle": paddle, target.__name__: target}
+    examples = doctest.DocTestParser().get_doctest(target.__doc__, names, target.__name__, None, 0)
+    failed, tried = doctest.DocTestRunner().run(examples)
     assert tried and not failed
 
 

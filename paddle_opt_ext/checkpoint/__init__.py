@@ -1,5 +1,1 @@
-"""Saving and loading. docs/checkpoints.md describes the format.
-
-A save is save.py. A load is load.py, which reads, matches, checks and converts everything before
-it changes the optimizer. For sharded checkpoints they are sharded.py and sharded_load.py.
-"""
+"""Saves and loads. docs/architecture.md tells both, and docs/checkpoints.md has the format."""

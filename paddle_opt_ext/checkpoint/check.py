@@ -1,71 +1,103 @@
-"""Whether saved state fits an optimizer. Nothing here changes the optimizer."""
+"""Whether saved state fits an optimizer, and is sound. Nothing here changes the optimizer."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
 
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
+from ..formats import convert
+from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
 from ..state.parameters import Slot
-from . import betas
+from . import powers
+from .legacy import checkpoints as legacy
 from .read import Entry, Saved
+from .save import Run
 
 
 class Checked(NamedTuple):
     """Saved state that fits its parameter."""
 
     saved: Saved
+    settings: Settings  # of the parameter
     steps: int
-    betas: betas.Betas  # that the moments were made with
+    betas: powers.Betas  # that the moments were made with
 
 
-def check_state(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings) -> Checked:
-    """Raises unless the saved state can become the slot's. values.py checks its numbers."""
+def check(
+    run: Run, found: Mapping[Slot, Saved], strict: bool
+) -> tuple[dict[Slot, Checked], dict[str, str]]:
+    """Returns the state that can become its parameter's, and by label why the rest cannot.
+
+    A strict check raises at the first fault.
+    """
+    algorithm = run.inventory.algorithm
+    slots = [slot for slot, saved in found.items() if saved.entries]
+    for slot in slots:
+        if not (slot.adapter.group or compat.has_storage(slot.param)):
+            raise Unsupported(
+                f"parameter {slot.label} has no storage: initialize it before loading"
+            )
+    settings = dict(zip(slots, run.inventory.settings_of(slots, run.groups)))
+    checked, mismatched = {}, {}
+    for slot in slots:
+        try:
+            checked[slot] = _check_one(algorithm, found[slot], slot, settings[slot])
+        except Unsupported as refusal:
+            if strict:
+                raise
+            mismatched[slot.label] = str(refusal)
+
+    faults, has_second_moment = _check_values({slot: found[slot] for slot in checked}, settings)
+    for slot, fault in faults.items():
+        if strict:
+            raise fault
+        del checked[slot]
+        mismatched[slot.label] = str(fault)
+
+    counted = {slot: each for slot, each in checked.items() if each.steps and each.betas}
+    has_records = any(each.saved.record for each in counted.values())
+    if counted and not has_second_moment and legacy.must_restart(has_records):
+        checked |= {slot: each._replace(steps=0) for slot, each in counted.items()}
+    return checked, mismatched
+
+
+# One parameter's entries.
+
+
+def _check_one(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings) -> Checked:
     _leave_out_unused(saved, settings)
     for role, entry in saved.entries.items():
         if not (saved.record and role.endswith("_pow_acc")):  # ours has the count itself
             entry.check_present()
-    _check_owner(algorithm, saved, slot)
-    _check_buffers_present(algorithm, saved, settings)
-    blocks = _checked_blocks(algorithm, saved, slot, settings)
-    _check_specs(saved, slot, settings, blocks)
+    _check_fit(algorithm, saved, slot, settings)
+    _check_specs(saved, slot, settings, _checked_blocks(algorithm, saved, slot, settings))
     if settings.buffers:
         check_dtype(saved.record, saved.entries[settings.buffers[0].name])
-    return Checked(saved, *count_and_betas(saved, settings))
 
+    betas = powers.betas_of(settings)
+    if saved.record:  # which lacks β₁ before format 4
+        betas |= {name: saved.record[name] for name in betas if saved.record.get(name) is not None}
+        steps = int(saved.entries["step"].number())
+        if not 0 <= steps < 2**53:
+            expected = "a count from 0 up" if steps < 0 else "a count below 2**53"
+            raise saved.entries["step"].mismatch(expected, steps)
+        if steps or not {f"{name}_pow_acc" for name in betas} <= set(saved.roles_with_values):
+            return Checked(saved, settings, steps, betas)
 
-def _checked_count(entry: Entry) -> int:
-    steps = int(entry.number())
-    if steps < 0:
-        raise entry.mismatch("a count from 0 up", steps)
-    if steps >= 2**53:
-        raise entry.mismatch("a count below 2**53", steps)
-    return steps
-
-
-def check_dtype(facts: Mapping[str, Any], first_buffer: Entry) -> None:
-    """Raises if a load in place has put the bits of one dtype into a tensor of another."""
-    if facts.get("dtype", first_buffer.dtype) != first_buffer.dtype:
-        raise Unsupported(
-            f"checkpoint entry {first_buffer.key!r} was saved as {facts['dtype']}, and has been "
-            f"read as {first_buffer.dtype}. Load it with the moment_format that saved it."
-        )
-
-
-def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks | None:
-    """Returns the blocks of the saved second moment, or None if it has a value for each element."""
-    if saved.record:
-        return Blocks(*saved.record["blocks"]) if saved.record["blocks"] else None
-    for buffer in algorithm.declared:
-        if not buffer.signed and buffer.name in saved.entries:
-            # PaddleFormers' AdamWMini keeps one scalar for each tensor.
-            is_scalar = saved.entries[buffer.name].shape == [1] and shape != [1]
-            return Blocks(by_column=False, lines=1) if is_scalar else None
-    return None
+    # Only the powers tell stock's count, also if dist.load_state_dict has put it into our entries.
+    found = {name: saved.entries[f"{name}_pow_acc"].as_power_of(betas[name]) for name in betas}
+    steps = powers.count_from(list(found.values())) if found else 0
+    betas = {name: power.saved_beta(steps) for name, power in found.items()}
+    return Checked(saved, settings, steps, betas)
 
 
 def _leave_out_unused(saved: Saved, settings: Settings) -> None:
@@ -86,8 +118,8 @@ def _leave_out_unused(saved: Saved, settings: Settings) -> None:
             del saved.entries[role]
 
 
-def _check_owner(algorithm: Algorithm, saved: Saved, slot: Slot) -> None:
-    """Raises if the state is of another optimizer, shape or rank."""
+def _check_fit(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings) -> None:
+    """Raises if the state is of another optimizer, shape or rank, or has other buffers."""
     saved_by = saved.record.get("rule", algorithm.name)
     if saved_by not in (algorithm.name, *algorithm.also_loads):
         raise saved.first.mismatch(f"state of {algorithm.name}", f"state of {saved_by}")
@@ -98,8 +130,6 @@ def _check_owner(algorithm: Algorithm, saved: Saved, slot: Slot) -> None:
         expected = f"this rank's part of the parameter, which lies at {slot.piece.location}"
         raise saved.first.mismatch(expected, f"another rank's, from {location}")
 
-
-def _check_buffers_present(algorithm: Algorithm, saved: Saved, settings: Settings) -> None:
     hint = f" (see {algorithm.buffers_depend_on})" if algorithm.buffers_depend_on else ""
     for buffer in algorithm.declared:
         is_needed = buffer.name in settings.roles
@@ -107,6 +137,18 @@ def _check_buffers_present(algorithm: Algorithm, saved: Saved, settings: Setting
             raise saved.first.mismatch(f"state with {buffer.name}{hint}", "state without")
         if not is_needed and buffer.name in saved.entries:
             raise saved.first.mismatch(f"state without {buffer.name}{hint}", "state with")
+
+
+def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks | None:
+    """Returns the blocks of the saved second moment, or None if it has a value for each element."""
+    if saved.record:
+        return Blocks(*saved.record["blocks"]) if saved.record["blocks"] else None
+    for buffer in algorithm.declared:
+        if not buffer.signed and buffer.name in saved.entries:
+            # PaddleFormers' AdamWMini keeps one scalar for each tensor.
+            is_scalar = saved.entries[buffer.name].shape == [1] and shape != [1]
+            return Blocks(by_column=False, lines=1) if is_scalar else None
+    return None
 
 
 def _checked_blocks(
@@ -151,14 +193,73 @@ def _check_specs(saved: Saved, slot: Slot, settings: Settings, blocks: Blocks | 
         expect("step", ("int64",), [1])
 
 
-def count_and_betas(saved: Saved, settings: Settings) -> tuple[int, betas.Betas]:
-    """Returns the step count and the betas, which in a stock checkpoint only the powers tell."""
-    own = betas.of_settings(settings)
-    if not saved.record:
-        return betas.from_powers(saved.entries, own)
-    steps = _checked_count(saved.entries["step"])
-    powers = [saved.entries.get(f"{name}_pow_acc") for name in own]
-    if steps or any(power is None or power.value is None for power in powers):
-        return steps, betas.of_record(saved.record, own)
-    # dist.load_state_dict may have filled our entries from a stock checkpoint, powers only.
-    return betas.from_powers(saved.entries, betas.of_record(saved.record, own))
+def check_dtype(facts: Mapping[str, Any], first_buffer: Entry) -> None:
+    """Raises if a load in place has put the bits of one dtype into a tensor of another."""
+    if facts.get("dtype", first_buffer.dtype) != first_buffer.dtype:
+        raise Unsupported(
+            f"checkpoint entry {first_buffer.key!r} was saved as {facts['dtype']}, and has been "
+            f"read as {first_buffer.dtype}. Load it with the moment_format that saved it."
+        )
+
+
+# The values of all parameters.
+
+
+def _check_values(
+    saved: Mapping[Slot, Saved], settings: Mapping[Slot, Settings]
+) -> tuple[dict[Slot, Unsupported], bool]:
+    """Returns the faults in buffers and float32 masters, and whether any moment2 may not be zero.
+
+    Entries of one role and dtype are screened together, in parts of a bounded size. Only if that
+    finds something is each one looked at, to name it.
+    """
+    alike = defaultdict(list)
+    for slot, each in saved.items():
+        for buffer in settings[slot].buffers:
+            alike[buffer.name, buffer.signed, each.entries[buffer.name].dtype].append(slot)
+        if "master" in each.entries and each.entries["master"].dtype == "float32":
+            alike["master", True, "float32"].append(slot)
+
+    faults: dict[Slot, Unsupported] = {}
+    has_second_moment = False
+    for (role, signed, _), slots in alike.items():
+        is_sound, has_nonzero = _screen([saved[slot] for slot in slots], role, signed)
+        has_second_moment |= role == "moment2" and has_nonzero
+        for slot in [] if is_sound else slots:
+            parts = saved[slot].parts(role, compat.default_place(), whole=False)
+            if not all(compat.item(_are_sound(part, signed)) for part in parts):
+                expected = "finite values" if signed else "values from 0 up"
+                fault = saved[slot].entries[role].mismatch(expected, "others, or NaN")
+                faults.setdefault(slot, fault)
+    return faults, has_second_moment
+
+
+def _screen(members: list[Saved], role: str, signed: bool) -> tuple[bool, bool]:
+    """Returns whether all values of that role are surely sound, and whether any may not be zero."""
+    stored_as = formats.moment_format_storing(members[0].entries[role].dtype)
+    is_coded = stored_as.group_size > 1
+    if is_coded and any(each.has_old_code for each in members):
+        return False, True
+    # The scales alone tell which values codes can stand for, and they are few.
+    screened = scale_role(role) if is_coded else role
+    sources = [each.entries[screened].source(whole=is_coded) for each in members]
+    # What is in host memory is looked at there, since offloaded state may not fit the device.
+    place = compat.place_of(sources[0]) if isinstance(sources[0], Tensor) else compat.host_place()
+    if place.is_cuda_pinned_place():
+        place = compat.host_place()
+    parts = convert.joined_parts(sources, place)
+    if is_coded:
+        return all(stored_as.allow_only_sound_values(part, signed) for part in parts), True
+
+    is_sound = compat.full([], True, "bool", place)
+    has_nonzero = compat.full([], False, "bool", place)
+    for part in parts:
+        values = stored_as.decode(part, None)
+        is_sound = is_sound & _are_sound(values, signed)
+        has_nonzero = has_nonzero | values.astype("bool").any()
+    return compat.item(is_sound), compat.item(has_nonzero)
+
+
+def _are_sound(values: Tensor, signed: bool) -> Tensor:
+    """A second moment of inf is what a huge gradient leaves, so a run can go on with it."""
+    return (paddle.isfinite(values) if signed else values >= compat.scalar_like(values, 0)).all()

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from paddle import Tensor
 
-from ..common.request import Settings, Spec, State, scale_role
+from ..common.request import Settings, State, scale_role
 from ..distributed.exchange import Reduction, Share
 from ..distributed.pieces import Piece
 from ..formats import convert
@@ -18,70 +18,95 @@ from ..rules.blocks import block_sizes, sum_blocks
 from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import lines_of
+from ..state.store import decoded_parts
+from . import powers
 from .check import Checked, saved_blocks
 from .read import Saved
 
+_BETA_OF_MOMENT = {"moment1": "beta1", "moment2": "beta2", "moment2_max": "beta2"}
+
 
 def converted(
-    inventory: Inventory, groups: list[Group], checked: Mapping[Slot, Checked], is_foreign: bool
+    inventory: Inventory, checked: Mapping[Slot, Checked], is_foreign: bool
 ) -> dict[Slot, State]:
-    """Returns new tensors for each of those parameters.
+    """Returns the tensors that each of those parameters is to have.
 
     `is_foreign` says, on every rank alike, that another optimizer saved the state. It may then have
     a number for each element where this one keeps one for each block.
     """
-    settings_of = dict(zip(checked, inventory.settings_of(list(checked), groups)))
-    means = _block_means(inventory, settings_of, checked) if is_foreign else {}
+    if inventory.is_fresh and not inventory.config.capturable:
+        for slot in checked:
+            if compat.has_storage(slot.weight):
+                inventory.store.drop(slot)  # it is still all zeros, and would only take room
+    means = _block_means(inventory, checked) if is_foreign else {}
     states = {}
-    for slot, (saved, steps, _) in checked.items():
-        settings = settings_of[slot]
+    for slot, (saved, settings, steps, _) in checked.items():
         place = compat.place_of(slot.weight)
         specs = settings.specs(slot.piece.state_shape)
         state = {"step": compat.full([1], steps, "int64", place)}
-        for buffer in settings.buffers:
-            if (slot, buffer.name) in means:
-                state[buffer.name] = means[slot, buffer.name]
+        for name in (buffer.name for buffer in settings.buffers):
+            dtype, shape = specs[name]
+            roles = [role for role in (name, scale_role(name)) if role in specs]
+            needs_new_code = scale_role(name) in specs and saved.has_old_code
+            if (slot, name) in means:
+                state[name] = means[slot, name]
+            elif saved.entries[name].dtype == dtype and not needs_new_code:
+                state |= {role: saved.tensor(role, place) for role in roles}
             else:
-                state |= _converted_buffer(saved, buffer.name, specs, place)
+                encoded = convert.encoded(saved.parts(name, place), shape, dtype, place)
+                state.update(zip(roles, encoded))
         if "master" in saved.entries:
             # Converting a master takes the weights, which may be loaded later. The next step does.
-            state["master"] = saved.entries["master"].copy_to(place)
+            state["master"] = saved.tensor("master", place)
         states[slot] = inventory.store.put_in_place(slot, settings, state)
     return states
 
 
-def _converted_buffer(
-    saved: Saved, name: str, specs: dict[str, Spec], place: compat.Place
-) -> State:
-    """Returns one buffer with its scales, as a copy if it was saved in the same format."""
-    dtype, shape = specs[name]
-    roles = [role for role in (name, scale_role(name)) if role in specs]
-    needs_new_code = saved.has_old_code and scale_role(name) in specs
-    if saved.entries[name].dtype == dtype and not needs_new_code:
-        return {role: saved.entries[role].copy_to(place) for role in roles}
-    return dict(zip(roles, convert.encoded(saved.parts(name, place), shape, dtype, place)))
+def rescaled(
+    inventory: Inventory, groups: list[Group], saved_betas: Mapping[Slot, powers.Betas]
+) -> tuple[dict[Slot, Checked], dict[Slot, State]]:
+    """Returns the parameters whose moments were made with other betas, and their new tensors."""
+    store = inventory.store
+    slots = [slot for slot in saved_betas if slot.state]
+    checked, states = {}, {}
+    for slot, settings in zip(slots, inventory.settings_of(slots, groups)):
+        betas, saved = powers.betas_of(settings), saved_betas[slot]
+        if betas == saved:
+            continue
+        state, place = store.get(slot), compat.place_of(slot.weight)
+        steps = compat.item(state["step"])
+        for role, name in _BETA_OF_MOMENT.items():
+            if role in state and steps and saved[name] != betas[name]:
+                factor = powers.rescaling(saved[name], betas[name], steps)
+                parts = (compat.scaled(part, factor) for part in decoded_parts(state, role, place))
+                shape, dtype = list(state[role].shape), compat.dtype_name(state[role])
+                state[role], scales = convert.encoded(parts, shape, dtype, place)
+                if scales is not None:
+                    state[scale_role(role)] = scales
+        checked[slot] = Checked(Saved(slot.name), settings, steps, betas)
+        states[slot] = store.put_in_place(slot, settings, state)
+    return checked, states
 
 
 def _block_means(
-    inventory: Inventory, settings_of: Mapping[Slot, Settings], checked: Mapping[Slot, Checked]
+    inventory: Inventory, checked: Mapping[Slot, Checked]
 ) -> dict[tuple[Slot, str], Tensor]:
     """Returns, by slot and buffer, the block means of what was saved for each element."""
     algorithm = inventory.algorithm
     by_element = {
-        slot: each.saved
+        slot: each
         for slot, each in checked.items()
-        if settings_of[slot].blocks
-        and not saved_blocks(each.saved, algorithm, slot.piece.state_shape)
+        if each.settings.blocks and not saved_blocks(each.saved, algorithm, slot.piece.state_shape)
     }
     means = {}
     for name in (buffer.name for buffer in algorithm.declared if buffer.for_blocks):
         own_shares = {
-            slot: _share_of_means(slot, settings_of[slot], saved, name)
-            for slot, saved in by_element.items()
-            if name in saved.entries
+            slot: _share_of_means(slot, each.settings, each.saved, name)
+            for slot, each in by_element.items()
+            if name in each.saved.entries
         }
         for slot, total in _added_over_ranks(inventory, own_shares).items():
-            means[slot, name] = total.astype(settings_of[slot].real).clone()
+            means[slot, name] = total.astype(checked[slot].settings.real).clone()
     return means
 
 

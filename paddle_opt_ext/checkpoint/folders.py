@@ -15,6 +15,8 @@ from ..common.errors import Unsupported
 from ..common.request import Settings, State
 from ..paddle_api import compat
 from ..state.parameters import Slot
+from . import record
+from .loans import Part
 from .save import Run
 
 Folder = Union[str, os.PathLike]
@@ -33,6 +35,20 @@ def read_metadata(folder: Folder, unique_id: int | None = None) -> Metadata | No
         return None
     latest = max(files, key=lambda file: (len(file.name), file.name))
     return paddle.load(str(latest)).state_dict_metadata
+
+
+def read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:
+    """Returns the folder's records by key. Every rank must call it."""
+    entries = {}
+    for key, parts in records.items():
+        text = compat.zeros(list(parts[0].local_shape), "uint8", compat.host_place())
+        entries[key] = Part.replicated(text).as_entry(key, text)
+    # Paddle reads whole files, which without `offload` would land on the device.
+    paddle.distributed.load_state_dict(dict(entries), str(folder), offload=True)
+    return {
+        key: record.decode(key, compat.to_numpy(entry.local_tensor), ["rule"])
+        for key, entry in entries.items()
+    }
 
 
 def saved_buffers(run: Run, keys: Mapping[Slot, str], saved: Metadata) -> dict[Slot, list[str]]:

@@ -1,32 +1,30 @@
-"""Loading a checkpoint: first read, match, check and convert all of it, then put it in place."""
+"""Loading a checkpoint: reading, matching, checking and converting it, all on copies.
+
+`Loads.commit` in pending.py then puts the result in place.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
-from .. import formats
+from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import State
-from ..distributed import dist_tensors
-from ..paddle_api import compat
-from ..state.inventory import Inventory
 from ..state.parameters import Slot
-from . import betas, muon_version, rates
-from .betas import Betas
-from .check import Checked, check_state
+from . import muon_version, record
+from .check import Checked, check
 from .conversion import converted
+from .legacy import checkpoints as legacy
 from .match import match
-from .read import Entry, Saved, read
+from .read import Entry, read
 from .routes import following_saved_routes
 from .save import Run
-from .values import Findings, check_values
 
 
 @dataclass
@@ -47,32 +45,23 @@ class LoadReport:
     mismatched: dict[str, str] = field(default_factory=dict)
 
 
+class Rate(NamedTuple):
+    """What a load does to the learning rate. None leaves a part as it is."""
+
+    scheduler_state: dict[str, Any] | None = None
+    constant: float | None = None
+    peak: float | None = None  # the default of corrected decay at a constant rate
+
+
 class Loaded(NamedTuple):
     """A checkpoint that is checked and converted, but not yet in the optimizer."""
 
     report: LoadReport
+    checked: Mapping[Slot, Checked]
     states: dict[Slot, State]  # an empty one resets its parameter
-    noise_keys: dict[Slot, int]
-    rate: dict[str, Any] | float | None = None  # a scheduler's state, or the constant
-    peak_rate: float | None = None
-    betas: Mapping[Slot, Betas] = {}  # that the moments were made with
-    unsaved: Sequence[Slot] = ()  # which the next step must not have a gradient for
+    rate: Rate = Rate()
     muon_version: int | None = None
-
-    def commit(self, inventory: Inventory) -> None:
-        """Puts the state in place. That allocates nothing, so it cannot fail half way."""
-        inventory.is_validated = False
-        inventory.is_fresh = False
-        for slot, state in self.states.items():
-            kept = slot.adapter.kept_master(slot.param)
-            if kept is not None and formats.is_plain_master(state.get("master")):
-                compat.overwrite(kept, state["master"])
-                state = {role: tensor for role, tensor in state.items() if role != "master"}
-            if inventory.config.capturable:
-                state = _into_old_storage(inventory.store.get(slot), state)
-            inventory.store.set(slot, state)
-        inventory.set_noise_keys(self.noise_keys)
-        muon_version.take(inventory, self.muon_version)
+    gaps: Sequence[Slot] = ()  # which the next step must not have a gradient for
 
 
 def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
@@ -80,179 +69,53 @@ def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
 
     The caller must commit it, because the router already follows the checkpoint's layouts.
     """
-    inventory = run.inventory
-    saved, unused_keys = read(state, inventory.store.prefix, inventory.algorithm)
-    if strict and not saved:
-        _refuse_empty(run, state)
-    report = LoadReport(unexpected=unused_keys)
-    found = _find_owners(run, saved, strict, report)
-    run_facts = saved[0].record if saved else {}  # every record names the rule and the rate
-    is_stock = not run_facts
+    inventory, algorithm = run.inventory, run.inventory.algorithm
+    saved, unused_keys = read(run, state, strict)
+    found, strays = match(run, saved, strict)
+    report = LoadReport(unexpected=unused_keys + strays)
+    facts = saved[0].record if saved else {}  # every record names the rule and the rate
+    state_facts = next((each.record for each in saved if each.entries), {})
 
     # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
     records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
-    buffers = {slot: _roles_with_values(found[slot]) for slot in records if not records[slot]}
-    with following_saved_routes(inventory, records, buffers, _with_state(saved)):
-        checked = _check_each(run, found, strict, report)
-        unsaved = [slot for slot in run.slots if slot not in found]
-        trainable = [slot for slot in unsaved if not slot.param.stop_gradient]
-        if not is_stock:
-            report.missing += [slot.label for slot in trainable]
-        rate = _checked_rate(run, state, run_facts, strict, report)
-        peak_rate = rates.saved_peak(state, run_facts)
-        if strict:
-            _refuse_leftovers(report)
-        version = _muon_version(inventory, state, saved) if checked else None
-        gaps = []
-        if is_stock and inventory.algorithm.declared:
-            report.missing[:0] = [slot.label for slot in trainable]
-            gaps = _gaps_among(found, trainable) if strict else []
-
-        _free_initial_state(inventory, checked)
-        is_foreign = _is_foreign(inventory, state, run_facts)
-        states = converted(inventory, run.groups, checked, is_foreign)
+    buffers = {slot: found[slot].roles_with_values for slot in records if not records[slot]}
+    with following_saved_routes(inventory, records, buffers, state_facts):
+        checked, report.mismatched = check(run, found, strict)
+        rate = resumed_rate(run, state, facts, strict, report)
+        gaps = _check_is_complete(run, found, not facts, strict, report)
+        version = _muon_version(run, state, state_facts) if checked else None
+        # A rank without parameters must agree on this too.
+        is_foreign = facts["rule"] != algorithm.name if facts else "format_version" not in state
+        states = converted(inventory, checked, is_foreign)
 
     states |= {slot: {} for slot, each in found.items() if not each.entries}
     if strict:
-        states |= {slot: {} for slot in unsaved}
-    noise_keys = {slot: found[slot].record["noise_key"] for slot in checked if found[slot].record}
-    saved_betas = {slot: each.betas for slot, each in checked.items()}
-    return Loaded(report, states, noise_keys, rate, peak_rate, saved_betas, gaps, version)
+        states |= {slot: {} for slot in run.slots if slot not in found}
+    return Loaded(report, checked, states, rate, version, gaps)
 
 
-def under_present_betas(run: Run, saved: Mapping[Slot, Betas]) -> Loaded:
-    """Returns the state of those parameters whose moments were made with other betas, rescaled."""
-    slots = [slot for slot in run.slots if slot in saved and slot.state]
-    states, present = {}, {}
-    for slot, settings in zip(slots, run.inventory.settings_of(slots, run.groups)):
-        if betas.of_settings(settings) != saved[slot]:
-            present[slot] = betas.of_settings(settings)
-            states[slot] = betas.rescaled(run.inventory, slot, settings, saved[slot])
-    return Loaded(LoadReport(), states, {}, betas=present)
+def _check_is_complete(
+    run: Run, found: Collection[Slot], is_stock: bool, strict: bool, report: LoadReport
+) -> list[Slot]:
+    """Reports the parameters that have no saved state, or raises for all that a strict load must.
 
-
-def _with_state(saved: list[Saved]) -> Mapping[str, Any]:
-    """Returns any record of a parameter that has state."""
-    return next((each.record for each in saved if each.entries), {})
-
-
-def _muon_version(inventory: Inventory, state: Mapping[str, Any], saved: list[Saved]) -> int | None:
-    key = muon_version.KEY
-    facts = {key: Entry.of(key, state[key]).number()} if key in state else _with_state(saved)
-    return muon_version.to_resume_with(inventory, facts)
-
-
-def _roles_with_values(saved: Saved) -> list[str]:
-    return [role for role, entry in saved.entries.items() if entry.value is not None]
-
-
-def _refuse_empty(run: Run, state: Mapping[str, Any]) -> None:
-    """Raises, unless stock Paddle would have had nothing to save either."""
-    buffers = run.inventory.algorithm.declared
-    if run.slots and buffers:
-        raise Unsupported(
-            f"the checkpoint has no optimizer state: expected entries such as "
-            f"'{run.slots[0].name}_{buffers[0].name}_0', "
-            f"found {list(state)[:3] or 'an empty dict'}"
-        )
-
-
-def _find_owners(
-    run: Run, saved: list[Saved], strict: bool, report: LoadReport
-) -> dict[Slot, Saved]:
-    """Returns the saved state of each local parameter that has any."""
-    # Under sharding, the entries of other ranks' parameters are known, and passed over.
-    own = {slot.whole for slot in run.slots}
-    of_other_ranks = [slot for slot in run.inventory.registry.slots if slot not in own]
-    for slot in of_other_ranks:
-        run.inventory.refresh_slot(slot)
-    slots = sorted(run.slots + of_other_ranks, key=lambda slot: slot.position)
-    owners = match(saved, slots, strict) if saved else {}
-    report.unexpected += [each.label for each in saved if each not in owners]
-    local = set(run.slots)
-    return {slot: each for each, slot in owners.items() if slot in local}
-
-
-def _check_each(
-    run: Run, found: dict[Slot, Saved], strict: bool, report: LoadReport
-) -> dict[Slot, Checked]:
-    slots = [slot for slot, saved in found.items() if saved.entries]
-    for slot in slots:
-        if not (slot.adapter.group or compat.has_storage(slot.param)):
-            raise Unsupported(
-                f"parameter {slot.label} has no storage: initialize it before loading"
-            )
-    settings = dict(zip(slots, run.inventory.settings_of(slots, run.groups)))
-    checked = {}
-    for slot in slots:
-        with _reporting(report, slot.label, strict):
-            checked[slot] = check_state(run.inventory.algorithm, found[slot], slot, settings[slot])
-
-    findings = check_values({slot: found[slot] for slot in checked}, settings)
-    for slot, fault in findings.faults.items():
-        del checked[slot]
-        with _reporting(report, slot.label, strict):
-            raise fault
-    return restarted_if_zeroed(checked, findings)
-
-
-def restarted_if_zeroed(checked: dict[Slot, Checked], findings: Findings) -> dict[Slot, Checked]:
-    """Returns the state with no steps counted, if no parameter has a second moment.
-
-    The Trainers saved that under version 0.2.0. With its count, the next steps would be too large.
+    Stock Paddle saves nothing for a parameter that has had no gradient. It lets those after the
+    last saved one join in at once, and refuses a step of the others. Those others are returned.
     """
-    counted = {slot: each for slot, each in checked.items() if each.steps and each.betas}
-    # One rank's part may well have had no gradients. Those Trainers saved no records.
-    is_a_part = dist.get_world_size() > 1 and any(each.saved.record for each in counted.values())
-    if "moment2" not in findings.all_zero or not counted or is_a_part:
-        return checked
-    warnings.warn(
-        "the checkpoint has taken steps, but its second moment is zero everywhere. The optimizer "
-        "goes on from these weights as if it were new.",
-        stacklevel=2,
-    )
-    return checked | {slot: each._replace(steps=0) for slot, each in counted.items()}
-
-
-def _checked_rate(
-    run: Run, state: Mapping[str, Any], facts: Mapping[str, Any], strict: bool, report: LoadReport
-) -> dict[str, Any] | float | None:
-    """Returns the scheduler's state as a dict, the constant rate as a float, or None."""
-    with _reporting(report, "LR_Scheduler", strict):
-        scheduler_state = rates.checked_scheduler_state(run.rate, state.get("LR_Scheduler"))
-        if not isinstance(run.rate, LRScheduler):
-            return rates.resumed_constant(run, facts)
-        if scheduler_state is None:
-            report.missing.append("LR_Scheduler")
-        return scheduler_state
-    return None
-
-
-@contextlib.contextmanager
-def _reporting(report: LoadReport, label: str, strict: bool) -> Iterator[None]:
-    """Unless the load is strict, turns a refusal into an entry of the report."""
-    try:
-        yield
-    except Unsupported as refusal:
-        if strict:
-            raise
-        report.mismatched[label] = str(refusal)
-
-
-def _refuse_leftovers(report: LoadReport) -> None:
+    unsaved = [slot for slot in run.slots if slot not in found and not slot.param.stop_gradient]
+    labels = [slot.label for slot in unsaved]
+    missing = report.missing if is_stock else labels + report.missing
     faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
-    faults += [f"there is no entry for {label}" for label in report.missing[:3]]
-    if faults:
+    faults += [f"there is no entry for {label}" for label in missing[:3]]
+    if strict and faults:
         raise Unsupported(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
+    if is_stock and not run.inventory.algorithm.declared:  # so there was nothing to save
+        return []
+    report.missing[:0] = labels
+    if not strict:
+        return []
 
-
-def _gaps_among(saved: Collection[Slot], unsaved: list[Slot]) -> list[Slot]:
-    """Returns those of the parameters without state for which stock Paddle would refuse a step.
-
-    It saves nothing for one that has had no gradient, and lets only those after the last saved one
-    join in at once.
-    """
-    last = max((slot.position for slot in saved), default=-1)
+    last = max((slot.position for slot in found), default=-1)
     added = [slot for slot in unsaved if slot.position > last]
     if added:
         warnings.warn(
@@ -263,29 +126,68 @@ def _gaps_among(saved: Collection[Slot], unsaved: list[Slot]) -> list[Slot]:
     return [slot for slot in unsaved if slot.position < last]
 
 
-def _free_initial_state(inventory: Inventory, checked: Mapping[Slot, Checked]) -> None:
-    """Drops state that is still all zeros, so that it takes no room beside the new."""
-    if inventory.is_fresh and not inventory.config.capturable:
-        for slot in checked:
-            if compat.has_storage(slot.weight):
-                inventory.store.drop(slot)
+def _muon_version(run: Run, state: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
+    key = muon_version.KEY
+    if key in state:
+        facts = {key: Entry(key, state[key]).number()}
+    return muon_version.to_resume_with(run.inventory, facts)
 
 
-def _is_foreign(inventory: Inventory, state: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
-    """Returns whether another optimizer saved it. A rank without parameters must agree too."""
-    if facts:
-        return facts["rule"] != inventory.algorithm.name
-    return "format_version" not in state
+# The learning rate.
 
 
-def _into_old_storage(old: State, new: State) -> State:
-    """Returns the new state in the old tensors where it fits, for a CUDA graph holds those."""
-    state = dict(new)
-    for role, tensor in old.items():
-        if role in new and tensor.dtype == new[role].dtype:
-            compat.overwrite(dist_tensors.local(tensor), dist_tensors.local(new[role]))
-            state[role] = tensor
-        elif role not in new and (role == "master" or not new):
-            dist_tensors.local(tensor).zero_()  # a master of zeros leaves it to the parameter
-            state[role] = tensor
-    return state
+def resumed_rate(
+    run: Run, state: Mapping[str, Any], facts: Mapping[str, Any], strict: bool, report: LoadReport
+) -> Rate:
+    """Returns the rate that the run goes on with. `facts` is any record of the checkpoint."""
+    try:
+        scheduler_state = _checked_scheduler_state(run.rate, state.get("LR_Scheduler"))
+    except Unsupported as refusal:
+        if strict:
+            raise
+        report.mismatched["LR_Scheduler"] = str(refusal)
+        return Rate()
+    if isinstance(run.rate, LRScheduler):
+        if scheduler_state is None:
+            report.missing.append("LR_Scheduler")
+        return Rate(scheduler_state)
+
+    rates = {name: float(facts[name]) for name in ("rate", "given_rate") if facts.get(name)}
+    peak = max(rates.values(), default=None)
+    if state.get(record.PEAK_RATE) is not None:
+        entry = Entry(record.PEAK_RATE, state[record.PEAK_RATE])
+        peak = checks.number(f"checkpoint entry {entry.key!r}", entry.number())
+    if "rate" not in rates:
+        return Rate(peak=peak)
+    constant = checks.number("the checkpoint's learning rate", rates["rate"])
+    if "given_rate" not in facts:
+        legacy.warn_of_replaced_rate(constant, run.rate)
+    elif rates.get("given_rate") != run.given_rate or constant == run.given_rate:
+        return Rate(peak=peak)  # the program has another rate now, or `set_lr` had chosen none
+    return Rate(constant=constant, peak=peak)
+
+
+def _checked_scheduler_state(rate: float | LRScheduler, saved: Any) -> dict[str, Any] | None:
+    """Returns a copy of the saved state, if there is one for this rate, after trying it."""
+    entry = Entry("LR_Scheduler", None)
+    if saved is not None and not isinstance(saved, Mapping):
+        raise entry.mismatch("a dict", type(saved).__name__)
+    if not saved:
+        return None
+    if not isinstance(rate, LRScheduler):
+        warnings.warn("the saved scheduler is ignored: this rate is constant", stacklevel=2)
+        return None
+    try:
+        _twin(rate).set_state_dict(dict(saved))
+    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
+        raise entry.mismatch(f"the state of {type(rate).__name__}", list(saved)) from error
+    return copy.deepcopy(dict(saved))
+
+
+def _twin(scheduler: LRScheduler) -> LRScheduler:
+    """Returns a copy to try a load on. A deep one would also copy what a lambda's owner holds."""
+    twin = copy.copy(scheduler)
+    for name, value in vars(scheduler).items():
+        if isinstance(value, LRScheduler):
+            setattr(twin, name, _twin(value))
+    return twin

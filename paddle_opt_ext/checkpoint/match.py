@@ -9,15 +9,29 @@ from collections.abc import Collection, Mapping, Sequence
 from ..common.errors import Unsupported
 from ..state.parameters import Slot
 from .read import Saved
+from .save import Run
 
 Owners = dict[Saved, Slot]
 
 
-def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners:
-    """Matches by structured name, else by generated name if all agree, else by position."""
+def match(run: Run, saved: Sequence[Saved], strict: bool) -> tuple[dict[Slot, Saved], list[str]]:
+    """Returns the saved state of each local parameter that has any, and the labels of the strays.
+
+    It matches by structured name, else by generated name if all agree, else by position.
+    """
+    # Under sharding, the entries of other ranks' parameters are known, and passed over.
+    own = {slot.whole for slot in run.slots}
+    of_other_ranks = [slot for slot in run.inventory.registry.slots if slot not in own]
+    for slot in of_other_ranks:
+        run.inventory.refresh_slot(slot)
+    if not saved:
+        return {}, []
+    slots = sorted(run.slots + of_other_ranks, key=lambda slot: slot.position)
+
     saved_names = {each: _unwrapped(each.record.get("name")) for each in saved}
     own_names = {slot: _unwrapped(slot.structured_name) for slot in slots}
-    if _tell_all_apart(saved_names.values()) and _tell_all_apart(own_names.values()):
+    sides = saved_names.values(), own_names.values()
+    if all(all(names) and len(set(names)) == len(names) for names in sides):
         owners = _by_structured_name(saved_names, own_names)
     else:
         pairs = _without_names(saved, slots, strict).items()
@@ -30,16 +44,14 @@ def match(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners
             "parameter of that name in its place. See strict=False. If the layers were only "
             "renamed, pass model.parameters(), which are matched by position."
         )
-    return owners
+    local = set(run.slots)
+    found = {slot: each for each, slot in owners.items() if slot in local}
+    return found, [each.label for each in strays]
 
 
 def _unwrapped(name: str | None) -> str:
     """Returns a structured name without the parts that Paddle's wrapper layers add."""
     return ".".join(part for part in (name or "").split(".") if part not in ("_layer", "_layers"))
-
-
-def _tell_all_apart(names: Collection[str]) -> bool:
-    return all(names) and len(set(names)) == len(names)
 
 
 def _agree(one: str, other: str) -> bool:
@@ -67,32 +79,25 @@ def _shared_prefixes(names: Collection[str]) -> list[str]:
 
 
 def _without_names(saved: Sequence[Saved], slots: Sequence[Slot], strict: bool) -> Owners:
-    by_name = _by_generated_name(saved, slots)
+    slot_named = {name: slot for slot in slots for name in (slot.name, slot.alias)}
+    by_name = {each: slot_named[each.name] for each in saved if each.name in slot_named}
     if len(by_name) == len(saved):
         _refuse_shifted_names(saved, slots, by_name)
         return by_name
     try:
         return _by_position(saved, slots)
     except Unsupported as error:
-        if not strict:
-            return _still_in_position(saved, by_name)
+        if not strict:  # a name at another position may by now be another layer's
+            positions = {each: each.record.get("position", at) for at, each in enumerate(saved)}
+            return {
+                each: slot for each, slot in by_name.items() if positions[each] == slot.position
+            }
         unknown = next(each.label for each in saved if each not in by_name)
         raise Unsupported(
             f"checkpoint entry {unknown!r} names no parameter of this optimizer, and matching by "
             f"position fails too: {error}. Passing model.named_parameters() on both sides makes "
             "checkpoints independent of order."
         ) from None
-
-
-def _by_generated_name(saved: Sequence[Saved], slots: Sequence[Slot]) -> Owners:
-    slot_named = {name: slot for slot in slots for name in (slot.name, slot.alias)}
-    return {each: slot_named[each.name] for each in saved if each.name in slot_named}
-
-
-def _still_in_position(saved: Sequence[Saved], by_name: Owners) -> Owners:
-    """Leaves out a name at another position, which by now may be another layer's."""
-    positions = {each: each.record.get("position", index) for index, each in enumerate(saved)}
-    return {each: slot for each, slot in by_name.items() if positions[each] == slot.position}
 
 
 def _refuse_shifted_names(saved: Sequence[Saved], slots: Sequence[Slot], by_name: Owners) -> None:

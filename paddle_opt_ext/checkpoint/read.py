@@ -12,13 +12,15 @@ import numpy as np
 import paddle
 
 from ..common.errors import Unsupported
-from ..common.request import scale_role
+from ..common.request import FLOAT_DTYPES, scale_role
 from ..distributed import dist_tensors
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules.base import Algorithm
 from . import muon_version, record
-from .legacy import format1
+from .legacy import checkpoints as legacy
+from .powers import Power
+from .save import Run
 
 _NOT_STATE = (
     "LR_Scheduler",
@@ -36,6 +38,8 @@ class Entry:
     __slots__ = ("dtype", "key", "shape", "value")
 
     def __init__(self, key: str, value: Any) -> None:
+        if isinstance(value, tuple) and len(value) == 2:
+            _, value = value  # paddle.Model.load unpickles the file itself, and leaves such pairs
         self.key = key
         self.value = value
         # Every check asks for these two, and Paddle is slow to answer.
@@ -46,12 +50,6 @@ class Entry:
         elif isinstance(value, np.ndarray):
             self.shape = list(value.shape)
             self.dtype = "bfloat16" if value.dtype.name == "uint16" else value.dtype.name
-
-    @classmethod
-    def of(cls, key: str, value: Any) -> Entry:
-        # paddle.Model.load unpickles the file itself, which leaves (name, array) pairs.
-        is_pair = isinstance(value, tuple) and len(value) == 2
-        return cls(key, value[1] if is_pair else value)
 
     def check_present(self) -> None:
         if self.value is None:
@@ -66,16 +64,23 @@ class Entry:
 
     def numpy(self) -> np.ndarray:
         self.check_present()
-        value = self.value
-        if self.dtype == "bfloat16":
-            value = paddle.to_tensor(value).astype("float32")
-        return value if isinstance(value, np.ndarray) else value.numpy()
+        values = self.value
+        if not isinstance(values, np.ndarray):
+            values = compat.to_numpy(dist_tensors.local(values))
+        if self.dtype == "bfloat16":  # which NumPy holds as uint16
+            return np.asarray(values.astype("uint32") << 16, "uint32").view("float32")
+        return values
 
     def number(self) -> float:
-        self.check_present()
-        if math.prod(self.shape) != 1:
+        values = self.numpy()
+        if values.size != 1:
             raise self.mismatch("one number", f"shape {self.shape}")
-        return (self.numpy() if self.dtype == "bfloat16" else self.value).item()
+        return values.item()
+
+    def as_power_of(self, beta: float) -> Power:
+        if math.prod(self.shape) != 1 or self.dtype not in FLOAT_DTYPES:
+            raise self.mismatch("one floating-point number", f"{self.dtype} {self.shape}")
+        return Power(self.key, self.numpy().flat[0], beta)
 
     def source(self, whole: bool = True) -> convert.Source:
         """Returns the dense values: of a DistTensor all of them, or else this rank's."""
@@ -86,7 +91,7 @@ class Entry:
     def copy_to(self, place: compat.Place) -> paddle.Tensor:
         if isinstance(self.value, np.ndarray):
             native = self.value.astype(self.value.dtype.newbyteorder("="), "C", copy=False)
-            return paddle.to_tensor(native, place=place)
+            return compat.from_numpy(native, None, place)
         if self.value.is_dist():
             return dist_tensors.copy_as(self.value, self.dtype)
         return compat.copied(self.value, place)
@@ -99,6 +104,7 @@ class Saved:
     name: str
     record: dict[str, Any] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)  # by role, with the buffers first
+    is_lent: bool = False  # whether we made its tensors for Paddle to fill, so they need no copy
 
     @property
     def first(self) -> Entry:
@@ -114,24 +120,32 @@ class Saved:
         return self.record["shape"] if self.record else self.first.shape
 
     @property
+    def roles_with_values(self) -> list[str]:
+        return [role for role, entry in self.entries.items() if entry.value is not None]
+
+    @property
     def has_old_code(self) -> bool:
         """Whether any int8 buffers are in the code of format 1."""
         return self.record.get("version") == 1
 
+    def tensor(self, role: str, place: compat.Place) -> paddle.Tensor:
+        """Returns an entry's values in a tensor that the optimizer may keep."""
+        entry = self.entries[role]
+        return entry.value if self.is_lent else entry.copy_to(place)
+
     def parts(self, role: str, place: compat.Place, whole: bool = True) -> Iterator[paddle.Tensor]:
         """Yields a buffer's values, a part at a time."""
         scales = self.entries.get(scale_role(role))
-        decode = format1.decode_moment if self.has_old_code else convert.decode_moment
+        decode = legacy.decode_moment if self.has_old_code else convert.decode_moment
         source = self.entries[role].source(whole)
         return convert.decoded_parts(source, scales.source() if scales else None, place, decode)
 
 
-def read(
-    state: Mapping[str, Any], prefix: str, algorithm: Algorithm
-) -> tuple[list[Saved], list[str]]:
+def read(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[list[Saved], list[str]]:
     """Returns the saved parameters in their order, and the keys that belong to none of them."""
+    algorithm = run.inventory.algorithm
     if "format_version" in state:
-        version = Entry.of("format_version", state["format_version"])
+        version = Entry("format_version", state["format_version"])
         record.check_version(version.number(), version.key)
     masters = state.get("master_weights") or {}
     if not isinstance(masters, Mapping):
@@ -142,39 +156,30 @@ def read(
         saved = [_read_ours(state, masters, key, algorithm) for key in record_keys]
         saved.sort(key=lambda each: each.record["position"])
     else:
-        saved = _read_stock(state, masters, prefix, algorithm)
-    return saved, _unused_keys(state, masters, saved)
+        saved = _read_stock(state, masters, run.inventory.store.prefix, algorithm)
+    if strict and not saved and run.slots and algorithm.declared:  # else stock saves nothing either
+        raise Unsupported(
+            f"the checkpoint has no optimizer state: expected entries such as "
+            f"'{run.slots[0].name}_{algorithm.declared[0].name}_0', "
+            f"found {list(state)[:3] or 'an empty dict'}"
+        )
 
-
-def without_appended_defaults(
-    state: Mapping[str, Any], own: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """Returns the checkpoint without entries that were appended to it from `own`.
-
-    Before it loads a file, PaddleDetection appends whatever else a fresh `state_dict()` has.
-    """
-
-    def is_own(key: str) -> bool:
-        if key == "master_weights" and key in own and isinstance(state[key], Mapping):
-            return any(own[key].get(name) is value for name, value in state[key].items())
-        return state[key] is own.get(key)
-
-    flags = [is_own(key) for key in state if key != "LR_Scheduler"]
-    own_come_last = flags == sorted(flags) and not all(flags)
-    if own_come_last and list(state) != list(own):
-        return {key: state[key] for key in state if not is_own(key)}
-    return state
+    used = {entry.key for each in saved for entry in each.entries.values()} | set(record_keys)
+    used_values = {id(state[key]) for key in used if key in state}
+    keys = [key for key in state if key not in _NOT_STATE and id(state[key]) not in used_values]
+    keys += [_master_entry(name, masters).key for name in masters]
+    return saved, [key for key in keys if key not in used]
 
 
 def _master_entry(name: str, masters: Mapping[str, Any]) -> Entry:
-    return Entry.of(f"master_weights[{name}]", masters.get(name))
+    return Entry(f"master_weights[{name}]", masters.get(name))
 
 
 def _read_ours(
     state: Mapping[str, Any], masters: Mapping[str, Any], record_key: str, algorithm: Algorithm
 ) -> Saved:
     name = record_key.removesuffix(record.SUFFIX)
-    text = Entry.of(record_key, state[record_key]).numpy()
+    text = Entry(record_key, state[record_key]).numpy()
     facts = record.decode(record_key, text, required=("rule", "name", "position", "shape"))
     listed = facts.get("entries")
     if not listed:
@@ -190,7 +195,7 @@ def _read_ours(
         if role not in keys and f"{stem}{role}_0" in state:
             keys[role] = f"{stem}{role}_0"
 
-    entries = {role: Entry.of(key, state.get(key)) for role, key in keys.items()}
+    entries = {role: Entry(key, state.get(key)) for role, key in keys.items()}
     if keys.get("master") == "master_weights":
         entries["master"] = _master_entry(name, masters)
     return Saved(name, facts, entries)
@@ -222,20 +227,5 @@ def _read_stock(
             if name != owner or name in masters:
                 entries["master"] = _master_entry(name, masters)
             saved[name] = Saved(name, entries=entries)
-        saved[name].entries[match["role"]] = Entry.of(key, value)
+        saved[name].entries[match["role"]] = Entry(key, value)
     return list(saved.values())
-
-
-def _unused_keys(
-    state: Mapping[str, Any], masters: Mapping[str, Any], saved: list[Saved]
-) -> list[str]:
-    used = {entry.key for each in saved for entry in each.entries.values()}
-    used |= {each.name + record.SUFFIX for each in saved}
-    used_values = {id(state[key]) for key in used if key in state}
-    unused = [
-        key
-        for key, value in state.items()
-        if key not in _NOT_STATE and key not in used and id(value) not in used_values
-    ]
-    master_keys = [_master_entry(name, masters).key for name in masters]
-    return unused + [key for key in master_keys if key not in used]

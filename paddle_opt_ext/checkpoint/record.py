@@ -6,28 +6,22 @@ parameter because fleet's sharding keeps only the keys that carry a parameter's 
 
 from __future__ import annotations
 
-import functools
 import json
-import math
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from paddle import Tensor
 
-from ..common.errors import Unsupported
 from ..common.request import Blocks
-from ..paddle_api import compat
 
 VERSION = 4
 SUFFIX = "_record_0"
 PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a constant rate
-LONG_AGO = 1_000_000  # steps, when the powers have underflowed and so both corrections are 1
 
 _RATE = r"-?\d\.\d+e[+-]\d+"
 _as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_from_json = json.JSONDecoder().raw_decode
 
 
 def as_bytes(record: dict[str, Any]) -> bytes:
@@ -36,16 +30,11 @@ def as_bytes(record: dict[str, Any]) -> bytes:
     return text + b" " * (-len(text) % 256)
 
 
-def encode(record: dict[str, Any], name: str) -> Tensor:
-    """Returns the record as a tensor of that name."""
-    return host_tensor(np.frombuffer(as_bytes(record), "uint8").copy(), "uint8", name)
-
-
 def decode(key: str, data: np.ndarray, required: Collection[str]) -> dict[str, Any]:
     """Returns the record in that entry, or raises if it is damaged or from a later release."""
     try:
         # A load in place leaves the end of a longer record behind a shorter one.
-        record, _ = json.JSONDecoder().raw_decode(data.tobytes().decode())
+        record, _ = _from_json(data.tobytes().decode())
         version = record["version"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"checkpoint entry {key!r} is damaged: it is not a JSON record") from None
@@ -132,28 +121,3 @@ def check_version(version: object, key: str) -> None:
             f"the checkpoint has format version {version}, and this paddle_opt_ext reads up to "
             f"version {VERSION}. Upgrade paddle_opt_ext."
         )
-
-
-def host_tensor(values: ArrayLike, dtype: str, name: str) -> Tensor:
-    tensor = compat.from_numpy(values, dtype, compat.host_place())
-    tensor.name = name
-    return tensor
-
-
-def steps_from_power(power: np.ndarray, beta: float) -> int | None:
-    """Returns t from the βᵗ⁺¹ that Paddle keeps in its place, or None if that has underflowed."""
-    value, limits = float(power.reshape(-1)[0]), np.finfo(power.dtype)
-    if not 0 <= value <= 1:
-        raise Unsupported(f"expected a power of beta, from 0 to 1, found {value}")
-    if value < limits.tiny or beta == 0:
-        return None
-    # Paddle multiplies by β as rounded to the tensor's dtype, and over many steps that matters.
-    rounded = min(float(power.dtype.type(beta)), 1 - float(limits.epsneg))
-    return max(0, round(math.log(value) / math.log(rounded)) - 1)
-
-
-@functools.lru_cache(maxsize=64)  # most parameters have taken the same number of steps
-def power_after(steps: int, beta: float, dtype: str) -> bytes:
-    """Returns βᵗ⁺¹ as Paddle would have it, in the bytes of that dtype."""
-    rounded = float(np.dtype(dtype).type(beta))
-    return np.array(rounded ** (steps + 1), dtype).tobytes()

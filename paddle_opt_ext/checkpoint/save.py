@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
@@ -22,8 +23,7 @@ from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import lines_of
 from ..state.store import decoded_parts
-from . import betas, muon_version, record
-from .small_entries import SmallEntries, read_counts
+from . import muon_version, powers, record
 
 
 class Run(NamedTuple):
@@ -51,40 +51,45 @@ class Run(NamedTuple):
 
 def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
     """Returns the checkpoint in our format. The state's tensors are not copied."""
+    inventory, rates, host = run.inventory, run.rate_facts, compat.host_place()
     entries: dict[str, Any] = {}
     masters: State = {}
     small = SmallEntries()
-    host = compat.host_place()
-    rates = run.rate_facts
-    version = muon_version.facts(run.inventory, run.groups)
-    for slot, state, settings, steps in _parameters(run):
-        keys = {}
-        if state:
-            state = state | kept_by_wrapper(slot)
-        for role, tensor in state.items():
-            if role == "master" and formats.is_plain_master(tensor):
-                keys[role] = "master_weights"
-                masters[slot.alias] = tensor
-            else:
-                keys[role] = run.inventory.store.key(slot, role, tensor)
-                entries[keys[role]] = tensor
-        if settings is not None:  # we have no use for these, but stock Paddle needs them to load
-            prefix = f"{slot.owner}_{run.inventory.store.prefix}"
-            _add_powers(small, settings, steps, prefix)
-            if formats.moment_format(settings.moments).is_plain:
-                entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
-        facts = _facts(run.inventory, slot) | rates | version
+    version = muon_version.facts(inventory, run.groups)
+    for slot, state, settings, steps in each_parameter(run):
+        facts: dict[str, Any] = {
+            "rule": inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
+            "name": slot.structured_name,
+            "position": slot.position,
+            "shape": slot.piece.state_shape,
+            **({"location": slot.piece.location} if slot.piece.location else {}),
+            **rates,
+            **version,
+        }
         if settings is not None:
+            keys = {}
+            for role, tensor in (state | kept_by_wrapper(slot)).items():
+                if role == "master" and formats.is_plain_master(tensor):
+                    keys[role] = "master_weights"
+                    masters[slot.alias] = tensor
+                else:
+                    keys[role] = inventory.store.key(slot, role, tensor)
+                    entries[keys[role]] = tensor
             facts["blocks"] = record.listed(settings.blocks)
-            facts |= carried_facts(run.inventory, settings, state)
+            facts |= carried_facts(inventory, settings, state)
             facts["entries"] = dict(sorted(keys.items()))
+            # We have no use for these, but stock Paddle needs them to load.
+            prefix = f"{slot.owner}_{inventory.store.prefix}"
+            small.add_powers(settings, steps, prefix)
+            has_unused = inventory.algorithm.saved_when_unused
+            if has_unused and formats.moment_format(settings.moments).is_plain:
+                entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
         small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
-    entries |= small.tensors()
-    entries["format_version"] = record.host_tensor([record.VERSION], "int64", "format_version")
+    small.add("format_version", np.int64(record.VERSION).tobytes(), "int64")
     if rates["rate"] and any(group.get("corrected_weight_decay") for group in run.groups):
-        entries[record.PEAK_RATE] = record.host_tensor([peak_rate], "float64", record.PEAK_RATE)
-    return with_extras(entries, masters, run.rate)
+        small.add(record.PEAK_RATE, np.float64(peak_rate).tobytes(), "float64")
+    return with_extras(entries | small.tensors(), masters, run.rate)
 
 
 def stock_state_dict(
@@ -100,7 +105,7 @@ def stock_state_dict(
     masters: State = {}
     small = SmallEntries()
     host = compat.host_place()
-    for slot, state, settings, steps in _parameters(run, create):
+    for slot, state, settings, steps in each_parameter(run, create):
         if settings is None:
             continue
         place = compat.place_of(slot.weight) if copy else host
@@ -113,10 +118,10 @@ def stock_state_dict(
             owner = master.name = f"{slot.alias}_fp32_master_0"
         prefix = f"{owner}_{run.inventory.store.prefix}"
         entries |= _named(plain, prefix)
-        _add_powers(small, settings, steps, prefix)
+        small.add_powers(settings, steps, prefix)
     if copy:  # the Trainers, which take none, would stumble over another key
         for key, value in muon_version.facts(run.inventory, run.groups).items():
-            entries[key] = record.host_tensor([value], "int64", key)
+            small.add(key, np.int64(value).tobytes(), "int64")
     return with_extras(entries | small.tensors(), masters, run.rate)
 
 
@@ -124,22 +129,6 @@ def kept_by_wrapper(slot: Slot) -> State:
     """Returns the master that an offloading wrapper keeps, and that no other checkpoint has."""
     master = slot.adapter.kept_master(slot.param)
     return {} if master is None else {"master": master}
-
-
-def current_state(run: Run, create: bool = True) -> Iterator[tuple[Slot, State]]:
-    """Yields each local parameter with its state, which is empty for one that was always frozen.
-
-    State that no step has created yet is created here, since `dist.load_state_dict` fills only
-    the entries that exist.
-    """
-    inventory = run.inventory
-    if inventory.config.offload:
-        compat.synchronize()  # the GPU may still be writing to host memory
-    trained = set(run.trained)
-    for slot in run.slots:
-        if create and not slot.state and slot in trained and compat.has_storage(slot.weight):
-            inventory.ensure_state(slot, run.groups)
-        yield slot, inventory.store.get(slot) if slot.state else {}
 
 
 def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[str, Any]:
@@ -151,16 +140,9 @@ def with_extras(entries: dict[str, Any], masters: State, rate: object) -> dict[s
     return entries
 
 
-def powers(settings: Settings, step: Tensor, prefix: str) -> dict[str, Tensor]:
-    """Returns the powers of β that stock Paddle keeps in place of the step count."""
-    small = SmallEntries()
-    _add_powers(small, settings, step.item(), prefix)
-    return small.tensors()
-
-
 def carried_facts(inventory: Inventory, settings: Settings, state: State) -> dict[str, Any]:
     """Returns the facts that a record has of a parameter's state, in either kind of checkpoint."""
-    facts: dict[str, Any] = {"beta2": None, **betas.of_settings(settings)}
+    facts: dict[str, Any] = {"beta2": None, **powers.betas_of(settings)}
     facts["noise_key"] = settings.noise_key
     if settings.buffers:
         facts["dtype"] = compat.dtype_name(state[settings.buffers[0].name])
@@ -197,45 +179,30 @@ def as_stock(
     return plain | _unused_buffers(slot, settings, state, place)
 
 
-def _parameters(
+def each_parameter(
     run: Run, create: bool = True
 ) -> Iterator[tuple[Slot, State, Settings | None, int]]:
-    """Yields each local parameter with its state, and with its settings and steps if it has any."""
-    states = dict(current_state(run, create))
-    started = [slot for slot, state in states.items() if state]
-    settings = dict(zip(started, run.inventory.settings_of(started, run.groups)))
-    steps = dict(zip(started, read_counts([states[slot]["step"] for slot in started])))
-    for slot, state in states.items():
-        if state:
-            yield slot, _in_use(state, settings[slot]), settings[slot], steps[slot]
-        else:
-            yield slot, state, None, 0
+    """Yields each local parameter with its state, and with its settings and steps if it has any.
 
-
-def _in_use(state: State, settings: Settings) -> State:
-    """Leaves out a buffer whose option, such as `centered`, was turned off during the run."""
-    roles = settings.roles
-    return {role: tensor for role, tensor in state.items() if role in roles}
-
-
-def _add_powers(small: SmallEntries, settings: Settings, steps: int, prefix: str) -> None:
-    real = settings.real
-    for name, constant in rule_numbered(settings.rule).powers.items():
-        power = record.power_after(steps, settings.constants[constant], real)
-        small.add(f"{prefix}{name}_0", power, real)
-
-
-def _facts(inventory: Inventory, slot: Slot) -> dict[str, Any]:
-    """Returns what a record says of the parameter itself."""
-    facts: dict[str, Any] = {
-        "rule": inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
-        "name": slot.structured_name,
-        "position": slot.position,
-        "shape": slot.piece.state_shape,
-    }
-    if slot.piece.location:
-        facts["location"] = slot.piece.location
-    return facts
+    State that no step has created yet is created here, since `dist.load_state_dict` fills only
+    the entries that exist. So only a parameter that was always frozen has none.
+    """
+    inventory = run.inventory
+    if inventory.config.offload:
+        compat.synchronize()  # the GPU may still be writing to host memory
+    for slot in run.trained if create else ():
+        if not slot.state and compat.has_storage(slot.weight):
+            inventory.ensure_state(slot, run.groups)
+    started = [slot for slot in run.slots if slot.state]
+    settings = dict(zip(started, inventory.settings_of(started, run.groups)))
+    steps = dict(zip(started, read_counts([slot.state["step"] for slot in started])))
+    for slot in run.slots:
+        if slot not in settings:
+            yield slot, {}, None, 0
+            continue
+        roles = settings[slot].roles  # without a buffer whose option was turned off during the run
+        state = {role: each for role, each in inventory.store.get(slot).items() if role in roles}
+        yield slot, state, settings[slot], steps[slot]
 
 
 def _unused_buffers(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
@@ -289,3 +256,43 @@ def _detached_from(
         else:
             copies[role] = compat.copied(dist_tensors.whole(tensor), place)
     return copies
+
+
+class SmallEntries:
+    """Collects the bytes of small entries, and then makes a host tensor for each.
+
+    Making one tensor from Python costs as much as cutting ten from a larger one.
+    """
+
+    def __init__(self) -> None:
+        self._alike: dict[tuple[str, int], dict[str, bytes]] = {}
+
+    def add(self, key: str, data: bytes, dtype: str) -> None:
+        self._alike.setdefault((dtype, len(data)), {})[key] = data
+
+    def add_powers(self, settings: Settings, steps: int, prefix: str) -> None:
+        """Adds the powers of β that stock Paddle keeps in place of the step count."""
+        real = settings.real
+        for name, beta in powers.betas_of(settings).items():
+            self.add(f"{prefix}{name}_pow_acc_0", powers.power_after(steps, beta, real), real)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors by key. Each has its key as its name."""
+        tensors = {}
+        for (dtype, _), data_of in self._alike.items():
+            values = np.frombuffer(bytearray().join(data_of.values()), dtype)
+            joined = compat.from_numpy(values, dtype, compat.host_place())
+            for key, tensor in zip(data_of, paddle.split(joined, len(data_of))):
+                tensor.name = key
+                tensors[key] = tensor
+        return tensors
+
+
+def read_counts(counts: Sequence[Tensor]) -> list[int]:
+    """Returns the values of step counts, with one wait for the device if all are on one."""
+    if not counts:
+        return []
+    place = counts[0].place
+    if not all(count.place._equals(place) for count in counts):
+        return [compat.item(count) for count in counts]
+    return compat.to_numpy(paddle.concat(list(counts))).tolist()

@@ -10,19 +10,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
-import paddle.distributed as dist
-
 from .. import formats
 from ..common.errors import Unsupported
-from ..common.request import Settings, State, is_scale_role
+from ..common.request import Settings, State
 from ..paddle_api import compat
 from ..state.inventory import Inventory
 from ..state.parameters import NAMESAKE, Slot
 from ..state.store import entry_name
 from . import folders, muon_version, record, save
 from .folders import RECORD, Folder, Metadata
-from .legacy.layouts import Layout, Part
-from .loans import Loan
+from .loans import Layout, Loan, Part
 from .routes import following_saved_routes
 
 Folders = Union[Folder, Sequence[Folder]]  # of several, the first has all but the masters
@@ -36,6 +33,7 @@ class HandedOut(NamedTuple):
     loans: dict[str, Loan]  # by the ends of their keys
     facts: dict[str, Any]  # of the record, which stock's keys leave out
     witnesses: dict[str, bytes]  # of the small entries that only a load into these can change
+    first_buffer: str | None  # whose dtype the record names
 
     @property
     def has_stock_keys(self) -> bool:
@@ -77,30 +75,19 @@ def hand_out(
     run.inventory.is_fresh = False
 
     handed_out = []
-    for slot, state in save.current_state(run):
+    for slot, _, settings, steps in save.each_parameter(run):
         is_all_padding = slot.piece.slice and not slot.piece.slice.elements
-        if not state or is_all_padding:
+        if settings is None or is_all_padding:
             continue
-        check_supported(slot, run.settings(slot))
+        check_supported(slot, settings)
         key = keys.get(slot, "")
         if key not in model:
             raise Unsupported(f"parameter {slot.label} is not in the model's sharded state dict")
         layout = Layout(slot.piece, model[key])
-        handed_out.append(_hand_out_one(run, slot, key, layout, stock_keys, saved))
+        handed_out.append(_hand_out_one(run, slot, settings, steps, key, layout, stock_keys, saved))
     loans = {loan.key: loan for each in handed_out for loan in each.loans.values()}
     folders.check_shapes({key: loan.entry for key, loan in loans.items()}, saved)
     return Entries(handed_out, loans, keys, stock_keys, fit_a_folder=saved_at is not None)
-
-
-def renewed(run: save.Run, model: Mapping[str, Any], earlier: Entries) -> Entries:
-    """Returns the earlier entries, made to stand for the state as it is now."""
-    entries = hand_out(run, model, earlier.has_stock_keys, None)
-    gone = earlier.loans.keys() - entries.loans.keys()
-    if gone:
-        raise Unsupported(f"entry {min(gone)!r} is out of date: call sharded_state_dict again")
-    for key, loan in earlier.loans.items():
-        entries.loans[key].take_place_of(loan)
-    return entries
 
 
 def saved_entries(folder: Folder) -> Metadata:
@@ -143,7 +130,7 @@ def _follow_saved_routes(
     inventory = run.inventory
     buffers = folders.saved_buffers(run, keys, saved)
     has_guesses = any(map(inventory.router.is_guess, inventory.registry.slots))
-    read = _read_records(folder, records) if records and has_guesses else {}
+    read = folders.read_records(folder, records) if records and has_guesses else {}
     slots = {f"{key}.{RECORD}": slot for slot, key in keys.items()}
     own = {slots[key]: read[key] for key in read if key in slots}
     with following_saved_routes(inventory, own, {} if records else buffers, {}):
@@ -185,28 +172,23 @@ def _make_state_of_frozen(run: save.Run, keys: Mapping[Slot, str], saved: Metada
             run.inventory.ensure_state(slot, run.groups)
 
 
-def _read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:
-    entries = {}
-    for key, parts in records.items():
-        text = compat.zeros(list(parts[0].local_shape), "uint8", compat.host_place())
-        entries[key] = Part.replicated(text).as_entry(key, text)
-    # Paddle reads whole files, which without `offload` would land on the device.
-    dist.load_state_dict(dict(entries), str(folder), offload=True)
-    return {
-        key: record.decode(key, entry.local_tensor.numpy(), ["rule"])
-        for key, entry in entries.items()
-    }
-
-
 def _hand_out_one(
-    run: save.Run, slot: Slot, key: str, layout: Layout, stock_keys: bool, saved: Metadata
+    run: save.Run,
+    slot: Slot,
+    settings: Settings,
+    steps: int,
+    key: str,
+    layout: Layout,
+    stock_keys: bool,
+    saved: Metadata,
 ) -> HandedOut:
     inventory = run.inventory
-    settings = own_settings = run.settings(slot)
     state = inventory.store.get(slot)
     if formats.weight_format(settings.weights).adds_precision and compat.has_storage(slot.weight):
         state = inventory.ensure_state(slot, run.groups)  # a loaded master has yet to be converted
-    powers = save.powers(settings, state["step"], "")
+    small = save.SmallEntries()
+    small.add_powers(settings, steps, prefix="")
+    own_blocks = record.listed(settings.blocks) or []
     saved_settings = folders.other_settings(run, slot, key, saved)
     if saved_settings is not None:
         settings = saved_settings
@@ -217,39 +199,25 @@ def _hand_out_one(
 
     facts = {
         "rule": inventory.algorithm.name,
-        "blocks": record.listed(own_settings.blocks) or [],
+        "blocks": own_blocks,
         "entries": sorted(entry_name(role, tensor) for role, tensor in stored.items()),
         **save.carried_facts(inventory, settings, state),
         **run.rate_facts,
         **muon_version.facts(inventory, run.groups),
     }
-    small = dict(powers)
     if stock_keys:
         place = compat.host_place() if inventory.config.offload else compat.place_of(slot.weight)
         state = save.as_stock(slot, settings, state, place)
         parts = {entry_name(role, each): layout.elements(each) for role, each in state.items()}
     else:
-        parts = _own_parts(layout, settings, stored)
-        small[RECORD] = record.encode(facts, slot.name + record.SUFFIX)
-    parts |= {name: Part.replicated(tensor) for name, tensor in small.items()}
+        parts = {entry_name(*pair): layout.part(*pair, settings) for pair in stored.items()}
+        small.add(RECORD, record.as_bytes(facts), "uint8")
+    not_state = {name: Part.replicated(tensor) for name, tensor in small.tensors().items()}
+    parts |= not_state
 
     may_copy = not inventory.config.capturable  # or a graph's replays would leave the copy behind
     loans = {name: Loan(f"{key}.{name}", part, may_copy) for name, part in parts.items()}
-    not_state = [*small, "step_0"] if saved_settings else small
-    witnesses = {name: loans[name].present_bytes() for name in not_state}
-    return HandedOut(slot, state, loans, facts, witnesses)
-
-
-def _own_parts(layout: Layout, settings: Settings, state: State) -> dict[str, Part]:
-    parts = {}
-    for role, tensor in state.items():
-        if role == "master" or settings.is_elementwise(role):
-            part = layout.elements(tensor)
-        elif is_scale_role(role):
-            part = layout.scales(tensor)
-        elif role == "step":
-            part = Part.replicated(tensor)
-        else:
-            part = layout.blocks(tensor)
-        parts[entry_name(role, tensor)] = part
-    return parts
+    watched = [*not_state, "step_0"] if saved_settings else not_state
+    witnesses = {name: loans[name].present_bytes() for name in watched}
+    first_buffer = settings.buffers[0].name if settings.buffers else None
+    return HandedOut(slot, state, loans, facts, witnesses, first_buffer)

@@ -2,33 +2,109 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from .. import formats
 from ..common.errors import Unsupported
-from ..common.request import Settings, State
 from ..paddle_api import compat, discovery
 from ..paddle_api.discovery import ShardedCall
-from ..state.parameters import Slot
-from . import folders, load, muon_version, rates, record
-from .check import Checked, check_dtype, count_and_betas
+from ..state.store import entry_name
+from . import folders, load, muon_version, record
+from .check import Checked, check, check_dtype
 from .conversion import converted
 from .folders import RECORD
-from .loans import Loan
+from .loans import Loan, WatchedEntry
+from .pending import Loads
 from .read import Entry, Saved
 from .routes import following_saved_routes
-from .save import Run
-from .sharded import Entries, HandedOut, fit_to_saved_rules
-from .values import check_values
+from .save import Run, read_counts
+from .sharded import Entries, HandedOut, fit_to_saved_rules, hand_out
 
 
-def begin(
-    run: Run,
-    entries: Entries,
-    loans: Mapping[str, Loan],
-    call: ShardedCall,
-    may_drop_frozen: bool,
+class ShardedLoad:
+    """A `sharded_state_dict()`, which `dist.load_state_dict` may have filled."""
+
+    def __init__(self, loads: Loads, model: Mapping[str, Any], entries: Entries) -> None:
+        self._loads = weakref.ref(loads)
+        self._model = dict(model)
+        self._entries = entries
+        self._was_taken_back = False
+
+    def has_arrived(self) -> bool:
+        if any(loan.asked_from is not None for loan in self._entries.loans.values()):
+            return True
+        return any(each.was_filled for each in self._entries.handed_out)
+
+    def prepare(self, loads: Loads) -> load.Loaded | None:
+        """Gives what the entries hold to the check and the conversion that every load has."""
+        if self._was_taken_back and not self.has_arrived():
+            return None  # the state may have been changed since, and old copies would undo that
+        run, entries = loads.current_run(), self._entries
+        found, unfilled = {}, {}
+        for each in entries.handed_out:
+            saved = _taken_back(run, each)
+            if each.was_filled if each.has_stock_keys else saved.record:
+                found[each.slot] = saved
+            elif each.has_stock_keys:  # its copies may have been filled all the same
+                unfilled[each.slot] = saved
+        settings = run.inventory.settings_of(list(unfilled), run.groups)
+        counts = read_counts([slot.state["step"] for slot in unfilled])
+        unchecked = {
+            slot: Checked(saved, own, steps, betas={})
+            for (slot, saved), own, steps in zip(unfilled.items(), settings, counts)
+        }
+
+        checked, _ = check(run, found, strict=True)
+        records = {slot: each.record for slot, each in found.items() if each.record}
+        facts = next(iter(records.values()), {})
+        rate = load.resumed_rate(run, {}, facts, False, load.LoadReport())
+        version = muon_version.to_resume_with(run.inventory, facts) if facts else None
+        own_rule = run.inventory.algorithm.name
+        is_foreign = entries.has_stock_keys or facts.get("rule", own_rule) != own_rule
+        states = converted(run.inventory, checked | unchecked, is_foreign)
+        if not entries.fit_a_folder:  # an earlier release's routes may differ in equal entries
+            whole = {slot: each for slot, each in records.items() if not slot.piece.slice}
+            with following_saved_routes(run.inventory, whole, {}, facts):
+                pass
+        self._was_taken_back = True
+        return load.Loaded(load.LoadReport(), checked, states, rate, version)
+
+    def on_use(self, key: str) -> None:
+        """Readies the entries if Paddle has just begun to save or to load them."""
+        call, loads = discovery.sharded_call(), self._loads()
+        if call is None or loads is None:
+            return
+        if loads.pending is not self or (self._entries.fit_a_folder and not call.is_load):
+            self._renew(loads)
+        loans = self._entries.loans
+        if call.is_load and loans[key].asked_from != call.checkpoint:
+            asked = {
+                name: loans[entry.first_key]
+                for name, entry in call.state_dict.items()
+                if isinstance(entry, WatchedEntry) and entry.on_use == self.on_use
+            }
+            _begin(loads.current_run(), self._entries, asked, call, loads.may_drop_frozen_state)
+
+    def _renew(self, loads: Loads) -> None:
+        """Makes the entries that the user has stand for the state as it is now."""
+        earlier = self._entries
+        with loads.saving() as run:
+            entries = hand_out(run, self._model, earlier.has_stock_keys, None)
+            gone = earlier.loans.keys() - entries.loans.keys()
+            if gone:
+                raise Unsupported(
+                    f"entry {min(gone)!r} is out of date: call sharded_state_dict again"
+                )
+            for key, loan in earlier.loans.items():
+                entries.loans[key].take_place_of(loan)
+            self._entries, self._was_taken_back = entries, False
+            loads.pending = self
+
+
+def _begin(
+    run: Run, entries: Entries, loans: Mapping[str, Loan], call: ShardedCall, may_drop_frozen: bool
 ) -> None:
     """Readies entries for a call of `dist.load_state_dict`, or raises before it fills any.
 
@@ -45,7 +121,13 @@ def begin(
                     described.update({key: [] for key in idle})
             if not may_drop_frozen:
                 folders.check_frozen(run, entries.keys, saved, call.state_dict)
-        _check_present(loans, saved, call.path)
+        missing = [key for key in loans if key not in saved]
+        if missing:
+            raise Unsupported(
+                f"the checkpoint in {call.path} has no entry {missing[0]!r}. If it was saved in "
+                "other formats or by stock Paddle, pass the folder to sharded_state_dict as "
+                "saved_at. A parameter that was never trained there must be frozen for the load."
+            )
         saved = {key: parts for key, parts in saved.items() if parts}
         folders.check_shapes({key: loan.entry for key, loan in loans.items()}, saved)
     if entries.has_stock_keys:
@@ -59,91 +141,28 @@ def begin(
             loan.take_dtype(saved[key][0].dtype)
 
 
-def refuse_skipped_weights(run: Run) -> None:
-    """Raises if a Trainer is about to make its bfloat16 weights from masters that lack their bits.
-
-    Under V2 it does so in place of loading them, unless `use_in_trainer` has told it not to.
-    """
-    trainer = next(discovery.callers_running("_load_flex_checkpoint"), None)
-    if trainer is None or not (trainer.args.bf16 and run.inventory.adapter.releases_weights):
-        return
-    for slot in run.trained:
-        master = run.inventory.store.get(slot).get("master")
-        if slot.state and slot.dtype == "bfloat16" and not formats.is_plain_master(master):
-            raise Unsupported(
-                "this Trainer has not loaded the bfloat16 weights, and would make them from "
-                "float32 masters, which this optimizer does not keep. Resume with "
-                "use_in_trainer(trainer, ...) in place of an optimizer that you build."
-            )
-
-
-def has_arrived(entries: Entries) -> bool:
-    """Returns whether anything shows that the entries were loaded into."""
-    if any(loan.asked_from is not None for loan in entries.loans.values()):
-        return True
-    return any(each.was_filled for each in entries.handed_out)
-
-
-def finish(run: Run, entries: Entries) -> load.Loaded:
-    """Checks what may have been loaded into the entries, and returns it in our formats.
-
-    It raises for state that is damaged, or that comes from the wrong checkpoint.
-    """
-    inventory = run.inventory
-    slots = [each.slot for each in entries.handed_out]
-    settings = dict(zip(slots, inventory.settings_of(slots, run.groups)))
-    filled: dict[Slot, Checked] = {}
-    unfilled: dict[Slot, Checked] = {}
-    for each in entries.handed_out:
-        for name, loan in each.loans.items():
-            if name != RECORD:
-                loan.take_back()
-        saved = _as_saved(run, each)
-        checked = _if_filled(each, saved, settings[each.slot])
-        if checked is not None:
-            filled[each.slot] = checked
-        elif each.has_stock_keys:  # its copies may have been filled all the same
-            unfilled[each.slot] = Checked(saved, each.slot.state["step"].item(), {})
-
-    findings = check_values({slot: each.saved for slot, each in filled.items()}, settings)
-    for fault in findings.faults.values():
-        raise fault
-    filled = load.restarted_if_zeroed(filled, findings)
-    records = {slot: each.saved.record for slot, each in filled.items() if each.saved.record}
-    any_record = next(iter(records.values()), {})
-    rate = rates.resumed_constant(run, any_record)
-
-    saved_by = any_record.get("rule", inventory.algorithm.name)
-    is_foreign = entries.has_stock_keys or saved_by != inventory.algorithm.name
-    states = _in_our_formats(run, filled | unfilled, is_foreign)
-    if not entries.fit_a_folder:
-        _follow_saved_splits(run, records, any_record)
-    noise_keys = {slot: facts["noise_key"] for slot, facts in records.items()}
-    saved_betas = {slot: each.betas for slot, each in filled.items()}
-    peak = rates.saved_peak({}, any_record)
-    version = muon_version.to_resume_with(inventory, any_record) if any_record else None
-    return load.Loaded(load.LoadReport(), states, noise_keys, rate, peak, saved_betas, (), version)
-
-
-def _check_present(loans: Mapping[str, Loan], saved: folders.Metadata, path: object) -> None:
-    missing = [key for key in loans if key not in saved]
-    if missing:
-        raise Unsupported(
-            f"the checkpoint in {path} has no entry {missing[0]!r}. If it was saved in other "
-            "formats or by stock Paddle, pass the folder to sharded_state_dict as saved_at. A "
-            "parameter that was never trained there must be frozen for the load."
-        )
-
-
-def _as_saved(run: Run, handed_out: HandedOut) -> Saved:
-    """Returns the entries as they are now, with the record if one has been loaded."""
-    slot = handed_out.slot
-    tensors = dict(handed_out.state)
-    for name, loan in handed_out.loans.items():
+def _taken_back(run: Run, handed_out: HandedOut) -> Saved:
+    """Returns one parameter's entries as they are now, with the record if one has been loaded."""
+    slot, loans = handed_out.slot, handed_out.loans
+    entries = {
+        role: Entry(f"{slot.label}.{entry_name(role, tensor)}", tensor)
+        for role, tensor in handed_out.state.items()
+    }
+    for name, loan in loans.items():
+        if name != RECORD:
+            loan.take_back()
         if name.endswith("_pow_acc_0"):
-            tensors[name.removesuffix("_0")] = loan.owner
-    entries = {role: Entry(f"{slot.label}.{role}", tensor) for role, tensor in tensors.items()}
-    return Saved(slot.name, _loaded_record(run, handed_out), entries)
+            entries[name.removesuffix("_0")] = Entry(f"{slot.label}.{name}", loan.owner)
+    facts = _loaded_record(run, handed_out)
+    if facts:
+        first = loans.get(f"{handed_out.first_buffer}_0")
+        if first is not None:  # its dtype is not the saved one if Paddle has mapped its key
+            check_dtype(facts, Entry(first.key, first.entry.local_tensor))
+        facts.pop("dtype", None)
+        # Paddle has cut the state to this rank's part.
+        facts |= {"shape": slot.piece.state_shape, "location": slot.piece.location}
+        facts["entries"] = list(handed_out.state)
+    return Saved(slot.name, facts, entries, is_lent=True)
 
 
 def _loaded_record(run: Run, handed_out: HandedOut) -> dict[str, Any]:
@@ -151,7 +170,7 @@ def _loaded_record(run: Run, handed_out: HandedOut) -> dict[str, Any]:
     if handed_out.has_stock_keys or not handed_out.was_filled:
         return {}
     entry = handed_out.loans[RECORD].entry
-    text = entry.local_tensor.numpy()
+    text = compat.to_numpy(entry.local_tensor)
     if not text.any():  # the load has failed
         return {}
     found = record.decode(entry.key, text, ["rule", "blocks", "entries"])
@@ -174,40 +193,19 @@ def _loaded_record(run: Run, handed_out: HandedOut) -> dict[str, Any]:
     return found
 
 
-def _if_filled(handed_out: HandedOut, saved: Saved, settings: Settings) -> Checked | None:
-    """Returns the state with its step count, or None if nothing shows that it was loaded."""
-    if not (handed_out.was_filled if handed_out.has_stock_keys else saved.record):
-        return None
-    first = next((f"{buffer.name}_0" for buffer in settings.buffers), None)
-    if first in handed_out.loans:  # its dtype is not the saved one if Paddle has mapped its key
-        loaded = handed_out.loans[first].entry
-        check_dtype(saved.record, Entry(loaded.key, loaded.local_tensor))
-    return Checked(saved, *count_and_betas(saved, settings))
+def refuse_skipped_weights(run: Run) -> None:
+    """Raises if a Trainer is about to make its bfloat16 weights from masters that lack their bits.
 
-
-def _in_our_formats(
-    run: Run, checked: Mapping[Slot, Checked], is_foreign: bool
-) -> dict[Slot, State]:
-    """Returns each parameter's state. What was loaded into its own tensors is not copied."""
-    states: dict[Slot, State] = {}
-    to_convert = {}
-    for slot, each in checked.items():
-        own = run.inventory.store.get(slot)
-        entries = each.saved.entries
-        roles = [role for role in entries if not role.endswith("_pow_acc")]
-        if each.saved.has_old_code or any(entries[r].value is not own.get(r) for r in roles):
-            to_convert[slot] = each
-        elif each.steps == own["step"].item():
-            states[slot] = own
-        else:
-            states[slot] = own | {"step": compat.full([1], each.steps, "int64", own["step"].place)}
-    return states | converted(run.inventory, run.groups, to_convert, is_foreign)
-
-
-def _follow_saved_splits(
-    run: Run, records: Mapping[Slot, Mapping[str, Any]], any_record: Mapping[str, Any]
-) -> None:
-    """Keeps what an earlier release's routes differ in, although the entries are the same."""
-    whole = {slot: facts for slot, facts in records.items() if not slot.piece.slice}
-    with following_saved_routes(run.inventory, whole, {}, any_record):
-        pass
+    Under V2 it does so in place of loading them, unless `use_in_trainer` has told it not to.
+    """
+    trainer = next(discovery.callers_running("_load_flex_checkpoint"), None)
+    if trainer is None or not (trainer.args.bf16 and run.inventory.adapter.releases_weights):
+        return
+    for slot in run.trained:
+        master = run.inventory.store.get(slot).get("master")
+        if slot.state and slot.dtype == "bfloat16" and not formats.is_plain_master(master):
+            raise Unsupported(
+                "this Trainer has not loaded the bfloat16 weights, and would make them from "
+                "float32 masters, which this optimizer does not keep. Resume with "
+                "use_in_trainer(trainer, ...) in place of an optimizer that you build."
+            )

@@ -94,9 +94,8 @@ def _parts_of(source: Source | None, place: compat.Place, length: int = PART) ->
         flat = source.reshape(-1)
         native_dtype = source.dtype.newbyteorder("=")
         for begin in range(0, flat.size, length):
-            yield paddle.to_tensor(
-                flat[begin : begin + length].astype(native_dtype, copy=False), place=place
-            )
+            part = flat[begin : begin + length].astype(native_dtype, copy=False)
+            yield compat.from_numpy(part, None, place)
     elif size := math.prod(source.shape):
         flat = compat.flattened(compat.contiguous(source.detach()))
         for begin in range(0, size, length):

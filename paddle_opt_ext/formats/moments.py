@@ -86,7 +86,7 @@ class _Int8(MomentFormat):
         return int8.encode(compat.cast(flat, "float32"), dtype, noise, stream)
 
     def allow_only_sound_values(self, scales: Tensor, signed: bool) -> bool:
-        return bool(int8.allow_only_sound_values(scales, signed))
+        return compat.item(int8.allow_only_sound_values(scales, signed))
 
     def decode(self, stored: Tensor, scales: Tensor | None) -> Tensor:
         return int8.decode(stored, scales)

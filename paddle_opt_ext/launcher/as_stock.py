@@ -18,25 +18,23 @@ from typing import Any, cast
 
 import paddle
 
-from ..checkpoint import stock_powers
-from ..checkpoint.legacy import pickles as old_pickles
+from ..checkpoint import save
+from ..checkpoint.powers import betas_of
 from ..checkpoint.read import Entry
 from ..common.errors import Unsupported
 from ..formats.weights import HALF_DTYPES
-from ..optimizers import hooks, pickles
+from ..optimizers import hooks
 from ..optimizers.adamw_mini import AdamWMini
-from ..optimizers.base import INSIDE_BACKWARD, FusedOptimizer, own_core
-from ..optimizers.checkpoints import Gradients
+from ..optimizers.base import INSIDE_BACKWARD, FusedOptimizer, Gradients, own_core
 from ..optimizers.core import Core, ReadBy
 from ..optimizers.muon import Muon
 from ..paddle_api import compat
-from ..paddle_api.optimizers import PaddleAttributes
 from ..state.groups import attribute_of
 from ..step.report import StepReport
 from ..trainers.subclasses import LayerwiseRates
 from .hand_back import forget_us, hand_back
 from .replacements import listeners, replacement_of
-from .stock_entries import key_of, tensors_before_load, unused_buffers
+from .stock_entries import Accumulator, key_of, tensors_before_load, unused_buffers
 from .stock_groups import SERVED, StockGroups, with_muons_names, without_rounding_error
 from .stock_names import follow_renames
 
@@ -262,12 +260,8 @@ class AsStock(Launched):
         fused = hooks.fused_methods(self)
         return unpickle, (users_class, self.stock_class.__name__, ours, fused), self.__getstate__()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = old_pickles.upgraded(state, type(self))
-        own, version = state.pop("_paddle_opt_ext"), state.pop("_format_version")
-        self.__dict__.update(state, helper=None, _learning_rate_map={})
-        make_groups = functools.partial(StockGroups, self.stock_class.__name__, {})
-        self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version, make_groups)
+    def __setstate__(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        super().__setstate__(state, functools.partial(StockGroups, self.stock_class.__name__, {}))
         _follow_renames(self)
         _watch(self)
 
@@ -336,7 +330,7 @@ def _start_afresh(optimizer: AsStock) -> None:
         return
     if slots and (core.engine.steps or core.inventory.adapter.released()):
         raise Unsupported("the checkpoint is empty: to start afresh, build a new optimizer")
-    core.checkpoints.forget_loads()
+    core.loads.forget()
     for slot in slots:
         core.inventory.store.drop(slot)
 
@@ -346,12 +340,15 @@ def _after_stock_load(optimizer: AsStock, state: Mapping[str, Any]) -> None:
     core, groups = own_core(optimizer), _groups_of(optimizer)
     if not groups.key_numbers.drawn_for:
         groups.key_numbers.take_from(state)
-    if core.inventory.algorithm.powers and core.checkpoints.pending is None:
-        held = groups.key_numbers.renumbered(stock_powers.of_run(core.checkpoints.current_run()))
-        stock_powers.check_same(held, state)
+    if core.inventory.algorithm.powers and core.loads.pending is None:
+        for slot, _, settings, steps in save.each_parameter(core.loads.current_run(), create=False):
+            for name, beta in betas_of(settings).items() if settings else ():
+                key = groups.key_numbers.key(key_of(core, Accumulator(slot, f"{name}_pow_acc")))
+                if key in state:
+                    Entry(key, state[key]).as_power_of(beta).check_is_after(steps)
     for unused in unused_buffers(core):
         key = groups.key_numbers.key(key_of(core, unused))
-        if key in state and Entry.of(key, state[key]).numpy().any():
+        if key in state and Entry(key, state[key]).numpy().any():
             raise Unsupported(f"the checkpoint has a {unused.role}, which no option here uses")
 
 
@@ -401,7 +398,7 @@ def _watch(optimizer: AsStock) -> None:
     groups, inventory = _groups_of(optimizer), own_core(optimizer).inventory
     if groups.is_plain:
         groups.betas_are_fixed = lambda: not inventory.is_fresh
-        own_core(optimizer).checkpoints.may_drop_frozen_state = True
+        own_core(optimizer).loads.may_drop_frozen_state = True
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def hand_back(optimizer: Any, cause: Unsupported) -> Any:
     with contextlib.suppress(Unsupported):  # and so may the names
         follow_renames(inventory)
     with paddle.no_grad(), core.engine.lock:
-        core.checkpoints.finish_pending_load()
+        core.loads.finish()
         slots = [slot for slot in inventory.registry.all_slots if slot.state]
         run = save.Run(inventory, slots, core.groups.resolve(), core.attributes.rate)
         state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)

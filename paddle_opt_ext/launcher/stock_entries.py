@@ -17,8 +17,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..checkpoint import save, stock_powers
-from ..checkpoint.small_entries import read_counts
+from ..checkpoint import save
+from ..checkpoint.powers import Power, count_from
 from ..common.request import State
 from ..distributed import dist_tensors
 from ..optimizers.core import Core
@@ -56,7 +56,7 @@ class _Powers:
     def filled_slots(self) -> set[Slot]:
         addresses = list(map(Tensor.data_ptr, self.tensors))
         if self.tensors and addresses != self._addresses:  # a copy from a device has moved some
-            self.values[:] = [tensor.item() for tensor in self.tensors]
+            self.values[:] = [compat.item(tensor) for tensor in self.tensors]
             for tensor, view in zip(self.tensors, self._views()):
                 tensor.get_tensor()._share_data_with(view.get_tensor())
         return {self.slots[index] for index in np.flatnonzero(self.values != self.written)}
@@ -87,7 +87,7 @@ class StockEntries:
 
     def state_dict(self, core: Core, keep_blocks: bool) -> dict[str, Any]:
         """Returns stock's checkpoint, with keys that all end in 0."""
-        with core.checkpoints.saving() as run:
+        with core.loads.saving() as run:
             entries = save.stock_state_dict(run, False, create=False, keep_blocks=keep_blocks)
             self._add_powers(core, [slot for slot in run.slots if slot.state])
             self.read_counts(core)
@@ -148,7 +148,10 @@ class StockEntries:
         for powers in self._powers:
             for slot in powers.filled_slots():
                 rows = powers.rows[slot]
-                counts[slot] = stock_powers.count_of(slot, powers.values[rows], powers.betas[rows])
+                filled = [Power(slot.name, powers.values[at], powers.betas[at]) for at in rows]
+                counts[slot] = count_from(filled)
+                for power in filled:
+                    power.check_is_after(counts[slot])
         for slot, count in counts.items():
             step = slot.state["step"]
             compat.overwrite(step, compat.full([1], count, "int64", step.place))
@@ -180,7 +183,7 @@ class StockEntries:
         inventory = core.inventory
         for powers in self._powers:
             slots = [slot for slot in powers.rows if slot.state]
-            counts = dict(zip(slots, read_counts([slot.state["step"] for slot in slots])))
+            counts = dict(zip(slots, save.read_counts([slot.state["step"] for slot in slots])))
             powers.counts[:] = [counts.get(slot, 0) for slot in powers.slots]
             powers.betas[:] = _betas(core, powers.accumulators).astype(powers.values.dtype)
             powers.write()

@@ -1,6 +1,6 @@
 """The base of the optimizers, which takes the calls of users and of Paddle.
 
-A step goes on in step/run.py, and a save or a load in optimizers/checkpoints.py.
+A step goes on in step/run.py, and a save or a load in checkpoint/.
 """
 
 from __future__ import annotations
@@ -8,31 +8,34 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Optional
 
 import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from ..checkpoint import record, save
+from ..checkpoint import load, pickles, record, save, sharded
 from ..checkpoint.legacy import pickles as old_pickles
 from ..checkpoint.load import LoadReport
-from ..checkpoint.sharded import Folders
+from ..checkpoint.loans import WatchedEntry
+from ..checkpoint.pending import EarlyLoad
+from ..checkpoint.sharded_load import ShardedLoad, refuse_skipped_weights
 from ..common import checks
 from ..common.errors import Unsupported
 from ..distributed.wrappers import wrapper_being_built
-from ..paddle_api import compat, graphs, optimizers
+from ..paddle_api import compat, discovery, graphs, optimizers
 from ..paddle_api.optimizers import AnyOptimizer, PaddleAttributes
 from ..paddle_api.version import warn_if_untested
 from ..state import footprint
+from ..state.groups import ParameterGroups
 from ..step import static
 from ..step.gradients import ParamsGrads, unzip, with_gradients
 from ..step.report import StepReport
-from . import hooks, pickles
+from . import hooks
 from .arguments import Arguments
-from .checkpoints import Gradients
 from .core import Core, build_core
 
+Gradients = tuple[list[Tensor], list[Optional[Tensor]]]  # with their parameters first
 INSIDE_BACKWARD = "inside step_in_backward, which steps and clears by itself"
 
 
@@ -94,7 +97,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         with core.engine.lock:
             if core.bfloat16_gradients is not None:
                 core.bfloat16_gradients.check()
-            core.checkpoints.begin_step(gradients)
+            core.loads.begin_step(gradients)
             is_scaled = core.engine.loss_scale is not None
             yield
             if is_scaled:
@@ -144,12 +147,17 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         rate = checks.constant_rate("the learning rate", value)
         if not paddle.in_dynamic_mode():  # where no step of ours will see it
             self._paddle_opt_ext.groups.refuse_rate_above_peak(rate)
-        self._paddle_opt_ext.checkpoints.finish_load_before_new_rate()
+        loads = self._paddle_opt_ext.loads
+        if loads.pending is not None and loads.pending.has_arrived():
+            loads.finish()  # or its rate would replace this one later
         super().set_lr(rate)
 
     def refresh_lr(self) -> None:
         """With capturable=True, gives the next replay the rate. Paddle's CUDAGraph calls it."""
-        self._paddle_opt_ext.checkpoints.prepare_replay()
+        core = self._paddle_opt_ext
+        if core.inventory.config.capturable:
+            core.loads.finish()
+            core.engine.refresh_rate(core.groups.current_rate())
 
     # Checkpoints.
 
@@ -160,7 +168,15 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         As in Paddle, the tensors are views that later steps change; save or copy them first.
         A Trainer that asks gets stock Paddle's format, the only one that it can take apart.
         """
-        return self._paddle_opt_ext.checkpoints.state_dict()
+        core = self._paddle_opt_ext
+        is_for_trainer = discovery.is_asked_by_a_trainer()
+        if core.inventory.is_fresh and paddle.in_dynamic_mode() and not is_for_trainer:
+            return core.loads.initial_state_dict()
+        with core.loads.saving() as run:
+            if is_for_trainer:
+                refuse_skipped_weights(run)
+                return save.stock_state_dict(run, copy=False)
+            return save.state_dict(run, core.groups.first_rate)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> LoadReport:
         """Copies a checkpoint in, or raises and changes nothing.
@@ -169,7 +185,19 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         `set_lr` had chosen is restored, unless the constructor has been given another one since.
         Before a wrapper has dealt out its pieces, the load waits for that, and the report is empty.
         """
-        return self._paddle_opt_ext.checkpoints.set_state_dict(state_dict, strict)
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+        loads = self._paddle_opt_ext.loads
+        if not loads.inventory.adapter.is_ready:  # as in Paddle, it then waits for the first step
+            loads.pending = EarlyLoad(dict(state_dict), strict)
+            return LoadReport()
+        with paddle.no_grad(), loads.lock:
+            state_dict = loads.without_initial_entries(state_dict)
+            if not strict:  # what this load leaves out keeps the values of the earlier one
+                loads.finish()
+            loaded = load.prepare(loads.current_run(), state_dict, strict)
+            loads.commit(loaded)  # nothing can fail from here on
+        return loaded.report
 
     load_state_dict = set_state_dict
 
@@ -178,7 +206,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         model_sharded_state_dict: Mapping[str, Any],
         *,
         stock_keys: bool = False,
-        saved_at: Folders | None = None,
+        saved_at: sharded.Folders | None = None,
     ) -> dict[str, Any]:
         """Returns the state for `dist.save_state_dict` and `dist.load_state_dict`.
 
@@ -186,26 +214,40 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         `saved_at` is the folder that is about to be loaded; the entries are then made to fit it,
         and other formats are converted. If the masters lie in a second folder, give a list of both.
         """
-        checkpoints = self._paddle_opt_ext.checkpoints
-        return checkpoints.sharded_state_dict(model_sharded_state_dict, stock_keys, saved_at)
+        loads, model = self._paddle_opt_ext.loads, model_sharded_state_dict
+        with loads.saving() as run:
+            entries = sharded.hand_out(run, model, stock_keys, saved_at)
+            pending = ShardedLoad(loads, model, entries)
+            loads.pending = pending if entries.loans else None
+        return {key: WatchedEntry(loan, pending.on_use) for key, loan in entries.loans.items()}
 
     def export_float32_state(self) -> dict[str, Any]:
         """Returns a plain float32 copy of the state, as the stock optimizer would have saved it."""
-        with self._paddle_opt_ext.checkpoints.saving() as run:
+        with self._paddle_opt_ext.loads.saving() as run:
             return save.stock_state_dict(run, copy=True)
 
     def __getstate__(self) -> dict[str, Any]:
+        own = pickles.as_data(self._paddle_opt_ext.loads)
         compat.wait_for_gpu(compat.default_place())  # Paddle's reads ignore stream_guard
-        own = pickles.as_data(self._paddle_opt_ext)
         state = {**vars(self), "_paddle_opt_ext": own, "_format_version": record.VERSION}
         return state | {"helper": None, "_learning_rate_map": {}}  # which name Paddle's programs
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(
+        self, state: dict[str, Any], make_groups: pickles.GroupsFactory = ParameterGroups
+    ) -> None:
         state = old_pickles.upgraded(state, type(self))
         own, version = state.pop("_paddle_opt_ext"), state.pop("_format_version")
+        record.check_version(version, "the pickle")
         self.__dict__.update(state, helper=None, _learning_rate_map={})
-        self._paddle_opt_ext = pickles.restored(PaddleAttributes(self), own, version)
-        if self._paddle_opt_ext.inventory.config.capturable:
+        core = Core(*pickles.from_data(own, PaddleAttributes(self), make_groups))
+        core.loads.given_rate = own.get("given_rate", core.loads.given_rate)
+        inventory = core.inventory
+        inventory.is_fresh = False
+        for slot in inventory.registry.all_slots:
+            inventory.store.note_codes(slot, inventory.store.get(slot))
+        old_pickles.upgrade_state(inventory, version)
+        self._paddle_opt_ext = core
+        if inventory.config.capturable:
             graphs.refresh_before_replays(self)
 
     # The ways in for paddle.Model, minimize(), fleet and MixPrecisionOptimizer.
@@ -291,7 +333,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         core = self._paddle_opt_ext
         if not core.inventory.adapter.releases_weights:
             return super()._create_master_weight(param)
-        core.checkpoints.finish_pending_load()
+        core.loads.finish()
         with paddle.no_grad():
             return core.inventory.keep_in_master(core.inventory.find(param), core.groups.resolve())
 

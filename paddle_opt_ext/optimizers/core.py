@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paddle import Tensor
 
 from .. import backends
+from ..checkpoint.pending import Loads
+from ..checkpoint.pickles import GroupsFactory
 from ..common.errors import Unsupported
 from ..paddle_api.optimizers import PaddleAttributes
-from ..rules.base import Algorithm, Router
+from ..rules.base import Router
 from ..state import options
 from ..state.groups import ParameterGroups
 from ..state.inventory import Inventory
@@ -23,9 +24,6 @@ from ..step.gradients import ParamsGrads
 from ..step.run import Engine
 from . import scalers
 from .arguments import Arguments
-from .checkpoints import Checkpoints
-
-GroupsFactory = Callable[[Algorithm, PaddleAttributes, Registry], ParameterGroups]
 
 
 class ReadBy(NamedTuple):
@@ -48,7 +46,7 @@ class Core:
         store = StateStore(config, self.attributes)
         self.inventory = Inventory(config, router, groups.registry, store)
         self.engine = Engine(self.inventory, self.attributes)
-        self.checkpoints = Checkpoints(self.engine, groups)
+        self.loads = self.checkpoints = Loads(self.engine, groups)
         self.bfloat16_gradients: Bfloat16Gradients | None = None  # under that `grad_format`
         self.is_in_backward = False  # whether a block of `step_in_backward` is open
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far

@@ -45,7 +45,7 @@ def overridden(optimizer: AnyOptimizer) -> set[str]:
     """Returns the names that a user's subclasses define, and the hooks patched onto the object."""
     names: set[str] = set()
     for base in type(optimizer).__mro__:
-        if not base.__module__.startswith(("paddle.optimizer", "paddle_opt_ext.", "builtins")):
+        if not base.__module__.startswith(("paddle.optimizer", "paddle_opt_ext", "builtins")):
             names.update(vars(base))
     if names:
         names -= fused_methods(optimizer)

@@ -149,6 +149,8 @@ def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
     source = contiguous(tensor.detach())
+    if place.is_cpu_place() and source.place.is_cpu_place():
+        return source._copy_to(place, True)
     with _in_stream_order(source.place, place):
         return source._copy_to(place, True)
 
@@ -199,6 +201,7 @@ def pinned_place() -> Place:
     return _general(paddle.CUDAPinnedPlace())
 
 
+@functools.cache
 @functools.cache
 def host_place() -> Place:
     return _general(paddle.CPUPlace())

@@ -7,8 +7,9 @@ wrappers assume that whatever they find there has the parameter's shape.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -66,23 +67,27 @@ class StateStore:
 
     def set(self, slot: Slot, state: State) -> None:
         with holding_back_interrupts():
-            self.drop(slot)
-            dicts = self._paddles_dicts()
-            if formats.is_plain_master(state.get("master")):
-                slot.owner = f"{slot.alias}_fp32_master_0"
+            self.replace(slot, state)
+
+    def replace(self, slot: Slot, state: State) -> None:
+        """Does the work of `set`, for a caller that holds back interrupts over many slots."""
+        self.drop(slot)
+        dicts = self._paddles_dicts()
+        if formats.is_plain_master(state.get("master")):
+            slot.owner = f"{slot.alias}_fp32_master_0"
+        else:
+            slot.owner = slot.alias
+            del dicts["master"]
+        own = {}
+        for role, tensor in state.items():
+            tensor.stop_gradient = True
+            tensor.name = self.key(slot, role, tensor)
+            if role in dicts:
+                dicts[role][slot.key_of(role)] = tensor
             else:
-                slot.owner = slot.alias
-                del dicts["master"]
-            own = {}
-            for role, tensor in state.items():
-                tensor.stop_gradient = True
-                tensor.name = self.key(slot, role, tensor)
-                if role in dicts:
-                    dicts[role][slot.key_of(role)] = tensor
-                else:
-                    own[role] = tensor
-            slot.state = own
-            self.note_codes(slot, state)
+                own[role] = tensor
+        slot.state = own
+        self.note_codes(slot, state)
 
     def drop(self, slot: Slot) -> None:
         for role, tensors in self._paddles_dicts().items():
@@ -336,7 +341,11 @@ def _wrong_dtype(slot: Slot, role: str, found: str, expected: str) -> Unsupporte
 
 def entry_name(role: str, tensor: Tensor) -> str:
     """Returns how the tensor's key ends in a checkpoint, which also tells its format."""
-    dtype = compat.dtype_name(tensor)
+    return _entry_name(role, compat.dtype_name(tensor))
+
+
+@functools.cache  # a save asks for each tensor
+def _entry_name(role: str, dtype: str) -> str:
     if role == "master":
         return formats.weight_format_storing(dtype).master_key
     if role == "step" or is_scale_role(role):
@@ -348,15 +357,3 @@ def decoded_parts(state: State, name: str, place: compat.Place) -> Iterator[Tens
     """Yields a whole buffer as flat parts on `place`, in float32 or float64."""
     stored = dist_tensors.whole(state[name])
     return convert.decoded_parts(stored, state.get(scale_role(name)), place)
-
-
-def complete_despite_interrupt(change: Callable[[], None]) -> None:
-    """Makes a change that may be repeated, and that Ctrl-C must not leave half made.
-
-    After any exception it makes the change once more, and then raises that exception.
-    """
-    try:
-        change()
-    except BaseException:
-        change()
-        raise

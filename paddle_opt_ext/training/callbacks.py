@@ -25,7 +25,7 @@ class OptimizerLogger(paddle.callbacks.Callback):
         super().__init__()
         self.log_freq = checks.whole_number("log_freq", log_freq, low=1)
         if write is not None:
-            vars(self)["write"] = checks.function("write", write)
+            self.__dict__["write"] = checks.function("write", write)
         self.history: list[dict[str, Any]] = []
         self.steps = self.skipped_steps = 0
 

@@ -104,7 +104,8 @@ def test_amsgrad_resumes_and_must_agree(cls, through_file):
 def test_resumes_in_a_new_process(tmp_path):
     code = """
         import sys, zlib  # Paddle 2.6 crashes if zlib comes after it
-        import paddle, test_checkpoints as t
+        import paddle
+        from checkpoint import test_checkpoints as t
         for rule, cls in t.ALL_CLASSES.items():
             model, optimizer = t.build(cls, "bfloat16", scheduled=True, **t.COMPACT)
             weights, state = paddle.load(f"{sys.argv[1]}/{rule}")

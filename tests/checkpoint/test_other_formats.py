@@ -125,7 +125,9 @@ def test_a_pruner_that_takes_codes_for_numbers_is_refused(moments, dtype):
 
 
 def test_a_pruner_works_on_float32_moments():
-    runs = [pruned(context(), "float32") for context in (install, contextlib.nullcontext)]
+    """With an option, since without any the launcher hands such a program back to stock."""
+    contexts = (lambda: install(skip_nonfinite=True), contextlib.nullcontext)
+    runs = [pruned(context(), "float32") for context in contexts]
     for layer, optimizer, step in runs:
         step(layer, optimizer)
     assert runs[0][1].last_step is not None

@@ -200,7 +200,7 @@ def test_adamws_moments_become_adam_minis_block_means(moment_format, amsgrad, tm
     states = (stored_state(optimizer, model.parameters()) for model, optimizer in (saved, resumed))
     for old, new in zip(*states):
         assert new["step"] == 2
-        for role in old.keys() & cases.ROLES.keys():
+        for role in old.keys() & cases.IS_SIGNED.keys():
             wanted = reference.decode_moment(old[role], old.get(f"{role}_scale"))
             wanted = wanted if role == "moment1" else [wanted.mean()]
             np.testing.assert_allclose(new[role], wanted, rtol=1e-6)

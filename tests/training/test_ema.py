@@ -1,8 +1,6 @@
 """EMA and functional.average_, against NumPy."""
 
 import copy
-import doctest
-import sys
 
 import averaging
 import numpy as np
@@ -448,11 +446,6 @@ def test_a_copy_follows_the_copied_model(learned):
     ema.update()
     assert ema.state_dict()["averages"]["calls"].item() == 3
     assert learned[1].state_dict()["averages"]["calls"].item() == 2
-
-
-def test_the_docstring_runs():
-    failed, tried = doctest.testmod(sys.modules[EMA.__module__])
-    assert tried and not failed
 
 
 @pytest.mark.device

@@ -1,6 +1,5 @@
 """step_in_backward, against ordinary steps."""
 
-import doctest
 import gc
 import weakref
 from unittest import mock
@@ -25,7 +24,6 @@ from paddle.distributed.fleet.utils import recompute
 
 from paddle_opt_ext import AdamWCustom, AdamWMini, Lamb, step_in_backward
 from paddle_opt_ext.step import buckets, plan
-from paddle_opt_ext.training import in_backward
 
 
 @pytest.fixture(autouse=True)
@@ -375,11 +373,6 @@ def test_the_hooks_keep_nothing_alive_and_do_nothing_outside_a_block():
     loss_of(model, 2).backward()
     del model
     assert weight() is None
-
-
-def test_the_docstring_runs():
-    failed, tried = doctest.testmod(in_backward)
-    assert tried and not failed
 
 
 class Product(paddle.autograd.PyLayer):

@@ -9,8 +9,16 @@ import dataclasses
 import sys
 from typing import Any
 
+from ...common.request import scale_role
+from ...distributed import dist_tensors
+from ...formats import convert
+from ...paddle_api import compat
 from ...rules import ALGORITHMS
+from ...state.inventory import Inventory
+from ...state.parameters import NAMESAKE
 from ...state.quantization import read_config
+from ..routes import follow_pickled_routes
+from .checkpoints import decode_moment
 
 ATTRIBUTE = "_paddle_opt_ext"  # on which an optimizer's own parts hang today
 _GONE_FROM_SLOTS = ("fields", "origin", "dtype", "shard", "settings", "settings_key")
@@ -28,7 +36,31 @@ def upgraded(state: dict[str, Any], cls: type) -> dict[str, Any]:
         _from_0_1_0_to_0_2_0(state)
     if "_arguments" in state and ATTRIBUTE not in state:
         _from_0_2_0(state, cls)
+    own = state[ATTRIBUTE]
+    if "attributes" not in own:  # up to version 0.3.0, which kept only a parameter's name
+        own["attributes"] = []
+        for slot in own["slots"]:
+            own_rate = getattr(slot["param"], "optimize_attr", {"learning_rate": 1.0})
+            name = slot["name"].partition(NAMESAKE)[0]
+            own["attributes"].append({"name": name, "optimize_attr": own_rate})
     return state
+
+
+def upgrade_state(inventory: Inventory, version: int) -> None:
+    """Keeps the routes of the release that pickled it, and recodes format 1's 8-bit buffers."""
+    if version < 3:
+        follow_pickled_routes(inventory)
+    for slot in inventory.registry.all_slots if version == 1 else ():
+        state = inventory.store.get(slot)
+        coded = [role for role in state if scale_role(role) in state]
+        for role in coded:
+            place = compat.place_of(state["step"])
+            old = dist_tensors.local(state[role])  # an 8-bit DistTensor is always a replica
+            parts = convert.decoded_parts(old, state[scale_role(role)], place, decode_moment)
+            dtype = compat.dtype_name(old)
+            state[role], state[scale_role(role)] = convert.encoded(parts, old.shape, dtype, place)
+        if coded:
+            inventory.store.set(slot, state)
 
 
 def _from_0_1_0_to_0_2_0(state: dict[str, Any]) -> None:
@@ -101,5 +133,5 @@ def upgraded_ema(state: dict[str, Any]) -> dict[str, Any]:
     """Returns the pickled attributes of an EMA. One of version 0.3.0 began when it was made."""
     if "_home" in state:
         return state
-    added = {"_has_started": True, "_checksum": None, "_dequantized": {}}
-    return {**state, **added, "_home": state["_averager"]._home}
+    home = state["_averager"]._home
+    return state | {"_has_started": True, "_checksum": None, "_dequantized": {}, "_home": home}
