@@ -83,19 +83,15 @@ def _run_on_windows(command: Sequence[str]) -> NoReturn:
 
 
 def _batch_line(words: Sequence[str]) -> str:
-    """Returns a command line that hands a batch file its words as text.
-
-    Each goes in quotes, inside which cmd.exe acts only on %, and through a variable, in whose value
-    it does not act on that either.
-    """
-    names = [f"PADDLE_OPT_EXT_WORD_{index}" for index in range(len(words))]
-    for name, word in zip(names, words):
-        if "\n" in word or "\r" in word:
-            raise OSError(errno.EINVAL, "a batch file cannot be given a line break")
+    """Returns a command line that hands a batch file its words as text."""
+    quoted = []
+    for word in words:
+        if re.search(r"[%\r\n]", word):  # on which cmd.exe acts even between quotes
+            remedy = "run the program that it starts instead"
+            raise OSError(errno.EINVAL, f"a batch file cannot take % or a line break: {remedy}")
         if not re.fullmatch(r"[\w./\\:+-]+", word):
             # Programs take backslashes before a quote in pairs, and two quotes for one.
             paired = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
             word = '"' + paired.replace('"', '""') + '"'
-        os.environ[name] = word
-    line = " ".join(f"%{name}%" for name in names)
-    return f'"{os.environ["COMSPEC"]}" /d /v:off /s /c "{line}"'
+        quoted.append(word)
+    return f'"{os.environ["COMSPEC"]}" /d /v:off /s /c "{" ".join(quoted)}"'

@@ -50,12 +50,14 @@ def test_the_launcher_trains_and_resumes_with_stocks_losses(folder):
     np.testing.assert_allclose(train(LAUNCHER, "续 二", "原版 输出"), stock[4:], rtol=1e-5)
 
 
-def test_a_batch_file_gets_its_words_as_text(folder):
-    (folder / "开始 训练.bat").write_text(f'@python -c "{ECHO}" %*\n')
-    done = run(*LAUNCHER, folder / "开始 训练.bat", *WORDS)
-    assert json.loads(done.stdout) == WORDS, done.stderr
-    done = run(*LAUNCHER, folder / "开始 训练.bat", "two\nlines")
-    assert done.returncode == 127 and "line break" in done.stderr
+def test_a_batch_file_gets_its_words_as_text_or_does_not_start(tmp_path):
+    (script := tmp_path / "开始 & 训练.bat").write_text(f'@python -c "{ECHO}" %*\n')
+    words = [word for word in WORDS if "%" not in word]
+    done = run(*LAUNCHER, script, *words)
+    assert json.loads(done.stdout) == words, done.stderr
+    for word in ("%PATH%", "two\nlines"):
+        done = run(*LAUNCHER, script, word)
+        assert (done.returncode, done.stdout) == (127, "") and "cannot take %" in done.stderr
 
 
 @pytest.mark.parametrize("status", [0, 3, 0xC0000005])
