@@ -73,7 +73,8 @@ class BuildKernels(build_ext):
 
     def compile(self, command: list[str], source: Path) -> str:
         target = os.path.join(self.build_temp, f"{source.parent.name}_{source.stem}.o")
-        subprocess.run([*command, "-c", str(source), "-o", target], check=True)
+        if subprocess.run([*command, "-c", str(source), "-o", target]).returncode != 0:
+            raise SystemExit(f"{source} did not compile with: {' '.join(command)}")
         return target
 
     def get_ext_filename(self, fullname: str) -> str:
