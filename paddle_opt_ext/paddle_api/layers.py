@@ -47,12 +47,14 @@ def held_tensors(model: Layer) -> dict[str, Tensor]:
         for name, param in layer._parameters.items():
             if param is not None:
                 found[prefix + name] = param
-        for name, buffer in layer._buffers.items():
-            if buffer is not None and name not in layer._non_persistable_buffer_names_set:
-                found[prefix + name] = buffer
-        for name, child in layer._sub_layers.items():
-            if child is not None:
-                visit(child, f"{prefix}{name}.")
+        if layer._buffers:  # most are empty, and a loop over an OrderedDict is slow to begin
+            for name, buffer in layer._buffers.items():
+                if buffer is not None and name not in layer._non_persistable_buffer_names_set:
+                    found[prefix + name] = buffer
+        if layer._sub_layers:
+            for name, child in layer._sub_layers.items():
+                if child is not None:
+                    visit(child, f"{prefix}{name}.")
 
     visit(model, "")
     return found

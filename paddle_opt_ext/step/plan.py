@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from itertools import compress
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import paddle.distributed as dist
@@ -22,6 +22,8 @@ from ..state.settings import Attributes, SettingsKey, attributes_of
 from ..state.store import ColumnSource
 from .cut_waves import frozen_flags, plan_cut_waves
 from .waves import Waves
+
+_is_frozen = operator.attrgetter("stop_gradient")
 
 
 class Gathered(NamedTuple):
@@ -65,8 +67,9 @@ class Planner:
         inventory = self._inventory
         if bypasses_steps():
             params, grads = [], []
-        is_active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
-        if not all(is_active):
+        # These loops run in C, which counts on many small tensors.
+        if any(map(operator.is_, grads, repeat(None))) or any(map(_is_frozen, params)):
+            is_active = [g is not None and not p.stop_gradient for p, g in zip(params, grads)]
             params, grads = list(compress(params, is_active)), list(compress(grads, is_active))
         refuse_if_lent("a step", params)
 

@@ -180,6 +180,8 @@ class EMA:
     def _tensors(self) -> list[Tensor]:
         """Returns the model's tensors as they are now: a layer may have rebound a buffer."""
         held = layers.held_tensors(self._model)
+        if list(held) == self._paths and len(held) == len(self._all_paths):  # none is shared
+            return list(held.values())
         if held.keys() != self._all_paths:
             difference = _difference(dict.fromkeys(self._all_paths), held)
             raise ValueError(f"the model has changed since the average began: {difference}")
