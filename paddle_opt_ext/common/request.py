@@ -380,19 +380,19 @@ class Batch:
     GRAD_NORM = 1
     CLIP_TOTALS = 2
 
-    @cached_property
-    def updates(self) -> list[Update]:
-        return self.table.updates()
-
-    @cached_property
-    def clip_groups(self) -> int:
-        return 1 + max((clip.group for clip in self.clips), default=0)
+    def __post_init__(self) -> None:
+        # How many global norms there are. The number 0 stands for none.
+        self.clip_groups = 1 + max([clip.group for clip in self.clips], default=0)
 
     @property
     def measure(self) -> bool:
         """Whether the step takes the gradients' norms."""
         by_norm = (ClipKind.GLOBAL_NORM, ClipKind.NORM)
         return self.skip_nonfinite or any(clip.kind in by_norm for clip in self.clips)
+
+    @cached_property
+    def updates(self) -> list[Update]:
+        return self.table.updates()
 
     def index_of(self, kind: int, tensor: int = 0) -> int:
         """Returns where the sums hold that TensorSum of that tensor."""

@@ -102,6 +102,7 @@ class LocalViews:
         self._placements = placements  # of each row
         self._kept: dict[int, tuple[list[int], Column]] = {}
 
+    @paddle.no_grad()
     def of(self, columns: list[Column]) -> list[Column]:
         """Returns the columns with local tensors, and each gradient in its state's layout."""
         params, grads = cast(list[list[Tensor]], columns[:2])

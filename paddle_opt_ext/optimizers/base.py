@@ -287,7 +287,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         (params, grads), groups = unzip(pairs), core.groups.resolve()
         with self._paddle_opt_ext_stepping((params, grads)):
             if hooks.has_own_hooks(self):
-                hooks.step_through_hooks(self, core, [*zip(params, grads)], groups)
+                hooks.step_through_hooks(self, core, params, grads, groups)
             else:
                 core.engine.step(params, grads, groups, core.groups.current_rate())
         return []

@@ -18,7 +18,7 @@ from ..paddle_api import compat
 from ..paddle_api.optimizers import AnyOptimizer, needs_paddles_own_pass, run_hooks
 from ..rules.base import Group, WithMatrices
 from ..step.clips import fused_clip
-from ..step.gradients import ParamsGrads, unzip, with_gradients
+from ..step.gradients import ParamsGrads, with_gradients
 from ..step.plan import Planner
 from ..step.report import PendingReport
 from .core import Core
@@ -102,11 +102,15 @@ def create_state(core: Core, params: list[Tensor]) -> None:
 
 
 def step_through_hooks(
-    optimizer: AnyOptimizer, core: Core, pairs: ParamsGrads, groups: list[Group]
+    optimizer: AnyOptimizer,
+    core: Core,
+    params: list[Tensor],
+    grads: list[Tensor | None],
+    groups: list[Group],
 ) -> None:
     """Clips all gradients, and then calls the subclass's hooks as Paddle would."""
     with paddle.no_grad():
-        clipped = core.engine.clip_ahead(*unzip(pairs), groups)
+        clipped = core.engine.clip_ahead(params, grads, groups)
         pairs = clipped or []
         items: list[Any] = list(pairs)
         if core.groups.were_given:  # Paddle then hands over each pair with its group's options

@@ -136,42 +136,8 @@ class Muon(FusedOptimizer):
             "layers": model.layers,
             "orders": orders,
         }
-        options = {
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "weight_decay": weight_decay,
-            "adam_beta1": adam_beta1,
-            "adam_beta2": adam_beta2,
-            "adam_epsilon": adam_epsilon,
-            "muon_epsilon": muon_epsilon,
-            "ns_steps": ns_steps,
-            "ns_coeff_type": ns_coeff_type,
-            "ns_coeffs": ns_coeffs,
-            "ns_method": ns_method,
-            "muon_version": muon_version,
-            "muon_extra_scale_factor": muon_extra_scale_factor,
-            "apply_decay_param_fun": apply_decay_param_fun,
-            "lr_ratio": lr_ratio,
-            "caution": False,
-        }
-        arguments = Arguments(
-            MUON,
-            options,
-            learning_rate=learning_rate,
-            parameters=parameters,
-            grad_clip=grad_clip,
-            multi_precision=multi_precision,
-            name=name,
-            maximize=maximize,
-            skip_nonfinite=skip_nonfinite,
-            backend=backend,
-            moment_format=moment_format,
-            master_format=master_format,
-            rounding_seed=rounding_seed,
-            routing=routing,
-            structured_names=model.structured_names,
-        )
-        super().__init__(arguments)
+        given = {**locals(), "caution": False, "structured_names": model.structured_names}
+        super().__init__(Arguments.of(MUON, given, routing=routing))
         if isinstance(muon_version, Default):  # which the checks have made a plain number
             own_core(self).groups.set_default("muon_version", muon_version)
 

@@ -103,6 +103,7 @@ def _limit(clip: GradientClipBase) -> float:
 # What the kernels do not know.
 
 
+@paddle.no_grad()
 def call_unfused(
     gathered: Gathered, key: SettingsKey, loss_scale: Tensor | None, keep_overflow: bool
 ) -> tuple[list[Tensor | None], list[Clip | None]]:

@@ -69,7 +69,6 @@ class Engine:
         self._device_rate: Tensor | None = None
         self._rate_there: float | None = None
 
-    @paddle.no_grad()
     def step(
         self,
         params: list[Tensor],
@@ -170,6 +169,7 @@ class Engine:
             self.end_step([PendingReport(sums, has_norm, ratios_at, plan.key.slots)])
             clips.show_norms(plan.key.groups, batch, sums)
 
+    @paddle.no_grad()
     def _validate_and_run(
         self, planner: Planner, gathered: Gathered, key: SettingsKey, conditions: _Conditions
     ) -> None:

@@ -131,6 +131,7 @@ class EMA:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgraded_ema(state))
         self._averager = Averager("auto", vars(self).pop("_home"))
+        self._rows_of_bytes = _rows_of_bytes(self._averages)
 
     @contextlib.contextmanager
     def _lending_model(self) -> Iterator[None]:
@@ -176,6 +177,7 @@ class EMA:
             self._averager = Averager("auto", compat.zeros([1], "float32", place))
         self._all_paths, self._path_of_key = set(held), path_of_key
         self._paths, self._averages = paths, averages
+        self._rows_of_bytes = _rows_of_bytes(averages)
 
     def _tensors(self) -> list[Tensor]:
         """Returns the model's tensors as they are now: a layer may have rebound a buffer."""
@@ -209,10 +211,9 @@ class EMA:
         if not self._is_applied:  # else it has not started, and has lent the model nothing
             refuse_if_lent("another EMA of the model", tensors)
         dequantized, values = self._dequantized_columns()
-        if 1 in map(Tensor.element_size, tensors):
-            for path, tensor in zip(self._paths, tensors):
-                if tensor.element_size() == 1 and path not in dequantized:
-                    _check_is_not_trained(path, tensor)
+        for row in self._rows_of_bytes:
+            if self._paths[row] not in dequantized:
+                _check_is_not_trained(self._paths[row], tensors[row])
         averages = [*self._averages, *dequantized.values()]
         masters = [*masters_of(self._optimizer, tensors), *(None for _ in values)]
         try:
@@ -299,6 +300,11 @@ def _refuse_sharded(optimizer: AnyOptimizer) -> None:
             "a sharded optimizer has only a part of the masters on each rank: leave out "
             "`optimizer`, and the EMA reads the weights"
         )
+
+
+def _rows_of_bytes(averages: list[Tensor]) -> list[int]:
+    """Returns which ones may be the codes of a quantized weight."""
+    return [row for row, average in enumerate(averages) if average.element_size() == 1]
 
 
 def _check_is_not_trained(path: str, codes: Tensor) -> None:
