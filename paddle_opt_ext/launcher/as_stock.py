@@ -33,7 +33,7 @@ from ..state.groups import attribute_of
 from ..step.report import StepReport
 from ..trainers.subclasses import LayerwiseRates
 from .hand_back import forget_us, hand_back
-from .replacements import listeners, replacement_of
+from .replacements import installations, replacement_of
 from .stock_entries import Accumulator, key_of, tensors_before_load, unused_buffers
 from .stock_groups import SERVED, StockGroups, with_muons_names, without_rounding_error
 from .stock_names import follow_renames
@@ -96,7 +96,7 @@ class AsStock(Launched):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         """Runs only when a program calls it again, which starts afresh with a stock optimizer."""
         groups, stock = _groups_of(self), self.stock_class
-        if not (groups.is_plain or listeners):
+        if not (groups.is_plain or installations):
             raise Unsupported(
                 "this optimizer would lose its options: build it anew under install()"
             )

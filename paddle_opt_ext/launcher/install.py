@@ -23,9 +23,9 @@ from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 from ..trainers import main_grad
 from ..trainers.suite_calls import CALLS
-from . import overrides as overriding
 from .command import GRAD_FORMATS, MASTER_FORMATS, MOMENT_FORMATS, Options
-from .replacements import listeners, replacement_of
+from .overrides import by_stocks_names, call_with
+from .replacements import installations, replacement_of
 from .startup import paddle_opt_ext_process as process
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
@@ -36,6 +36,7 @@ class Installation:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.stocks_overrides = by_stocks_names(options.overrides)
         self._has_seen_any = False
         # Holds "mini" or "muon" until that option has met an AdamW.
         self._idle_options = {name for name in ("mini", "muon") if getattr(options, name)}
@@ -56,19 +57,18 @@ class Installation:
         if options.grad_format == "bfloat16":
             undo.enter_context(main_grad.without_main_grad())
 
-        if not listeners:  # or an outer installation has done this
+        if not installations:  # or an outer installation has done this
             # Every optimizer passes one of these two: AdamW's constructor skips its base's.
             for cls in (paddle.optimizer.Optimizer, paddle.optimizer.adamw.AdamW):
                 replace_attribute(undo, cls, "__init__", _noticing(vars(cls)["__init__"]))
             for name in CALLS.keys() & sys.modules.keys():
                 self._fuse_averages(sys.modules[name])
             undo.enter_context(process.AfterImport(CALLS, self._fuse_averages))
-        listeners.append(self._take_over)
-        undo.callback(listeners.remove, self._take_over)
-        overriding.in_force.append(options.overrides)
-        undo.callback(overriding.in_force.remove, options.overrides)
+        installations.append(self)
+        undo.callback(installations.remove, self)
 
-    def _take_over(self, optimizer: Any) -> None:
+    def notice(self, optimizer: Any) -> None:
+        """Takes over, if it can, an optimizer that Paddle's constructor has just built."""
         from .take_over import take_over
 
         self._has_seen_any |= hasattr(optimizer, "stock_class")  # if that stays stock, it says why
@@ -117,19 +117,17 @@ class Installation:
 
 def _noticing(constructor: Callable[..., None]) -> Callable[..., None]:
     """Returns Paddle's constructor, made to tell us of optimizers whose class was not replaced."""
-    is_adamws = constructor.__qualname__ == "AdamW.__init__"
 
     @functools.wraps(constructor)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
-        # PaddleFormers' classes are served although they derive from stock's own AdamW.
-        if is_adamws and any(
-            base.__module__.startswith("paddleformers.") for base in type(self).__mro__
-        ):
-            overriding.construct_stock(constructor, self, *arguments, **keywords)
-        else:
-            constructor(self, *arguments, **keywords)
-        if listeners and not hasattr(type(self), "stock_class"):
-            listeners[-1](self)
+        if not installations or hasattr(type(self), "stock_class"):
+            return constructor(self, *arguments, **keywords)
+        from ..trainers.subclasses import paddleformers_name
+
+        is_served = paddleformers_name(type(self)) is not None
+        overrides = installations[-1].stocks_overrides if is_served else {}
+        call_with(overrides, constructor, self, *arguments, **keywords)
+        installations[-1].notice(self)
 
     return initialize
 

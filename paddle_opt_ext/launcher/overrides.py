@@ -12,17 +12,11 @@ from typing import Any
 
 from ..common.errors import Unsupported
 
-# The overrides of each open installation, of which the last counts.
-in_force: list[Mapping[str, Any]] = []
-
 _STOCKS_NAMES = {"adam_beta1": "beta1", "adam_beta2": "beta2", "adam_epsilon": "epsilon"}  # Muon's
 
 
-def construct_stock(constructor: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    """Calls one of Paddle's constructors, with the overrides that it takes."""
-    overrides = in_force[-1] if in_force else {}
-    renamed = {_STOCKS_NAMES.get(name, name): value for name, value in overrides.items()}
-    call_with(renamed, constructor, *arguments, **keywords)
+def by_stocks_names(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {_STOCKS_NAMES.get(name, name): value for name, value in overrides.items()}
 
 
 def call_with(

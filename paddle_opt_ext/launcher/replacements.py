@@ -13,10 +13,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from .overrides import construct_stock
+from .overrides import call_with
 
-# One for each open installation. The last is called with each optimizer that has been built.
-listeners: list[Callable[[Any], None]] = []
+# The open ones, of which the last counts.
+installations: list[Any] = []
 
 _FORWARDED = (
     "step",
@@ -53,9 +53,10 @@ def replacement_of(stock: Any) -> type:
         if "_paddle_opt_ext" in vars(self):  # it is called again, and the class must change back
             super(cls, self).__init__(*arguments, **keywords)
         else:
-            construct_stock(stock.__init__, self, *arguments, **keywords)
-        if listeners:
-            listeners[-1](self)
+            overrides = installations[-1].stocks_overrides if installations else {}
+            call_with(overrides, stock.__init__, self, *arguments, **keywords)
+        if installations:
+            installations[-1].notice(self)
 
     body = {
         "__init__": initialize,

@@ -177,3 +177,12 @@ def test_set_takes_json_or_else_text():
     assert found == {"caution": True, "partition": "factored", "x": ["a=b"]}
     with pytest.raises(SystemExit):
         _parser().parse_args(["run", "--set", "caution", "--", "true"])
+
+
+@pytest.mark.filterwarnings("ignore:paddle_opt_ext. no optimizer")
+def test_the_innermost_open_installation_counts():
+    with install(), install(overrides={"beta1": 0.5}):
+        with install():
+            inner = paddle.optimizer.AdamW(parameters=Net().parameters())
+        outer = paddle.optimizer.AdamW(parameters=Net().parameters())
+    assert (inner._beta1, outer._beta1) == (0.9, 0.5)

@@ -88,9 +88,9 @@ def test_the_launcher_serves_only_those_copies_of_a_rule_that_it_knows(name, mon
     with pytest.warns(UserWarning, match="to stock Paddle"), install():
         assert core_of(cls(*first, parameters=Net().parameters())) is None
     monkeypatch.setattr(cls, "__module__", "paddlefleet.utils.optimizer")
-    with install(moment_format="int8"):
+    with install(moment_format="int8", overrides={"beta1": 0.5}):
         optimizer = cls(*first, parameters=Net().parameters())
-    assert core_of(optimizer).inventory.algorithm.name == name
+    assert core_of(optimizer).inventory.algorithm.name == name and optimizer._beta1 == 0.5
 
 
 def test_its_quantization_config_needs_no_other_package(monkeypatch):
