@@ -58,16 +58,6 @@ class Arguments:
         shared = {each.name: given[each.name] for each in fields(cls) if each.name in given}
         return cls(algorithm, options, **(shared | others))
 
-    def checked_rate(self) -> Rate:
-        if isinstance(self.learning_rate, LRScheduler):
-            return self.learning_rate
-        return checks.constant_rate("learning_rate", self.learning_rate)
-
-    def checked_name(self) -> str | None:
-        if self.name is not None and not isinstance(self.name, str):
-            raise Unsupported(f"name must be a string or None, not {type(self.name).__name__}")
-        return self.name
-
     def group_options(self) -> dict[str, Any]:
         """Returns the optimizer's value of each option that a group may override."""
         moment_format = self.moment_format

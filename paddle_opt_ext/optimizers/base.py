@@ -53,7 +53,12 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     def __init__(self, arguments: Arguments) -> None:
         warn_if_untested(paddle.__version__)
         hooks.refuse_idle_overrides(self)
-        super().__init__(arguments.checked_rate(), parameters=[], name=arguments.checked_name())
+        rate, name = arguments.learning_rate, arguments.name
+        if not isinstance(rate, LRScheduler):
+            rate = checks.constant_rate("learning_rate", rate)
+        if name is not None and not isinstance(name, str):
+            raise Unsupported(f"name must be a string or None, not {type(name).__name__}")
+        super().__init__(rate, parameters=[], name=name)
         del self.clear_gradients  # Paddle's alias is a cycle, which would keep the state alive
         self._accumulators: dict[str, Any] = defaultdict(dict)  # Paddle's would not pickle
         self._multi_precision = checks.flag("multi_precision", arguments.multi_precision)

@@ -67,15 +67,17 @@ class ParameterGroups:
     def refuse_rate_above_peak(self, rate: float) -> None:
         """Corrected decay goes by the peak of the whole run, which cannot be learnt on the way."""
         for index, given in enumerate(self.dicts):
-            if index in self._checked and _passes_peak(rate, self._checked[index][1]):
-                group = self.resolve_one(index, given, self.defaults())  # a load may have raised it
-                if _passes_peak(rate, group):
-                    raise Unsupported(
-                        f"the learning rate {rate:g} is above the peak "
-                        f"{group['max_learning_rate']:g} of corrected_weight_decay, which would "
-                        "multiply the decay. Give the highest rate of the whole run as "
-                        "max_learning_rate."
-                    )
+            _, group = self._checked.get(index, (None, {}))
+            if not group.get("corrected_weight_decay") or rate <= group["max_learning_rate"]:
+                continue
+            group = self.resolve_one(index, given, self.defaults())  # a load may have raised it
+            peak = group["max_learning_rate"]
+            if group["corrected_weight_decay"] and rate > peak * (1 + _ROUNDING):
+                raise Unsupported(
+                    f"the learning rate {rate:g} is above the peak {peak:g} of "
+                    "corrected_weight_decay, which would multiply the decay. Give the highest rate "
+                    "of the whole run as max_learning_rate."
+                )
 
     def read(self, parameters: Any) -> None:
         """Takes in the constructor's `parameters`."""
@@ -225,11 +227,6 @@ class ParameterGroups:
 def attribute_of(option: str) -> str:
     """Returns the attribute in which Paddle's optimizers keep that option."""
     return option if option == "always_adapt" else f"_{option}"
-
-
-def _passes_peak(rate: float, group: Group) -> bool:
-    is_corrected = bool(group.get("corrected_weight_decay"))
-    return is_corrected and rate > group["max_learning_rate"] * (1 + _ROUNDING)
 
 
 def _are_identical(one: Any, other: Any) -> bool:
