@@ -207,7 +207,8 @@ gpu-check:
 gpu-bench:
 	$(PYTHON) benchmarks/gpu.py
 
-evidence: .venv/ready
+evidence: .venv/ready .venv-trainer/ready
 	for study in rules large_batch precision; do .venv/bin/python benchmarks/evidence/$$study.py || exit 1; done
+	.venv-trainer/bin/python benchmarks/evidence/lora.py
 
 include tools/platforms.mk

@@ -4,6 +4,7 @@ Needs PaddleFormers. The model comes from Hugging Face.
 """
 
 import contextlib
+import io
 import pydoc_data.topics
 import types
 
@@ -25,7 +26,7 @@ def adamw(params, rate):
 
 
 def under_muon(params, rate):
-    with paddle_opt_ext.install(muon=True), contextlib.redirect_stderr(None):
+    with paddle_opt_ext.install(muon=True), contextlib.redirect_stderr(io.StringIO()):
         return adamw(params, rate)
 
 

@@ -125,7 +125,7 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     scale = layout.scale * update_scale(layout.version, inputs, outputs)
     stretches = _stretches(layout, min(rows, columns), max(rows, columns))
     epsilon = max(layout.epsilon, _SMALLEST_NORM)
-    x = _within_range(x)
+    _shrink_if_huge(x)
 
     may_use_halves = compat.dtype_name(x) == "float32" and not layout.in_float32
     uses_halves = may_use_halves and compat.has_float16_matmul(x.place)
@@ -135,10 +135,11 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     return iterate(x, stretches, epsilon, scale)
 
 
-def _within_range(x: Tensor) -> Tensor:
-    """Shrinks the matrices whose norm might overflow, and divides the others by exactly 1."""
+def _shrink_if_huge(x: Tensor) -> None:
+    """Shrinks the matrices whose norm might overflow, and multiplies the others by exactly 1."""
     largest = paddle.linalg.norm(x.reshape([x.shape[0], -1]), math.inf, axis=1)
-    return x / (largest / _LARGEST_ELEMENT).clip(min=1.0, max=math.inf).reshape([-1, 1, 1])
+    excess = (largest / _LARGEST_ELEMENT).clip(min=1.0, max=math.inf)
+    x.multiply_(excess.reciprocal().reshape([-1, 1, 1]))
 
 
 def _stretches(layout: Matrices, short: int, long: int) -> list[Triples]:

@@ -59,8 +59,8 @@ def to_resume_with(inventory: Inventory, saved: Mapping[str, Any]) -> int | None
 
 def take(inventory: Inventory, version: int | None) -> None:
     if version is not None:
-        inventory.store._attributes.set(attribute_of(KEY), Default(version))
+        inventory.store.attributes.set(attribute_of(KEY), Default(version))
 
 
 def _own(inventory: Inventory) -> int | None:
-    return inventory.store._attributes.get(attribute_of(KEY))
+    return inventory.store.attributes.get(attribute_of(KEY))

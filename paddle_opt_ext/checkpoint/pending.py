@@ -163,6 +163,8 @@ class Loads:
                     noise_keys[slot] = saved.record["noise_key"]
             inventory.set_noise_keys(noise_keys)
             muon_version.take(inventory, loaded.muon_version)
+            if loaded.checked:
+                inventory.is_half_stepped = False
             earlier_gaps = self._gaps - loaded.states.keys() if keep_gaps else set()
             self._gaps = earlier_gaps | set(loaded.gaps)
             self.pending = None

@@ -42,7 +42,7 @@ class StateStore:
         self.config = config
         self.prefix = f"{attributes.name}_" if attributes.name else ""
         self.revision = 0  # changes whenever a slot gets other tensors
-        self._attributes = attributes
+        self.attributes = attributes
         self._accumulator_roles = [b.name for b in config.algorithm.declared if b.in_accumulators]
         # Of the tensors in Paddle's dicts that hold codes, each one's spec as it was stored.
         self._coded: dict[Slot, dict[str, Spec]] = {}
@@ -122,9 +122,9 @@ class StateStore:
 
     def _paddles_dicts(self) -> dict[str, TensorsByName]:
         """Returns Paddle's dict for each role that has one. Wrappers may rebind them."""
-        accumulators = self._attributes.accumulators
+        accumulators = self.attributes.accumulators
         dicts = {role: accumulators[self.prefix + role] for role in self._accumulator_roles}
-        return {"master": self._attributes.masters, **dicts}
+        return {"master": self.attributes.masters, **dicts}
 
     def note_codes(self, slot: Slot, state: State) -> None:
         """Remembers which of the slot's accumulators are in a compact format."""

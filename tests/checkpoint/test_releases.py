@@ -189,6 +189,14 @@ def test_muon_keeps_the_default_version_of_its_release_unless_given_one(form, gi
     assert re.search(r"third\.weight .* Muon", resumed.routing_summary())
 
 
+def test_muon_keeps_an_earlier_routing_over_arguments_that_a_trainer_now_passes():
+    run = "0.3.0/Muon-from_model"
+    model, _ = with_saved_weights(run)
+    optimizer = paddle_opt_ext.Muon.from_model(model, 0.01, muon_exclude_patterns=["second"])
+    optimizer.set_state_dict(loaded(run, "state.pdopt"))
+    assert_goes_on(run, optimizer, model.parameters())
+
+
 @needs_paddle(3, 3)
 def test_muon_asks_for_the_version_that_stocks_keys_cannot_tell():
     run = "0.3.0/Muon-plain"

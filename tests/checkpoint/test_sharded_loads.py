@@ -152,7 +152,8 @@ def set_frozen(run, is_frozen):
 @every_optimizer_with_buffers
 @with_either_keys
 def test_a_frozen_layer_keeps_its_state_or_the_load_is_refused(cls, stock_keys, tmp_path):
-    saved, resumed = build(cls, 2), build(cls)
+    version = {"muon_version": 3} if cls is Muon else {}  # which stock's keys cannot tell
+    saved, resumed = build(cls, 2), build(cls, **version)
     set_frozen(saved, True)
     set_frozen(resumed, True)
     dist.save_state_dict(entries_of(saved, stock_keys=stock_keys), str(tmp_path))

@@ -132,7 +132,7 @@ def test_gradients_that_float16_cannot_hold(shape, backend, method, multiplied):
     random = np.random.default_rng(0)
     grads = np.array([size * random.standard_normal(shape) for size in (1e-6, 1, 1e6, 1e21)])
     found = updates(grads, backend=backend, ns_method=method)
-    assert set(multiplied) == {("float16", 3)}
+    assert set(multiplied) == {("float16", 4)}
     assert errors(found, exact(grads, COEFFICIENTS["simple"] * 5)).max() < 0.03
 
 
