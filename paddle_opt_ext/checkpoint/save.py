@@ -273,8 +273,9 @@ class SmallEntries:
     def add_powers(self, settings: Settings, steps: int, prefix: str) -> None:
         """Adds the powers of β that stock Paddle keeps in place of the step count."""
         real = settings.real
-        for name, beta in powers.betas_of(settings).items():
-            self.add(f"{prefix}{name}_pow_acc_0", powers.power_after(steps, beta, real), real)
+        for role, at in rule_numbered(settings.rule).powers.items():
+            power = powers.power_after(steps, settings.constants[at], real)
+            self.add(f"{prefix}{role}_0", power, real)
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors by key. Each has its key as its name."""

@@ -29,11 +29,11 @@ class HandedOut(NamedTuple):
     """One parameter's entries, which a load may have filled since they were handed out."""
 
     slot: Slot
+    settings: Settings  # its own, or those of the saved formats
     state: State  # its own, or what stands for it under stock's keys or in the saved formats
     loans: dict[str, Loan]  # by the ends of their keys
     facts: dict[str, Any]  # of the record, which stock's keys leave out
     witnesses: dict[str, bytes]  # of the small entries that only a load into these can change
-    first_buffer: str | None  # whose dtype the record names
 
     @property
     def has_stock_keys(self) -> bool:
@@ -219,5 +219,4 @@ def _hand_out_one(
     loans = {name: Loan(f"{key}.{name}", part, may_copy) for name, part in parts.items()}
     watched = [*not_state, "step_0"] if saved_settings else not_state
     witnesses = {name: loans[name].present_bytes() for name in watched}
-    first_buffer = settings.buffers[0].name if settings.buffers else None
-    return HandedOut(slot, state, loans, facts, witnesses, first_buffer)
+    return HandedOut(slot, settings, state, loans, facts, witnesses)

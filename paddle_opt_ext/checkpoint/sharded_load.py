@@ -143,7 +143,7 @@ def _begin(
 
 def _taken_back(run: Run, handed_out: HandedOut) -> Saved:
     """Returns one parameter's entries as they are now, with the record if one has been loaded."""
-    slot, loans = handed_out.slot, handed_out.loans
+    slot, settings, loans = handed_out.slot, handed_out.settings, handed_out.loans
     entries = {
         role: Entry(f"{slot.label}.{entry_name(role, tensor)}", tensor)
         for role, tensor in handed_out.state.items()
@@ -155,13 +155,13 @@ def _taken_back(run: Run, handed_out: HandedOut) -> Saved:
             entries[name.removesuffix("_0")] = Entry(f"{slot.label}.{name}", loan.owner)
     facts = _loaded_record(run, handed_out)
     if facts:
-        first = loans.get(f"{handed_out.first_buffer}_0")
+        first = loans.get(f"{settings.buffers[0].name}_0") if settings.buffers else None
         if first is not None:  # its dtype is not the saved one if Paddle has mapped its key
             check_dtype(facts, Entry(first.key, first.entry.local_tensor))
         facts.pop("dtype", None)
-        # Paddle has cut the state to this rank's part.
+        # Paddle has cut the state to fit our entries.
         facts |= {"shape": slot.piece.state_shape, "location": slot.piece.location}
-        facts["entries"] = list(handed_out.state)
+        facts |= {"entries": list(handed_out.state), "blocks": record.listed(settings.blocks)}
     return Saved(slot.name, facts, entries, is_lent=True)
 
 

@@ -1,5 +1,6 @@
 """Loads that could go wrong without a word, and saves that could change something."""
 
+import contextlib
 import copy
 import pickle
 import re
@@ -313,3 +314,47 @@ def test_a_checkpoint_opens_after_an_option_with_a_buffer_was_turned_off(cls, op
     train(model, optimizer, [3])
     train(resumed_model, resumed, [3])
     assert_same_weights(model, resumed_model)
+
+
+@contextlib.contextmanager
+def refusing_reads_on_the_device():
+    """On a GPU, these three would not wait for the stream that `stream_guard` has set."""
+
+    def on_the_host_only(read):
+        def guarded(tensor, *arguments):
+            assert tensor.place.is_cpu_place(), f"{read.__name__} of a tensor on the device"
+            return read(tensor, *arguments)
+
+        return guarded
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("item", "numpy", "__bool__"):
+            patch.setattr(paddle.Tensor, name, on_the_host_only(getattr(paddle.Tensor, name)))
+        yield
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("form", ["file", "export", "flex", "stock's flex"])
+@pytest.mark.parametrize("options", [{}, COMPACT])
+def test_saves_and_loads_read_the_device_only_through_copies_in_stream_order(
+    form, options, tmp_path
+):
+    saved_model, saver = started(2, "bfloat16", **options)
+    model, optimizer = started(0, "bfloat16", beta2=0.9, **options)  # so it rescales too
+    if "flex" in form:
+        keywords = {"stock_keys": form != "flex"}
+        with refusing_reads_on_the_device():
+            to_save = saver.sharded_state_dict(write.sharded(saved_model), **keywords)
+            to_fill = optimizer.sharded_state_dict(write.sharded(model), **keywords)
+        paddle.distributed.save_state_dict(to_save, str(tmp_path))
+        paddle.distributed.load_state_dict(to_fill, str(tmp_path))
+    else:
+        with refusing_reads_on_the_device():
+            state = saver.state_dict() if form == "file" else saver.export_float32_state()
+        paddle.save(state, str(tmp_path / "state"))
+        state = paddle.load(str(tmp_path / "state"))  # which puts all of it on the device
+        with refusing_reads_on_the_device():
+            optimizer.set_state_dict(state)
+    with refusing_reads_on_the_device():
+        optimizer.state_dict()  # which finishes the load
+    assert stored_state(optimizer, model.parameters())[0]["step"] == 2
