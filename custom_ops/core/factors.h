@@ -64,28 +64,32 @@ struct SumRowsAndColumns {
   OPTEXT_INLINE static void run(const Item& item) {
     const auto s = item.scalars<Rule, Real>();
     const LinePlan& p = item.job().lines;
-    const int64_t width = p.count, panels = ceil_div(width, kPanel);
+    const int64_t panels = ceil_div(p.count, kPanel);
     const int64_t segment = item.number / panels, stack = segment / p.segments;
     const int64_t strip = item.number % panels * warps().count + warps().rank;
-    if (strip * strip_width() >= width) return;
+    if (strip * strip_width() >= p.count) return;
 
     const Matrix matrix(item.job(), stack);
     const Rectangle own = matrix.segment(segment % p.segments);
-    const int64_t left = larger(own.left, strip * strip_width());
-    const int64_t right = larger(smaller(own.right, (strip + 1) * strip_width()), left);
+    const int height = static_cast<int>(own.bottom - own.top);
+    const int left = static_cast<int>(larger(own.left, strip * strip_width()));
+    const int right = static_cast<int>(smaller(own.right, (strip + 1) * strip_width()));
+    const int64_t first = matrix.origin + own.top * p.count;
     Real* of_columns = partials_of<Real>(item, segment);
-    Real* of_rows = row_partials_of<Real>(item, stack, strip);
-    Operands<Real> tensor(item);
-    tensor.aligned = tensor.aligned && (width | matrix.origin) % Whole::kSize == 0;
+    Real* of_rows = row_partials_of<Real>(item, stack, strip) + own.top;
 
     // Takes `count` rows that are `spread` apart. A column is always touched by the same thread.
-    auto add_rows = [&](auto count, int64_t row, int64_t spread) OPTEXT_LAMBDA {
+    auto add_rows = [&](auto count, int row, int spread) OPTEXT_LAMBDA {
       constexpr int kCount = decltype(count)::value;
+      // These are read anew each time, or CUDA would spill what it derives from them.
+      const int64_t width = p.count;
+      Operands<Real> tensor(item);
+      tensor.aligned = tensor.aligned && (width | first) % Whole::kSize == 0;
       Lane<Real> rows[kCount] = {};
-      tensor.sweep(left, right, warp(), [&](auto at) OPTEXT_LAMBDA {
-        auto columns = row == own.top ? Pack<Real, decltype(at)>{} : load<Real>(of_columns, at);
+      tensor.sweep(left, larger(left, right), warp(), [&](auto at) OPTEXT_LAMBDA {
+        auto columns = row == 0 ? Pack<Real, decltype(at)>{} : load<Real>(of_columns, at);
         auto in_row = at;
-        in_row.index += matrix.origin + row * width;
+        in_row.index += first + row * width;
         OPTEXT_UNROLL_BY(kCount)
         for (int i = 0; i < kCount; ++i, in_row.index += spread * width) {
           prefetch(tensor.data[kGrad], in_row.index + 6 * kGroup, tensor.gradient_bytes());
@@ -104,11 +108,13 @@ struct SumRowsAndColumns {
         if (warp().rank == 0) of_rows[row + i * spread] = static_cast<Real>(total);
       }
     };
-    const int64_t spread = (own.bottom - own.top) / kRowsTogether;
-    for (int64_t row = own.top; row < own.top + spread; ++row) {
+    const int spread = height / kRowsTogether;
+    OPTEXT_UNROLL_BY(1)
+    for (int row = 0; row < spread; ++row) {
       add_rows(std::integral_constant<int, kRowsTogether>{}, row, spread);
     }
-    for (int64_t row = own.top + spread * kRowsTogether; row < own.bottom; ++row) {
+    OPTEXT_UNROLL_BY(1)
+    for (int row = spread * kRowsTogether; row < height; ++row) {
       add_rows(std::integral_constant<int, 1>{}, row, 0);
     }
   }

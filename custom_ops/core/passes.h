@@ -40,11 +40,21 @@ struct Elements {
 
   // Updates the buffers, and returns the direction r.
   OPTEXT_INLINE Pack<Real, At> update() {
-    return each(at, [&](int k) OPTEXT_LAMBDA {
-      auto next = Rule::update(g[k], state(k), s.rule);
-      buffers[0][k] = next.state[0], buffers[1][k] = next.state[1], buffers[2][k] = next.state[2];
-      return next.direction;
-    });
+    auto next = [&](int k) OPTEXT_LAMBDA { return Rule::update(g[k], state(k), s.rule); };
+    auto keep = [&](int k, Updated<Lane<Real>> x) OPTEXT_LAMBDA {
+      buffers[0][k] = x.state[0], buffers[1][k] = x.state[1], buffers[2][k] = x.state[2];
+      return x.direction;
+    };
+    if constexpr (kWidth > 1) {
+      return each(at, [&](int k) OPTEXT_LAMBDA { return keep(k, next(k)); });
+    } else {
+      // CUDA takes all states first, so that no register holds g during the roots and quotients.
+      // The compiler still works out each term only once.
+      auto old = each(at, [&](int k) { return state(k); });
+      OPTEXT_UNROLL
+      for (int k = 0; k < At::kParts; ++k) keep(k, next(k));
+      return each(at, [&](int k) { return Rule::update(g[k], old[k], s.rule).direction; });
+    }
   }
 
   OPTEXT_INLINE Pack<Real, At> last_direction() const {
