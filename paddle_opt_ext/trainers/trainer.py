@@ -20,6 +20,7 @@ from ..optimizers.adamw import AdamWCustom
 from ..optimizers.base import FusedOptimizer, core_of
 from ..optimizers.muon import Muon
 from ..optimizers.rmsprop import RMSProp
+from ..optimizers.sgd import SGD
 from ..paddle_api.optimizers import innermost
 from . import main_grad
 
@@ -103,10 +104,11 @@ def _check_class(args: Any, optimizer_class: type, keywords: dict[str, Any]) -> 
             f"the Trainer's weight_decay is decoupled from the gradient, and {name}'s is a term in "
             "it: pass the weight_decay that you mean to use_in_trainer"
         )
-    if issubclass(optimizer_class, RMSProp) and not _saves_as(args, "flex_checkpoint"):
+    is_unified = _saves_as(args, "unified_checkpoint") or _is_on(args, "unified_checkpoint")
+    if is_unified and issubclass(optimizer_class, (RMSProp, SGD)):
         raise Unsupported(
-            f"this checkpoint format has no place for the buffers of {name}: use "
-            "save_checkpoint_format='flex_checkpoint'"
+            f"a unified checkpoint knows only Adam's and Momentum's buffers, and cannot resume "
+            f"{name}: use save_checkpoint_format='flex_checkpoint'"
         )
 
 

@@ -241,13 +241,13 @@ OTHER_RULES = [
 ]
 
 
-@pytest.mark.parametrize("form", ["flex", "unified"])
+@pytest.mark.parametrize("form", ["flex", "unified", *["files"] * ALL_FORMATS])
 @pytest.mark.parametrize("rule", OTHER_RULES, ids=lambda rule: rule.title)
 def test_every_other_rule_trains_and_resumes(rule, form, tmp_path):
     options = {**rule.chosen_by, **({"weight_decay": 1e-4} if rule.decay_is_coupled else {})}
     run = {"optimizer": rule.class_name, "options": options, **FORMS[form]}
-    if (rule.class_name, form) == ("RMSProp", "unified"):
-        with pytest.raises(ValueError, match="no place for the buffers"):
+    if rule.class_name in ("RMSProp", "SGD") and form == "unified":
+        with pytest.raises(ValueError, match="cannot resume"):
             train_llama.make_trainer("paddleformers", tmp_path, **run)
         return
     unbroken = train_llama.train("paddleformers", tmp_path / "a", **run)
