@@ -196,7 +196,8 @@ def test_split32_is_a_float32_master_except_for_the_weight_on_a_tie(rule):
         reference.decode_weight(split["param"], split["master"]), full["master"]
     )
     differing = full["param"] != split["param"]
-    assert differing.any() and (full["master"].view("uint32")[differing] & 0xFFFF == 0x8000).all()
+    assert differing.any() or reference.RULES[rule].jumps  # whose few steps may miss every tie
+    assert (full["master"].view("uint32")[differing] & 0xFFFF == 0x8000).all()
 
 
 def test_ties_survive_conversion_between_masters():

@@ -58,7 +58,7 @@ def test_forms_of_numbers(cls):
     assert_same_weights(plain, odd)
 
 
-@every_optimizer_with("beta1")
+@every_optimizer_with("beta1", "epsilon")  # so those with Adam's moments
 def test_a_tensor_beta_is_read_at_every_step(cls):
     param, beta1 = parameter([1.0]), paddle.to_tensor(0.5)
     optimizer = cls(beta1=beta1, parameters=[param])
@@ -192,7 +192,7 @@ def test_a_decay_function_that_excludes_nothing_warns_once(cls, word, count):
         options = {"exclude_from_weight_decay_fn": lambda param: word in param.name}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = trained(cls, **options)
+        model = trained(cls, **options, **decay(cls, 0.01))
     messages = [str(each.message) for each in caught if "exempts no parameter" in str(each.message)]
     assert len(messages) == count
     assert all(model.first.bias.name in message for message in messages)

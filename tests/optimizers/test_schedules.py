@@ -176,7 +176,7 @@ def test_lamb_adaptation_has_its_own_exclusions(backend):
     assert optimizer.last_step.trust_ratios == pytest.approx({"a": 5 / 2**0.5, "b": 1}, rel=1e-5)
 
 
-@every_optimizer_with("beta1")
+@every_optimizer_with("beta1", "epsilon")  # so those with Adam's moments
 def test_options_changed_between_steps_take_effect(cls, backend):
     params = [parameter([1.0], regularizer=paddle.regularizer.L2Decay(0.0)) for _ in range(3)]
     clip, groups = make_clip("global", 100), [{"params": [param]} for param in params]

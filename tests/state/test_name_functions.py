@@ -95,7 +95,7 @@ def has_no_bias(name):
 def test_a_groups_function_reads_them_so_in_a_copy_too(cls):
     model = build()
     groups = [{"params": model.named_parameters(), "apply_decay_param_fun": has_no_bias}]
-    copies = copy.deepcopy((model, cls(0.1, parameters=groups)))
+    copies = copy.deepcopy((model, cls(0.1, parameters=groups, weight_decay=0.01)))
     assert moved_by_a_step(*copies) == WEIGHTS
 
 
@@ -105,7 +105,7 @@ def test_a_rate_ratio_is_shown_the_names_that_it_looks_for(cls):
         return float(param.name.startswith("q_b_proj.") and param.ndim == 1)
 
     model = build()
-    optimizer = cls(0.1, parameters=model.named_parameters(), lr_ratio=ratio)
+    optimizer = cls(0.1, parameters=model.named_parameters(), lr_ratio=ratio, weight_decay=0.01)
     assert moved_by_a_step(model, optimizer) == {"q_b_proj.bias"}
 
 

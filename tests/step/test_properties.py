@@ -87,6 +87,19 @@ def any_momentum_cancels(case, rule, expected, grads):
     )
 
 
+def a_decay_cancels_a_whole_gradient(case, rule, expected, grads):
+    """The gradient's last bit then decides a tiny tensor's moments."""
+    exact, nudged = copy.deepcopy(expected), copy.deepcopy(expected)
+    true_grads = [None if grad is None else reference.from_stored(grad) for grad in grads]
+    reference.step(rule, exact, true_grads, case.options)
+    reference.step(rule, nudged, true_grads, case.options, nudge=1e-7)
+    return reference.RULES[rule].decay_is_coupled and any(
+        reference.norm(other.state[role] - values) > 1e-6 * reference.norm(values)
+        for one, other in zip(exact, nudged)
+        for role, values in one.state.items()
+    )
+
+
 @settings(max_examples=120)
 @given(scenarios(), st.sampled_from(BACKENDS), st.lists(events, min_size=2, max_size=8))
 def test_any_history_matches_the_reference_and_an_unbroken_run(scenario, backend, history):
@@ -115,5 +128,6 @@ def test_any_history_matches_the_reference_and_an_unbroken_run(scenario, backend
         unbroken.step(grads)
         grads = [None if p.stop_gradient else g for p, g in zip(runner.params, grads)]
         assume(not case.options.caution or not any_momentum_cancels(case, rule, expected, grads))
+        assume(not a_decay_cancels_a_whole_gradient(case, rule, expected, grads))
         cases.check_step(case, rule, runner, expected, grads)
     cases.assert_same_bits(unbroken.read(), runner.read())
