@@ -46,7 +46,7 @@ class Core:
         store = StateStore(config, self.attributes)
         self.inventory = Inventory(config, router, groups.registry, store)
         self.engine = Engine(self.inventory, self.attributes)
-        self.loads = self.checkpoints = Loads(self.engine, groups)
+        self.loads = Loads(self.engine, groups)
         self.bfloat16_gradients: Bfloat16Gradients | None = None  # under that `grad_format`
         self.is_in_backward = False  # whether a block of `step_in_backward` is open
         self.queue: ParamsGrads = []  # what Paddle's own pass has handed over so far

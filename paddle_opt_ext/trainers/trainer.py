@@ -184,7 +184,7 @@ def _after_wrapping(optimizer: Any, args: Any) -> None:
         vars(optimizer).pop("_insert_sync", None)
     if not core.inventory.adapter.is_ready:
         return
-    run = core.checkpoints.current_run()
+    run = core.loads.current_run()
     for slot in run.trained:
         settings = run.settings(slot)  # it raises for what cannot be stepped
         if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
