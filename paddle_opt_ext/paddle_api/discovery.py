@@ -7,6 +7,8 @@ garbage collector's objects, and each function says why it has to.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import gc
 import inspect
 import sys
@@ -15,6 +17,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
+
+_is_for_a_trainer = contextvars.ContextVar("is_for_a_trainer", default=False)
 
 
 def callers_running(function_name: str) -> Iterator[Any]:
@@ -44,13 +48,25 @@ def is_trainer(kind: object) -> bool:
     return hasattr(kind, "_wrap_model") and hasattr(kind, "create_optimizer")
 
 
-def is_asked_by_a_trainer() -> bool:
-    """Returns whether the nearest caller beyond Paddle and this package is a Trainer's own code.
+@contextlib.contextmanager
+def for_a_trainer() -> Iterator[None]:
+    """Says that a Trainer will take apart any `state_dict()` that is made in this block."""
+    token = _is_for_a_trainer.set(True)
+    try:
+        yield
+    finally:
+        _is_for_a_trainer.reset(token)
 
-    That code parses the keys of `state_dict()`, and knows only stock Paddle's. A Trainer that was
-    handed a ready-made optimizer shows itself in no other way. A user's callback or subclass does
-    not count, since it may load by filling the entries, which only our own format allows.
+
+def is_asked_by_a_trainer() -> bool:
+    """Returns whether a Trainer's own code wants the `state_dict()`. It knows only stock's keys.
+
+    Unless `for_a_trainer` says so, the nearest caller beyond Paddle and this package decides: a
+    Trainer that was handed a ready-made optimizer shows itself in no other way. A user's callback
+    or subclass does not count, since it may load by filling the entries, which only ours allow.
     """
+    if _is_for_a_trainer.get():
+        return True
     for frame in _calling_frames():
         names = frame.f_globals.get("__name__", "").split(".")
         if names[0] not in ("paddle", "paddle_opt_ext", "decorator"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import paddle
 
 from ..checkpoint import sharded
 from ..common import checks
+from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 from ..distributed import fsdp
 from ..distributed.topology import single_rank_topology
@@ -21,6 +22,7 @@ from ..optimizers.base import FusedOptimizer, core_of
 from ..optimizers.muon import Muon
 from ..optimizers.rmsprop import RMSProp
 from ..optimizers.sgd import SGD
+from ..paddle_api import discovery
 from ..paddle_api.optimizers import innermost
 from . import main_grad
 
@@ -142,94 +144,62 @@ def _merges_slices(args: Any) -> bool:
 
 
 def adopt(trainer: Any) -> None:
-    """Prepares a Trainer's checks and flex checkpoints for one of our optimizers."""
-    _refuse_fully_shard(trainer)
-    original_wrap = trainer._wrap_model
-    original_load = getattr(trainer, "_load_flex_checkpoint", None)  # PaddleNLP 3.0 has none
+    """Prepares a Trainer's checks and checkpoints for one of our optimizers."""
+    if getattr(trainer.args, "enable_auto_parallel", False):  # which may end in `fully_shard`
+        trains = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
+        if any("fully_shard" in inspect.unwrap(train).__code__.co_names for train in trains):
+            raise Unsupported(f"with enable_auto_parallel, {fsdp.FUSED_REFUSAL}")
 
-    def wrap_model(*arguments: Any, **keywords: Any) -> Any:
-        model = original_wrap(*arguments, **keywords)
-        if trainer.optimizer is not None:
-            _after_wrapping(trainer.optimizer, trainer.args)
-        return model
-
-    def load_flex_checkpoint(folder: str) -> None:
-        assert original_load is not None
-        if core_of(trainer.optimizer) is None:  # the launcher has left it to stock after all
-            return original_load(folder)
-        with _fitted_to_checkpoint(trainer.optimizer, trainer.args, Path(folder)):
-            return original_load(folder)
-
-    trainer._wrap_model = wrap_model
-    if original_load is not None:
-        trainer._load_flex_checkpoint = load_flex_checkpoint
+    trainer._wrap_model = functools.partial(_wrap_model, trainer, trainer._wrap_model)
+    if hasattr(trainer, "_load_flex_checkpoint"):  # PaddleNLP 3.0 has none
+        load = trainer._load_flex_checkpoint
+        trainer._load_flex_checkpoint = functools.partial(_load_flex_checkpoint, trainer, load)
+    handler = getattr(trainer, "unified_checkpoint_handler", None)
+    for name in ("save_unified_optimizer", "load_unified_optimizer"):
+        if hasattr(handler, name):
+            setattr(handler, name, discovery.for_a_trainer()(getattr(handler, name)))
 
 
-def _refuse_fully_shard(trainer: Any) -> None:
-    """Raises early for a Trainer that ends its auto-parallel setup with the fused `fully_shard`."""
-    if not getattr(trainer.args, "enable_auto_parallel", False):
-        return
-    trains = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
-    if any("fully_shard" in inspect.unwrap(train).__code__.co_names for train in trains):
-        raise Unsupported(f"with enable_auto_parallel, {fsdp.FUSED_REFUSAL}")
-
-
-def _after_wrapping(optimizer: Any, args: Any) -> None:
-    """Does what must wait until it is known which pieces this rank holds."""
-    core = core_of(optimizer)
-    if core is None:
-        return
-    if _offloads(args):
+def _wrap_model(trainer: Any, wrap: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps the model, and then checks what depends on the pieces that this rank holds."""
+    model, args = wrap(*arguments, **keywords), trainer.args
+    core = None if trainer.optimizer is None else core_of(trainer.optimizer)
+    if core is not None and _offloads(args):
         # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
-        vars(optimizer).pop("_insert_sync", None)
-    if not core.inventory.adapter.is_ready:
-        return
-    run = core.loads.current_run()
-    for slot in run.trained:
-        settings = run.settings(slot)  # it raises for what cannot be stepped
-        if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
-            sharded.check_supported(slot, settings)
+        vars(trainer.optimizer).pop("_insert_sync", None)
+    if core is not None and core.inventory.adapter.is_ready:
+        run = core.loads.current_run()
+        for slot in run.trained:
+            settings = run.settings(slot)  # it raises for what cannot be stepped
+            if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
+                sharded.check_supported(slot, settings)
+    return model
 
 
 def _offloads(args: Any) -> bool:
     return bool(getattr(args, "tensorwise_offload_optimizer", False))
 
 
-@contextlib.contextmanager
-def _fitted_to_checkpoint(optimizer: Any, args: Any, folder: Path) -> Iterator[None]:
-    """Sets up the optimizer and the Trainer's arguments for as long as a flex checkpoint loads."""
-    with contextlib.ExitStack() as stack:
-        state, masters = folder / "optimizer_state", folder / "master_weight"
+def _load_flex_checkpoint(trainer: Any, load: Callable[[str], None], folder: str) -> None:
+    """Loads it, with the optimizer and the Trainer's arguments fitted to it meanwhile."""
+    optimizer, args = trainer.optimizer, trainer.args
+    if core_of(optimizer) is None:  # the launcher has left it to stock after all
+        return load(folder)
+    weights, state = Path(folder, "model_state"), Path(folder, "optimizer_state")
+    masters = Path(folder, "master_weight")
+    with contextlib.ExitStack() as undo, single_rank_topology():  # asked for on one rank too
         if state.exists() and not args.ignore_load_lr_and_optim:
             saved_at = [state, masters] if any(masters.glob("*.metadata")) else [state]
             method = functools.partial(innermost(optimizer).sharded_state_dict, saved_at=saved_at)
-            stack.enter_context(_replaced(optimizer, "sharded_state_dict", method))
-        if _has_bfloat16_weights(folder / "model_state"):
+            replace_attribute(undo, optimizer, "sharded_state_dict", method)
+        # Stock Paddle's zero-cost checkpoints have no weights.
+        saved = sharded.saved_entries(weights) if weights.exists() else {}
+        if any(parts[0].dtype == "bfloat16" for parts in saved.values()):
             # With this flag the Trainer would skip them, and make them from float32 masters.
-            stack.enter_context(_replaced(args, "bf16", False))
+            replace_attribute(undo, args, "bf16", False)
         if _offloads(args):  # or Paddle would read all the state onto the device
-            stack.enter_context(_replaced(args, "load_via_cpu", True))
-        stack.enter_context(single_rank_topology())  # PaddleFormers 1.2 asks even on one rank
-        yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replaces an attribute of this very object, whereas wrappers would pass `setattr` inwards."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
-def _has_bfloat16_weights(folder: Path) -> bool:
-    """Returns whether any were saved there. Stock Paddle's zero-cost checkpoints have none."""
-    saved = sharded.saved_entries(folder) if folder.exists() else {}
-    return any(parts[0].dtype == "bfloat16" for parts in saved.values())
+            replace_attribute(undo, args, "load_via_cpu", True)
+        return load(folder)
 
 
 def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str, Any]:

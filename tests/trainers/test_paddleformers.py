@@ -7,8 +7,9 @@ import paddle
 import pytest
 import train_llama
 from helpers import CLASSES, Net, assert_same_weights, step_with, train, wrap
+from test_trainers import UNIFIED
 
-from paddle_opt_ext import AdamWCustom, AdamWMini
+from paddle_opt_ext import AdamWCustom, AdamWMini, use_in_trainer
 from paddle_opt_ext.paddle_api.optimizers import innermost
 
 pytestmark = pytest.mark.paddleformers
@@ -92,3 +93,20 @@ def test_its_quantization_config(algorithm):
     assert optimizer._master_weights[weight.name].equal_all(twin)
     for stored, expected in zip((weight, scale), qat.quantize(twin, algorithm, "weight", config)):
         np.testing.assert_array_equal(stored.numpy(), expected.numpy())
+
+
+def test_a_subclass_that_overrides_state_dict_resumes_from_a_unified_checkpoint(tmp_path):
+    class Own(AdamWCustom):
+        def state_dict(self):
+            return super().state_dict()
+
+    def run(name, resume=None):
+        trainer = train_llama.make_trainer(
+            "paddleformers", tmp_path / name, seed=bool(resume), **UNIFIED
+        )
+        use_in_trainer(trainer, Own)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model
+
+    unbroken = run("a")
+    assert_same_weights(run("b", str(tmp_path / "a/checkpoint-3")), unbroken)
