@@ -14,7 +14,6 @@ supplies. DistTensors do not reshard on it.
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -42,6 +41,8 @@ def build():
     library = ROOT / "build/second-device" / digest.hexdigest()[:16] / "libdevice.so"
     library.parent.mkdir(parents=True, exist_ok=True)
     with open(library.with_suffix(".lock"), "w") as lock:
+        import fcntl  # only here, since the tests import this module on Windows too
+
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             draft = library.with_suffix(".draft")
