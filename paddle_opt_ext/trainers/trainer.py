@@ -25,6 +25,7 @@ from ..optimizers.sgd import SGD
 from ..paddle_api import discovery
 from ..paddle_api.optimizers import innermost
 from . import main_grad
+from .muon_arguments import muon_keywords
 
 _ADAM_OPTIONS = ("beta1", "beta2", "epsilon")
 # Arguments of the Trainers.
@@ -219,7 +220,7 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
     if getattr(args, "use_lowprecision_moment", False) and "moment_format" in accepted:
         arguments["moment_format"] = "bfloat16"
     if issubclass(optimizer_class, Muon):
-        arguments["muon_version"] = 3  # the one scaling that suits a rate meant for AdamW
+        arguments |= muon_keywords(args)
     if issubclass(optimizer_class, AdamWCustom):
         config = getattr(trainer.model, "config", None)
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
