@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from . import __version__
+from .common.errors import Unsupported
 from .launcher import command as launch
 
 
@@ -85,7 +86,7 @@ def main() -> None:
             parser.error("run needs a command, as in: run -- python train.py")
         arguments.overrides = dict(arguments.overrides)
         launch.run(words, launch.Options(*map(vars(arguments).get, launch.Options._fields)))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, Unsupported) as error:
         sys.exit(f"error: {error}")
 
 

@@ -65,7 +65,7 @@ def test_auto_falls_back_with_one_warning_that_names_the_cause(cause, gpu):
 def test_a_named_backend_raises_and_changes_nothing(cause):
     runner = helpers.Runner(CASE, "adamw", backend="native")
     before = runner.read()
-    with pytest.raises(RuntimeError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         runner.step(cases.gradients(CASE, 0))
     cases.assert_same_bits(before, runner.read())
 

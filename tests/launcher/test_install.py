@@ -161,7 +161,7 @@ def test_what_cannot_be_served_stays_stock_with_one_warning():
     assert one_warning(caught) and not isinstance(optimizer, AdamWCustom)
     assert_same_weights(model, run()[0])
     with (
-        pytest.raises(TypeError, match="overrides _create_param_lr"),
+        pytest.raises(ValueError, match="overrides _create_param_lr"),
         install(moment_format="int8"),
     ):
         run()

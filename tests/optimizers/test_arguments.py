@@ -207,7 +207,7 @@ def test_without_kernels_auto_warns_once_and_native_refuses(cls, monkeypatch):
         assert_same_weights(trained(cls), expected)
         trained(cls)
     assert len(caught) == 1
-    with pytest.raises(RuntimeError, match="backend='native' cannot run"):
+    with pytest.raises(ValueError, match="backend='native' cannot run"):
         trained(cls, backend="native")
 
 

@@ -166,7 +166,7 @@ def test_an_override_is_called_or_refused():
         after(Doubling, GRADS, epsilon=1), after(AdamWCustom, 2 * GRADS, epsilon=1)
     )
     with pytest.raises(
-        TypeError, match="overrides _create_param_lr, which a fused step never calls"
+        ValueError, match="overrides _create_param_lr, which a fused step never calls"
     ):
         type("Own", (AdamWCustom,), {"_create_param_lr": print})(parameters=[parameter(WEIGHT)])
 
@@ -284,7 +284,7 @@ def test_errors_name_the_users_class_and_the_cause(cls):
     with pytest.raises(TypeError, match=rf"^({cls.__name__}\.)?__init__.* 'lr'"):
         cls(lr=0.1)
     param = wrap(paddle.ones([2], "complex64"))
-    with pytest.raises(TypeError, match="complex64 weights cannot be trained: only real"):
+    with pytest.raises(ValueError, match="complex64 weights cannot be trained: only real"):
         step_with(cls(parameters=[param]), [param], [[1, 1]])
 
 
@@ -294,7 +294,7 @@ def test_a_graphs_variable_as_an_option_is_refused_by_name(option):
     try:
         with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
             variable = paddle.full([1], 0.5)
-            with pytest.raises(TypeError, match=f"{option} must be a number"):
+            with pytest.raises(ValueError, match=f"{option} must be a number"):
                 AdamWCustom(**{option: variable})
     finally:
         paddle.disable_static()

@@ -129,7 +129,7 @@ def test_a_tensor_as_the_rate_is_refused_where_stock_refuses_it(cls, backend, ma
     params = [parameter([1.0])]
     optimizer = cls(0.5, parameters=params, backend=backend)
     for call in (lambda rate: cls(rate, parameters=params), optimizer.set_lr):
-        with pytest.raises(TypeError, match="must be a number.*set_lr"):
+        with pytest.raises(ValueError, match="must be a number.*set_lr"):
             call(make(0.25))
     assert optimizer.get_lr() == 0.5
 

@@ -81,7 +81,7 @@ def test_a_weight_set_from_outside_stays_and_a_skipped_step_leaves_it_alone():
 
 def test_errors_name_the_cause():
     layer = Int8Linear()
-    with pytest.raises(TypeError, match="int8 weights need.*quantization_config"):
+    with pytest.raises(ValueError, match="int8 weights need.*quantization_config"):
         train(layer, AdamWCustom(parameters=layer.parameters()), 1)
     with pytest.raises(ValueError, match="not a parameter"):
         AdamWCustom(parameters=layer.parameters(), quantization_config=[Int8Linear().quantized])
