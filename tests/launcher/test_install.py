@@ -343,12 +343,13 @@ def test_a_copy_goes_on_alike():
 
 
 def test_paddleformers_pattern_for_routers_spares_a_dense_gate(capsys):
-    names = ("gate", "gate_proj")
-    mlp = paddle.nn.LayerDict({name: paddle.nn.Linear(4, 3, bias_attr=False) for name in names})
+    shapes = {"gate": (4, 3), "gate_proj": (4, 3), "down_proj": (3, 4)}  # the last is a head here
+    layers = {name: paddle.nn.Linear(*shape, bias_attr=False) for name, shape in shapes.items()}
+    mlp = paddle.nn.LayerDict(layers)
     model = paddle.nn.LayerDict({"mlp": mlp})
     with install():
         paddle.optimizer.Muon(parameters=model.parameters(), muon_exclude_patterns=["mlp.gate"])
-    rows = [line.split() for line in capsys.readouterr().err.splitlines()[-2:]]
+    rows = [line.split() for line in capsys.readouterr().err.splitlines()[-3:-1]]
     assert [(row[0], row[3]) for row in rows] == [
         ("mlp.gate.weight", "AdamW"),
         ("mlp.gate_proj.weight", "Muon"),
