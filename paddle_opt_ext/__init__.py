@@ -31,6 +31,7 @@ __all__ = [
     "AdamWMini",
     "GradScaler",
     "Lamb",
+    "Lion",
     "LoadReport",
     "Momentum",
     "Muon",

@@ -8,6 +8,7 @@ from .optimizers.adam import Adam
 from .optimizers.adamw import AdamWCustom
 from .optimizers.adamw_mini import AdamWMini
 from .optimizers.lamb import Lamb
+from .optimizers.lion import Lion
 from .optimizers.momentum import Momentum
 from .optimizers.muon import Muon
 from .optimizers.rmsprop import RMSProp

@@ -19,12 +19,23 @@ from .optimizers.arguments import GradClip, Regularizer, documented
 from .rules.adam import ADAM, ADAMW
 from .rules.adam_mini import ADAM_MINI
 from .rules.lamb import LAMB
+from .rules.lion import LION
 from .rules.momentum import MOMENTUM
 from .rules.rmsprop import RMSPROP
 from .rules.sgd import PLAIN_SGD
 from .step.bare_step import StepOptions, checked_lists, step_lists
 
-__all__ = ["adam_", "adamw_", "adamw_mini_", "average_", "lamb_", "momentum_", "rmsprop_", "sgd_"]
+__all__ = [
+    "adam_",
+    "adamw_",
+    "adamw_mini_",
+    "average_",
+    "lamb_",
+    "lion_",
+    "momentum_",
+    "rmsprop_",
+    "sgd_",
+]
 
 Tensors = Sequence[Tensor]
 Masters = Optional[Sequence[Optional[Tensor]]]
@@ -177,6 +188,36 @@ def lamb_(
     state = {"moments1": moments1, "moments2": moments2, "steps": steps, "masters": masters}
     shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
     step_lists(LAMB, params, grads, state, options, shared)
+
+
+@documented
+def lion_(
+    params: Tensors,
+    grads: Tensors,
+    moments1: Tensors,
+    steps: Tensors,
+    *,
+    masters: Masters = None,
+    learning_rate: float = 1e-4,
+    beta1: float = 0.9,
+    beta2: float = 0.99,
+    weight_decay: float = 0.0,
+    maximize: bool = False,
+    caution: bool = False,
+    grad_clip: GradClip = None,
+    skip_nonfinite: bool = False,
+    backend: BackendName = "auto",
+) -> None:
+    """One Lion step.
+
+    Args:
+        beta1: β₁, the momentum's share in the direction.
+        beta2: β₂, the decay of the momentum.
+    """
+    options = {"beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}
+    state = {"moments1": moments1, "steps": steps, "masters": masters}
+    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
+    step_lists(LION, params, grads, state, options, shared)
 
 
 @documented

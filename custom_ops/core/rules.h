@@ -71,6 +71,7 @@ struct RuleDefaults {
 #include "core/rules/adam_mini.h"
 #include "core/rules/factored.h"
 #include "core/rules/lamb.h"
+#include "core/rules/lion.h"
 #include "core/rules/momentum.h"
 #include "core/rules/muon.h"
 #include "core/rules/rmsprop.h"
@@ -90,7 +91,7 @@ struct RuleList {
 };
 
 // A rule's place here is the `number` of its twin in paddle_opt_ext/rules/.
-using Rules = RuleList<Adam, AdamMini, Lamb, Momentum, Muon, Sgd, RmsProp, Factored>;
+using Rules = RuleList<Adam, AdamMini, Lamb, Momentum, Muon, Sgd, RmsProp, Factored, Lion>;
 
 }  // namespace
 }  // namespace optext

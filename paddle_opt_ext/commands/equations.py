@@ -108,6 +108,10 @@ def _factored(g: Array, p: Before, o: Options) -> tuple[State, Array]:
     return state, _adam_direction(state["moment1"], v.reshape(g.shape), p, o)
 
 
+def _lion(g: Array, p: Before, o: Options) -> tuple[State, Array]:
+    return {"moment1": p.average("moment1", o.beta2, g)}, np.sign(p.average("moment1", o.beta1, g))
+
+
 def _sgd(g: Array, p: Before, o: Options) -> tuple[State, Array]:
     return {}, g
 
@@ -258,6 +262,7 @@ RULES = {
             "use_nesterov": "nesterov",
         },
     ),
+    "lion": Rule("Lion", _lion, 8, lambda o: (o.beta1, o.beta2), jumps=True),
     "sgd": Rule("SGD", _sgd, 5, lambda o: (), decay_is_coupled=True),
     "rmsprop": Rule(
         "RMSProp",

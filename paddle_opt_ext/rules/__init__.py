@@ -4,12 +4,13 @@ from .adam import ADAM, ADAMW
 from .adam_mini import ADAM_MINI
 from .base import Rule
 from .lamb import LAMB
+from .lion import LION
 from .momentum import MOMENTUM
 from .muon import MUON
 from .rmsprop import RMSPROP
 from .sgd import PLAIN_SGD
 
-_ALL = (ADAM, ADAMW, ADAM_MINI, LAMB, MOMENTUM, MUON, PLAIN_SGD, RMSPROP)
+_ALL = (ADAM, ADAMW, ADAM_MINI, LAMB, LION, MOMENTUM, MUON, PLAIN_SGD, RMSPROP)
 ALGORITHMS = {each.name: each for each in _ALL}
 
 

@@ -1,8 +1,9 @@
-"""torch's AdamW and Muon, and the authors' adam-mini package as references."""
+"""torch's AdamW and Muon, timm's Lion and the authors' adam-mini package as references."""
 
-import importlib
+import importlib.util
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import reference
 from helpers import every_backend, parameter, run_python, step_with, values
 
-from paddle_opt_ext import AdamWCustom, AdamWMini, Muon, _kernels, decay_groups
+from paddle_opt_ext import AdamWCustom, AdamWMini, Lion, Muon, _kernels, decay_groups
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 from language_model import LanguageModel, read_text
@@ -60,6 +61,23 @@ def test_adamw(backend, options):
         ours, lambda torch, twins: torch.optim.AdamW(twins.values(), 0.01, **options)
     )
     assert error < 2e-5
+
+
+@every_backend
+@pytest.mark.parametrize("options", [{}, {"caution": True}, {"maximize": True}])
+def test_lion(backend, options, monkeypatch):
+    # timm's own packages import torchvision, which its optimizers do not need.
+    optimizers = types.ModuleType("timms_optimizers")
+    optimizers.__path__ = [str(Path(importlib.util.find_spec("timm").origin).with_name("optim"))]
+    monkeypatch.setitem(sys.modules, optimizers.__name__, optimizers)
+    theirs = importlib.import_module("timms_optimizers.lion").Lion
+    options = {**options, "weight_decay": 0.1}
+
+    error = relative_error(
+        lambda model: Lion(0.001, parameters=model.parameters(), backend=backend, **options),
+        lambda torch, twins: theirs(twins.values(), 0.001, **options),
+    )
+    assert error < 1e-4
 
 
 @every_backend
