@@ -37,7 +37,7 @@ def test_the_launcher_trains_and_resumes_with_stocks_losses(folder):
     def train(prefix, output, resume=""):
         done = run(*prefix, "python", script, output, resume, *WORDS, cwd=folder)
         assert done.returncode == 0, done.stderr
-        assert ("AdamW runs as adamw, native backend" in done.stderr) == bool(prefix), done.stderr
+        assert ("runs as AdamWCustom, native backend" in done.stderr) == bool(prefix), done.stderr
         assert "no optimizer" not in done.stderr
         result = json.loads((folder / output / "result.json").read_text())
         assert result["words"] == WORDS
