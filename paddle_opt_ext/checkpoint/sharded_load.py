@@ -85,7 +85,9 @@ class ShardedLoad:
                 for name, entry in call.state_dict.items()
                 if isinstance(entry, WatchedEntry) and entry.on_use == self.on_use
             }
-            _begin(loads.current_run(), self._entries, asked, call, loads.may_drop_frozen_state)
+            _check_folder(
+                loads.current_run(), self._entries, asked, call, loads.may_drop_frozen_state
+            )
 
     def _renew(self, loads: Loads) -> None:
         """Makes the entries that the user has stand for the state as it is now."""
@@ -103,7 +105,7 @@ class ShardedLoad:
             loads.pending = self
 
 
-def _begin(
+def _check_folder(
     run: Run, entries: Entries, loans: Mapping[str, Loan], call: ShardedCall, may_drop_frozen: bool
 ) -> None:
     """Readies entries for a call of `dist.load_state_dict`, or raises before it fills any.

@@ -29,15 +29,17 @@ def hand_back(optimizer: Any, cause: Unsupported) -> Any:
     groups = cast(StockGroups, core.groups)
     if not groups.is_plain:
         raise cause
-    groups.keeps_last_resolved = True  # the present options may be what we cannot serve
     inventory, numbers = core.inventory, groups.key_numbers
-    with contextlib.suppress(Unsupported):  # and so may the names
+    with contextlib.suppress(Unsupported):  # the present names may be what we cannot serve
         follow_renames(inventory)
-    with paddle.no_grad(), core.engine.lock:
+    with paddle.no_grad(), core.engine.lock, contextlib.ExitStack() as on_failure:
+        groups.keeps_last_resolved = True  # and so may the options
+        on_failure.callback(setattr, groups, "keeps_last_resolved", False)
         core.loads.finish()
         slots = [slot for slot in inventory.registry.all_slots if slot.state]
         run = save.Run(inventory, slots, core.groups.resolve(), core.attributes.rate)
         state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
+        on_failure.pop_all()
     state = groups.entries.with_kept_tensors(core, state)
 
     if groups.entries.is_only_loaded:  # stock takes it up at its first step, and draws numbers then

@@ -105,17 +105,17 @@ def _fused_overrides(
     if issubclass(cls, replacement_of(stock)):
         names = names | patched_methods(replacement_of(stock))
     taken = {name for name in names if hasattr(stock, name) or hasattr(FusedOptimizer, name)}
-    overrides = {name for name in taken if not name.startswith("__")}
+    overridden = {name for name in taken if not name.startswith("__")}
 
-    if overrides == {UPDATE_HOOK} and subclasses.is_layerwise(optimizer):
+    if overridden == {UPDATE_HOOK} and subclasses.is_layerwise(optimizer):
         try:
-            return overrides, LayerwiseRates(cls, optimizer, is_plain)
+            return overridden, LayerwiseRates(cls, optimizer, is_plain)
         except Unsupported:
             if is_plain:
                 raise
     paddleformers = subclasses.paddleformers_name(cls)
     fused = subclasses.PADDLEFORMERS_METHODS[paddleformers] if paddleformers else set()
-    unknown = overrides - fused
+    unknown = overridden - fused
     if unknown and (is_plain or paddleformers):  # so it may compute anything
         raise Unsupported(f"it overrides {', '.join(sorted(unknown))}")
     # With options, its hooks are called for each parameter, and must reach our update.

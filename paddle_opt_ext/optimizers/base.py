@@ -188,12 +188,18 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
 
         With strict=False it loads the parameters that match, and reports the rest. A rate that
         `set_lr` had chosen is restored, unless the constructor has been given another one since.
-        Before a wrapper has dealt out its pieces, the load waits for that, and the report is empty.
+        Before a wrapper has dealt out its pieces, the load waits for that with the dict's own
+        tensors, and the report is empty.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
         loads = self._paddle_opt_ext.loads
         if not loads.inventory.adapter.is_ready:  # as in Paddle, it then waits for the first step
+            if isinstance(loads.pending, EarlyLoad) and not strict:
+                raise Unsupported(
+                    "an earlier load still waits for the wrapper to deal out its pieces, and this "
+                    "one would replace it: merge the two dicts, and load them in one call"
+                )
             loads.pending = EarlyLoad(dict(state_dict), strict)
             return LoadReport()
         with paddle.no_grad(), loads.lock:

@@ -24,6 +24,7 @@ from helpers import (
 
 import paddle_opt_ext
 from paddle_opt_ext import Adam, AdamWCustom, AdamWMini, Lamb, Momentum, Muon, RMSProp
+from paddle_opt_ext.distributed.adapter import Adapter
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:paddle_opt_ext")
 
@@ -409,3 +410,16 @@ def test_a_pickle_keeps_what_param_attr_gave(name, rounds):
     train(*copied, [1, 2])
     assert_same_weights(unbroken[0], copied[0])
     assert [param.name for param in copied[0].parameters()] == names  # which lr_ratio may go by
+
+
+def test_a_partial_load_does_not_replace_one_that_waits_for_its_wrapper(monkeypatch):
+    model, twin = Net(), Net()
+    optimizer, resumed = (AdamWCustom(parameters=each.named_parameters()) for each in (model, twin))
+    train(model, optimizer, range(2))
+    saved = optimizer.state_dict()
+    with monkeypatch.context() as waiting:
+        waiting.setattr(Adapter, "is_ready", False)
+        resumed.set_state_dict(saved, strict=False)
+        with pytest.raises(ValueError, match="an earlier load still waits"):
+            resumed.set_state_dict({}, strict=False)
+    assert stored_state(resumed, twin.parameters())[0]["step"] == 2

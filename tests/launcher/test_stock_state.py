@@ -10,6 +10,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import second_device
+from fixtures.write import sharded
 from helpers import Net, assert_same_weights, loss_of, needs_paddle, scaler_on_cpu, train
 from op_counts import ops_issued_by
 from programs import NAMES, through_a_file
@@ -449,3 +450,29 @@ def test_the_rate_of_paddles_callback_for_plateaus_is_followed(name):
         return model, optimizer, optimizer.state_dict()
 
     assert_as_stock(program)
+
+
+@needs_paddle(3, 3)
+def test_options_are_still_followed_after_a_flex_load_was_refused(tmp_path):
+    def load_a_spoilt_folder(model, optimizer):
+        entries = optimizer.sharded_state_dict(sharded(model))
+        second_moment = next(each for key, each in entries.items() if "moment2" in key)
+        second_moment.local_tensor.fill_(-1.0)
+        dist.save_state_dict(entries, str(tmp_path))
+        dist.load_state_dict(optimizer.sharded_state_dict(sharded(model)), str(tmp_path))
+        with pytest.raises(ValueError, match="moment2"):
+            optimizer.step()
+
+    def trained(mishap):
+        model, optimizer = build("AdamW")
+        train(model, optimizer, range(2))
+        saved = through_a_file(optimizer.state_dict())
+        mishap(model, optimizer)
+        optimizer.set_state_dict(saved)
+        optimizer._weight_decay = 2.0
+        train(model, optimizer, [2])
+        return model
+
+    expected = trained(lambda *_: None)
+    with install():
+        assert_same_weights(trained(load_a_spoilt_folder), expected, atol=1e-5)

@@ -40,6 +40,6 @@ def _install(paddle: Any) -> None:
         Installation(Options(**settings()["options"]))
         return
     message = f"paddle_opt_ext is not installed for {sys.executable}"
-    if any(value not in (False, "float32") for value in settings()["options"].values()):
+    if any(value not in (False, "float32", {}) for value in settings()["options"].values()):
         raise RuntimeError(f"{message}, so the launcher's options cannot take effect: install it")
     warnings.warn(message, stacklevel=1)
