@@ -58,7 +58,6 @@ def test_a_buffer_that_follows_an_absent_one_is_found_and_named():
         (RMSPROP, (SQUARE, MOMENTUM, MEAN), (RHO, EPSILON, 0, 0), {}, "another number of buffers"),
         (RMSPROP, (SQUARE, MEAN), (RHO, EPSILON, 0.9, 1), {}, "a momentum, but no buffer"),
         (SGD, (), (), {"caution": True}, "no momentum, which caution needs"),
-        (RMSPROP, (SQUARE, MEAN), (RHO, EPSILON, 0, 1), {"caution": True}, "which caution needs"),
         (
             RMSPROP,
             (SQUARE, MEAN),

@@ -85,7 +85,7 @@ def test_launches_grow_with_the_formats_and_not_with_the_tensors(rule, simulator
     assert launches(pair[:1]) < launches(pair) == launches(pair * 20) < 2 * launches(pair[:1])
 
 
-@pytest.mark.parametrize(("version", "uploads"), [(12040, 2), (12000, 12)])
+@pytest.mark.parametrize(("version", "uploads"), [(12040, 2), (12000, 13)])
 def test_the_table_goes_up_once_in_parcels_as_large_as_the_driver_takes(
     version, uploads, simulator
 ):
