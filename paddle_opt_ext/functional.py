@@ -23,7 +23,7 @@ from .rules.lion import LION
 from .rules.momentum import MOMENTUM
 from .rules.rmsprop import RMSPROP
 from .rules.sgd import PLAIN_SGD
-from .step.bare_step import StepOptions, checked_lists, step_lists
+from .step.bare_step import checked_lists, step_lists
 
 __all__ = [
     "adam_",
@@ -63,16 +63,7 @@ def adamw_(
     backend: BackendName = "auto",
 ) -> None:
     """One AdamW step."""
-    options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
-    state = {
-        "moments1": moments1,
-        "moments2": moments2,
-        "moments2_max": moments2_max,
-        "steps": steps,
-        "masters": masters,
-    }
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(ADAMW, params, grads, state, options, shared)
+    step_lists(ADAMW, locals())
 
 
 @documented
@@ -101,16 +92,7 @@ def adam_(
     Args:
         weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
-    options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
-    state = {
-        "moments1": moments1,
-        "moments2": moments2,
-        "moments2_max": moments2_max,
-        "steps": steps,
-        "masters": masters,
-    }
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(ADAM, params, grads, state, options, shared)
+    step_lists(ADAM, locals())
 
 
 @documented
@@ -142,16 +124,7 @@ def adamw_mini_(
             tensor, and [rows, columns] by element. [rows + columns] is factored, with the rows'
             moments first, and so is [matrices, rows + columns] for a stack of matrices.
     """
-    options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
-    state = {
-        "moments1": moments1,
-        "moments2": moments2,
-        "moments2_max": moments2_max,
-        "steps": steps,
-        "masters": masters,
-    }
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(ADAM_MINI, params, grads, state, options, shared)
+    step_lists(ADAM_MINI, locals())
 
 
 @documented
@@ -177,17 +150,7 @@ def lamb_(
     backend: BackendName = "auto",
 ) -> None:
     """One Lamb step, with a trust ratio for every tensor."""
-    options = {
-        "beta1": beta1,
-        "beta2": beta2,
-        "epsilon": epsilon,
-        "lamb_weight_decay": weight_decay,
-        "trust_clip": trust_clip,
-        "weight_norm_bounds": weight_norm_bounds,
-    }
-    state = {"moments1": moments1, "moments2": moments2, "steps": steps, "masters": masters}
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(LAMB, params, grads, state, options, shared)
+    step_lists(LAMB, {**locals(), "lamb_weight_decay": weight_decay})
 
 
 @documented
@@ -214,10 +177,7 @@ def lion_(
         beta1: β₁, the momentum's share in the direction.
         beta2: β₂, the decay of the momentum.
     """
-    options = {"beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}
-    state = {"moments1": moments1, "steps": steps, "masters": masters}
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(LION, params, grads, state, options, shared)
+    step_lists(LION, locals())
 
 
 @documented
@@ -245,15 +205,7 @@ def momentum_(
         velocities: float32, or float64 for float64 parameters.
         weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
-    options = {
-        "momentum": momentum,
-        "use_nesterov": use_nesterov,
-        "rescale_grad": rescale_grad,
-        "weight_decay": weight_decay,
-    }
-    state = {"velocities": velocities, "steps": steps, "masters": masters}
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(MOMENTUM, params, grads, state, options, shared)
+    step_lists(MOMENTUM, locals())
 
 
 @documented
@@ -287,16 +239,7 @@ def rmsprop_(
         momentum: μ.
         weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
-    options = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "weight_decay": weight_decay}
-    state = {
-        "mean_squares": mean_squares,
-        "momentums": momentums,
-        "mean_grads": mean_grads,
-        "steps": steps,
-        "masters": masters,
-    }
-    shared = StepOptions(learning_rate, maximize, caution, grad_clip, skip_nonfinite, backend)
-    step_lists(RMSPROP, params, grads, state, options, shared)
+    step_lists(RMSPROP, locals())
 
 
 @documented
@@ -318,9 +261,7 @@ def sgd_(
     Args:
         weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
-    state = {"steps": steps, "masters": masters}
-    shared = StepOptions(learning_rate, maximize, False, grad_clip, skip_nonfinite, backend)
-    step_lists(PLAIN_SGD, params, grads, state, {"weight_decay": weight_decay}, shared)
+    step_lists(PLAIN_SGD, locals())
 
 
 @documented

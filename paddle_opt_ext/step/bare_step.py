@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import paddle
 from paddle import Tensor
@@ -16,7 +16,7 @@ from ..distributed.pieces import Piece
 from ..paddle_api import compat
 from ..paddle_api.lending import refuse_if_lent
 from ..rules.adam_mini import BlockRouter
-from ..rules.base import Algorithm, Group, Route
+from ..rules.base import Algorithm, Route
 from ..state import options
 from ..state.parameters import Slot
 from ..state.settings import Inputs, fused_regularizer, make_settings, shared_regularizer
@@ -37,29 +37,20 @@ _OPTIONAL_LISTS = ("masters", "moments2_max", "momentums", "mean_grads")
 _TURNED_ON_BY = {"multi_precision": "master", "amsgrad": "moment2_max", "centered": "mean_grad"}
 
 
-class StepOptions(NamedTuple):
-    """The arguments that all the functions share."""
-
-    learning_rate: float
-    maximize: bool
-    caution: bool
-    grad_clip: Any
-    skip_nonfinite: bool
-    backend: backends.BackendName
-
-
-def step_lists(
-    algorithm: Algorithm,
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    state_lists: Mapping[str, Any],
-    own_options: Mapping[str, Any],
-    shared: StepOptions,
-) -> None:
-    """Takes one step in place, or raises and changes nothing."""
-    config = options.Config(algorithm, shared.backend, shared.skip_nonfinite)
-    rate = checks.number("learning_rate", shared.learning_rate)
-    group = _group_of(algorithm, own_options, shared)
+def step_lists(algorithm: Algorithm, given: Mapping[str, Any]) -> None:
+    """Takes one step in place, or raises and changes nothing. `given` is a function's locals()."""
+    config = options.Config(algorithm, given["backend"], given["skip_nonfinite"])
+    rate = checks.number("learning_rate", given["learning_rate"])
+    own_options = {name: given[name] for name in options.options_of(algorithm) if name in given}
+    group = {
+        **dict.fromkeys(algorithm.options),  # None for those that the function lacks
+        "caution": False,
+        **options.checked(own_options, algorithm),
+        "learning_rate": 1.0,
+        "regularization": None,
+        "moment_format": "float32",
+        "master_format": "float32",
+    }
     clip = fused_clip(group["grad_clip"])
     if clip is None:
         raise TypeError("grad_clip must be ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue")
@@ -67,9 +58,12 @@ def step_lists(
     if penalty is None:
         raise TypeError("weight_decay must be a number, L1Decay or L2Decay")
 
-    refuse_if_lent("a step", params)
+    refuse_if_lent("a step", given["params"])
+    names = [name for name in ("params", "grads", *_ROLE_OF_LIST) if name in given]
+    lists = checked_lists({name: given[name] for name in names})
     updates = []
-    for index, row in enumerate(_rows({"params": params, "grads": grads, **state_lists})):
+    for index, tensors in enumerate(zip(*lists.values())):
+        row = dict(zip(lists, tensors))
         param, grad = row.pop("params"), row.pop("grads")
         dtype, shape = compat.dtype_name(param), list(param.shape)
         if dtype not in FLOAT_DTYPES:
@@ -84,34 +78,10 @@ def step_lists(
     _run(config, Batch(Table.of(updates), rate, [clip], config.skip_nonfinite))
 
 
-def _group_of(algorithm: Algorithm, own_options: Mapping[str, Any], shared: StepOptions) -> Group:
-    """Returns the options of an optimizer's group, with None for those that no function has."""
-    given = {
-        **own_options,
-        "maximize": shared.maximize,
-        "caution": shared.caution,
-        "grad_clip": shared.grad_clip,
-    }
-    return {
-        **dict.fromkeys(algorithm.options),
-        **options.checked(given, algorithm),
-        "learning_rate": 1.0,
-        "regularization": None,
-        "moment_format": "float32",
-        "master_format": "float32",
-    }
-
-
-def _rows(lists: Mapping[str, Any]) -> list[dict[str, Tensor]]:
-    """Checks the lists, and returns each parameter's entries by the names of their lists."""
-    lists = checked_lists(lists)
-    return [dict(zip(lists, row)) for row in zip(*lists.values())]
-
-
 def checked_lists(lists: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the lists that were given. Each must have a dense tensor for each of the first."""
     lists = {k: v for k, v in lists.items() if v is not None or k not in _OPTIONAL_LISTS}
-    first = "params" if "params" in lists else next(iter(lists))
+    first = next(iter(lists))
     for name, tensors in lists.items():
         if not isinstance(tensors, (list, tuple)):
             raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
