@@ -23,23 +23,6 @@ from .weights import (
     weight_format_storing,
 )
 
-__all__ = [
-    "MASTER_DTYPES",
-    "MASTER_FORMAT_NAMES",
-    "MOMENT_FORMATS",
-    "MomentFormat",
-    "WeightFormat",
-    "bytes_of",
-    "choose_weight_format",
-    "is_moment_dtype",
-    "is_plain_master",
-    "master_dtype_of_key",
-    "moment_format",
-    "moment_format_storing",
-    "weight_format",
-    "weight_format_storing",
-]
-
 
 def bytes_of(spec: Spec) -> int:
     dtype, shape = spec
