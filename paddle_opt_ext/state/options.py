@@ -10,9 +10,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
-from paddle import Tensor
 from paddle.optimizer import lr
 
 from .. import formats
@@ -20,6 +19,7 @@ from ..backends import BackendName
 from ..common import checks
 from ..common.errors import Unsupported
 from ..rules.base import Algorithm, Group
+from .quantization import QuantizedWeight
 
 _SHARED_OPTIONS: dict[str, checks.Check] = {
     "grad_clip": checks.clip,
@@ -28,14 +28,6 @@ _SHARED_OPTIONS: dict[str, checks.Check] = {
     "master_format": partial(checks.choice, among=formats.MASTER_FORMAT_NAMES),
 }
 _TORCH_NAMES = {"lr": "learning_rate", "eps": "epsilon", "betas": "beta1", "wd": "weight_decay"}
-
-
-class Quantized(Protocol):
-    """A weight that is trained through a float32 master: see QuantizedWeight."""
-
-    def dequantized(self) -> Tensor: ...
-    def refresh(self, master: Tensor) -> None: ...
-    def store(self, master: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Config:
     capturable: bool = False
     rounding_seed: int = 0
     offload: bool = False
-    quantized: Mapping[str, Quantized] = field(default_factory=dict)  # by generated name
+    quantized: Mapping[str, QuantizedWeight] = field(default_factory=dict)  # by generated name
 
     def __post_init__(self) -> None:
         checks.choice("backend", self.backend, get_args(BackendName))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import paddle
@@ -253,7 +253,7 @@ class EMA:
             return {}
         paths, averages = self._paths_by_id(), dict(zip(self._paths, self._averages))
         found = {}
-        for live in cast("Iterable[QuantizedWeight]", core.inventory.config.quantized.values()):
+        for live in core.inventory.config.quantized.values():
             if id(live.weight) in paths and id(live.scale) in paths:
                 path, scale = paths[id(live.weight)], averages[paths[id(live.scale)]]
                 found[path] = live, QuantizedWeight(averages[path], scale, live.codec)
