@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..common.request import GROUP
+from ..common.request import GROUP, scales_spec
 from ..paddle_api import compat
 from .moments import moment_format_storing
 from .weights import converted_master
@@ -63,8 +63,8 @@ def encoded(
     target = moment_format_storing(dtype)
     stored = compat.zeros(shape, dtype, place)
     scales = None
-    if spec := target.scales_spec(shape):
-        scales_dtype, scales_shape = spec
+    if target.group_size > 1:
+        scales_dtype, scales_shape = scales_spec(shape)
         scales = compat.zeros(scales_shape, scales_dtype, place)
     for number, values in enumerate(parts):
         part, part_scales = target.encode(values, dtype)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from paddle import Tensor
 
-from ..common.request import GROUP, Moments, Spec, scales_spec
+from ..common.request import GROUP, Moments
 from ..paddle_api import compat
 from . import int8
 from .bits import Noise, bits_of, dither, upper_half
@@ -24,10 +24,6 @@ class MomentFormat:
     is_plain: ClassVar[bool] = False  # whether the values are stored at full precision
     group_size: ClassVar[int] = 1  # the elements that are encoded together, and must stay together
     key_suffix: ClassVar[str] = ""  # so that no reader of a checkpoint takes codes for numbers
-
-    def scales_spec(self, shape: list[int]) -> Spec | None:
-        """Returns the dtype and shape of a buffer's scales, if this format has any."""
-        return None
 
     def encode(
         self, flat: Tensor, dtype: str, noise: Noise | None = None, stream: int = 0
@@ -76,9 +72,6 @@ class _Int8(MomentFormat):
     dtypes = ("int8", "uint8")
     group_size = GROUP
     key_suffix = "_int8"
-
-    def scales_spec(self, shape: list[int]) -> Spec:
-        return scales_spec(shape)
 
     def encode(
         self, flat: Tensor, dtype: str, noise: Noise | None = None, stream: int = 0

@@ -278,7 +278,7 @@ def _buffer(slot: Slot, name: str, old: State, specs: dict[str, Spec]) -> State:
 
     if not formats.is_moment_dtype(found):
         raise _wrong_dtype(slot, name, found, dtype)
-    if formats.moment_format_storing(found).scales_spec(shape) and scale_role(name) not in old:
+    if formats.moment_format_storing(found).group_size > 1 and scale_role(name) not in old:
         raise _wrong_dtype(slot, name, found, dtype)
     converted = convert.encoded(decoded_parts(old, name, place), shape, dtype, place)
     return dict(zip(roles, converted))
@@ -301,7 +301,7 @@ def _refuse_rewritten_codes(slot: Slot, role: str, tensor: Tensor | None, stored
         return  # which `ensure` reports
     dtype, shape = stored
     found = compat.dtype_name(tensor)
-    has_scales = formats.moment_format_storing(dtype).scales_spec(shape) is not None
+    has_scales = formats.moment_format_storing(dtype).group_size > 1
     if found == dtype and (list(tensor.shape) == shape or not has_scales):
         return
     if found in ("float32", "float64") and not tensor.astype("bool").any():
