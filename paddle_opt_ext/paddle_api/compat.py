@@ -202,7 +202,6 @@ def pinned_place() -> Place:
 
 
 @functools.cache
-@functools.cache
 def host_place() -> Place:
     return _general(paddle.CPUPlace())
 
