@@ -98,8 +98,23 @@ class AdamWMini(FusedOptimizer):
         value_blocks: Literal["column", "matrix"] = "column",
     ) -> None:
         model = facts_of_shown_model()
-        routing = _checked_routing(n_heads, n_kv_heads, partition, value_blocks)
-        routing["layers"] = model.layers
+        if n_heads is not None:
+            n_heads = checks.whole_number("n_heads", n_heads, low=1)
+        if n_kv_heads is not None:
+            n_kv_heads = checks.whole_number("n_kv_heads", n_kv_heads, low=1)
+            if not n_heads or n_heads % n_kv_heads:
+                raise Unsupported(
+                    f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})"
+                )
+        if not callable(partition):
+            checks.choice("partition", partition, ("auto", "factored", "tensor"))
+        routing = {
+            "n_heads": n_heads,
+            "n_kv_heads": n_kv_heads,
+            "partition": partition,
+            "value_blocks": checks.choice("value_blocks", value_blocks, ("column", "matrix")),
+            "layers": model.layers,
+        }
         names = model.structured_names
         super().__init__(Arguments.of(ADAM_MINI, locals(), routing=routing, structured_names=names))
 
@@ -132,27 +147,6 @@ class AdamWMini(FusedOptimizer):
                 (slot.structured_name or slot.name, str(slot.piece.shape), kind, str(count))
             )
         return as_table(rows)
-
-
-def _checked_routing(
-    n_heads: int | None, n_kv_heads: int | None, partition: Any, value_blocks: str
-) -> dict[str, Any]:
-    if n_heads is not None:
-        n_heads = checks.whole_number("n_heads", n_heads, low=1)
-    if n_kv_heads is not None:
-        n_kv_heads = checks.whole_number("n_kv_heads", n_kv_heads, low=1)
-        if not n_heads or n_heads % n_kv_heads:
-            raise Unsupported(
-                f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})"
-            )
-    if not callable(partition):
-        checks.choice("partition", partition, ("auto", "factored", "tensor"))
-    return {
-        "n_heads": n_heads,
-        "n_kv_heads": n_kv_heads,
-        "partition": partition,
-        "value_blocks": checks.choice("value_blocks", value_blocks, ("column", "matrix")),
-    }
 
 
 def _router_of(inventory: Inventory) -> BlockRouter:
