@@ -18,12 +18,6 @@ class Slice(NamedTuple):
     padding: int  # unused elements after them
     spacing: int  # every rank's slice begins at a multiple of this
 
-    @classmethod
-    def within(cls, begin: int, end: int, size: int, spacing: int) -> Slice:
-        """Returns the slice [begin, end) of a shard. Whatever lies past `size` is padding."""
-        elements = range(min(begin, size), min(end, size))
-        return cls(elements, end - begin - len(elements), spacing)
-
 
 class Deal(NamedTuple):
     """How a wrapper slices a shard: it lies in a buffer, of which each rank has an equal part."""
@@ -82,7 +76,9 @@ class Piece(NamedTuple):
 
     def sliced(self, begin: int, end: int, spacing: int, groups: tuple[Ranks, ...]) -> Piece:
         """Returns the elements [begin, end) of this shard, whose rest is with `groups`."""
-        part = Slice.within(begin, max(begin, end), math.prod(self.local_shape), spacing)
+        size, end = math.prod(self.local_shape), max(begin, end)
+        elements = range(min(begin, size), min(end, size))  # whatever lies past them is padding
+        part = Slice(elements, end - begin - len(elements), spacing)
         return self._replace(slice=part, held=begin < end, groups=(*self.groups, *groups))
 
 
