@@ -47,7 +47,14 @@ def layerwise_groups(
     that two layers share counts as the lower one's.
     """
     rate_decay = checks.number("rate_decay", rate_decay)
-    depths = _depths_below_top(model, list(layers))
+    layers, in_model = list(layers), {id(param) for param in model.parameters()}
+    depths: dict[int, int] = {}  # by a parameter's id: 1 for the last layer, and so on
+    for index, layer in enumerate(layers):
+        for param in layer.parameters():
+            if id(param) not in in_model:
+                raise ValueError(f"layers[{index}] is not part of the model")
+            depths.setdefault(id(param), len(layers) - index)
+
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     for group in decay_groups(model, exempt):
         for name, param in group["params"]:
@@ -58,15 +65,3 @@ def layerwise_groups(
                 groups[key] = {**group, **own, "params": []}
             groups[key]["params"].append((name, param))
     return list(groups.values())
-
-
-def _depths_below_top(model: Layer, layers: list[Layer]) -> dict[int, int]:
-    """Returns, by the id of each of the layers' parameters, 1 for the last layer and so on."""
-    in_model = {id(param) for param in model.parameters()}
-    depths: dict[int, int] = {}
-    for index, layer in enumerate(layers):
-        for param in layer.parameters():
-            if id(param) not in in_model:
-                raise ValueError(f"layers[{index}] is not part of the model")
-            depths.setdefault(id(param), len(layers) - index)
-    return depths
