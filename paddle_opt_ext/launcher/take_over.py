@@ -160,7 +160,7 @@ def _choose_class(
         ours = AdamWMini
         keywords["partition"] = "tensor"
 
-    offloads = given.get(_OFFLOAD) or _offloads(_calling_trainer())
+    offloads = given.get(_OFFLOAD) or trainer.offloads(getattr(_calling_trainer(), "args", None))
     if ours is AdamWCustom:
         keywords["quantization_config"] = given.get("quantization_config")
         keywords[_OFFLOAD] = bool(offloads or offloading.is_stock_patched())
@@ -191,7 +191,7 @@ def announce(optimizer: FusedOptimizer, options: Options) -> None:
     caller = _calling_trainer()
     if caller is not None:
         trainer.check_arguments(caller.args, {**format_keywords(options), **groups[0]})
-        if _offloads(caller) and not inventory.config.offload:
+        if trainer.offloads(caller.args) and not inventory.config.offload:
             raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
         trainer.adopt(caller)
 
@@ -216,10 +216,6 @@ def _calling_trainer() -> Any:
     methods = ("create_optimizer", "create_optimizer_and_scheduler")  # a subclass may use either
     callers = (caller for name in methods for caller in discovery.callers_running(name))
     return next((caller for caller in callers if discovery.is_trainer(type(caller))), None)
-
-
-def _offloads(caller: Any) -> bool:
-    return caller is not None and bool(getattr(caller.args, _OFFLOAD, False))
 
 
 def owner_of(params: list[Tensor]) -> paddle.nn.Layer:

@@ -165,7 +165,7 @@ def _wrap_model(trainer: Any, wrap: Callable[..., Any], /, *arguments: Any, **ke
     """Wraps the model, and then checks what depends on the pieces that this rank holds."""
     model, args = wrap(*arguments, **keywords), trainer.args
     core = None if trainer.optimizer is None else core_of(trainer.optimizer)
-    if core is not None and _offloads(args):
+    if core is not None and offloads(args):
         # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
         vars(trainer.optimizer).pop("_insert_sync", None)
     if core is not None and core.inventory.adapter.is_ready:
@@ -177,7 +177,7 @@ def _wrap_model(trainer: Any, wrap: Callable[..., Any], /, *arguments: Any, **ke
     return model
 
 
-def _offloads(args: Any) -> bool:
+def offloads(args: Any) -> bool:
     return bool(getattr(args, "tensorwise_offload_optimizer", False))
 
 
@@ -198,7 +198,7 @@ def _load_flex_checkpoint(trainer: Any, load: Callable[[str], None], folder: str
         if any(parts[0].dtype == "bfloat16" for parts in saved.values()):
             # With this flag the Trainer would skip them, and make them from float32 masters.
             replace_attribute(undo, args, "bf16", False)
-        if _offloads(args):  # or Paddle would read all the state onto the device
+        if offloads(args):  # or Paddle would read all the state onto the device
             replace_attribute(undo, args, "load_via_cpu", True)
         return load(folder)
 
@@ -224,8 +224,8 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
     if issubclass(optimizer_class, AdamWCustom):
         config = getattr(trainer.model, "config", None)
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
-        arguments["tensorwise_offload_optimizer"] = _offloads(args)
-    elif _offloads(args):
+        arguments["tensorwise_offload_optimizer"] = offloads(args)
+    elif offloads(args):
         raise Unsupported("tensorwise_offload_optimizer works only with AdamWCustom")
     return arguments
 
