@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,7 +185,12 @@ class StockEntries:
             slots = [slot for slot in powers.rows if slot.state]
             counts = dict(zip(slots, save.read_counts([slot.state["step"] for slot in slots])))
             powers.counts[:] = [counts.get(slot, 0) for slot in powers.slots]
-            powers.betas[:] = _betas(core, powers.accumulators).astype(powers.values.dtype)
+            all_settings = inventory.settings_of(powers.slots, core.groups.resolve())
+            betas = [
+                settings.constants[rule_numbered(settings.rule).powers[each.role]]
+                for each, settings in zip(powers.accumulators, all_settings)
+            ]
+            powers.betas[:] = np.array(betas, powers.values.dtype)
             powers.write()
         is_settled = not inventory.is_fresh and not core.is_in_backward
         self._counted_at = inventory.revision if is_settled else None
@@ -221,16 +226,6 @@ def unused_buffers(core: Core) -> list[Accumulator]:
 
 def key_of(core: Core, accumulator: Accumulator) -> str:
     return f"{accumulator.slot.owner}_{core.inventory.store.prefix}{accumulator.role}_0"
-
-
-def _betas(core: Core, accumulators: Sequence[Accumulator]) -> np.ndarray:
-    slots = [each.slot for each in accumulators]
-    all_settings = core.inventory.settings_of(slots, core.groups.resolve())
-    betas = [
-        settings.constants[rule_numbered(settings.rule).powers[each.role]]
-        for each, settings in zip(accumulators, all_settings)
-    ]
-    return np.array(betas)
 
 
 def _with_copied_buffers(state: State) -> State:
