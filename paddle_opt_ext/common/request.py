@@ -346,16 +346,6 @@ class Table(NamedTuple):
         columns = [[row[index] for row in rows] for index in range(2 + STATE_COLUMNS)]
         return cls([*columns], SettingsColumn(update.settings for update in updates))
 
-    def updates(self) -> list[Update]:
-        """Returns the table row by row."""
-        empty = [None] * len(self.settings)
-        columns = [column or empty for column in self.columns]
-        updates = []
-        for settings, param, grad, *tensors in zip(self.settings, *columns):
-            state = {role: t for role, t in zip(settings.roles, tensors) if t is not None}
-            updates.append(Update(param, grad, state, settings))
-        return updates
-
 
 @dataclass
 class Batch:
@@ -392,7 +382,14 @@ class Batch:
 
     @cached_property
     def updates(self) -> list[Update]:
-        return self.table.updates()
+        """The table, row by row."""
+        empty = [None] * len(self.table.settings)
+        columns = [column or empty for column in self.table.columns]
+        updates = []
+        for settings, param, grad, *tensors in zip(self.table.settings, *columns):
+            state = {role: t for role, t in zip(settings.roles, tensors) if t is not None}
+            updates.append(Update(param, grad, state, settings))
+        return updates
 
     def index_of(self, kind: int, tensor: int = 0) -> int:
         """Returns where the sums hold that TensorSum of that tensor."""
