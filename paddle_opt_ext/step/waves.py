@@ -101,7 +101,10 @@ class Waves:
         taken = {row for wave in of_pieces for row in wave.rows.numbers}
         self._whole = _cut_into_waves(settings, taken, place)
         # A device's allocator lends the scratch. On the CPU new pages would cost more than a pass.
-        self._scratch = _shared_scratch(self._whole, place) if place.is_cpu_place() else {}
+        sizes: dict[str, int] = {}  # of the largest wave of each dtype
+        for whole in self._whole if place.is_cpu_place() else ():
+            sizes[whole.dtype] = max(sizes.get(whole.dtype, 0), math.prod(whole.shape))
+        self._scratch = {dtype: compat.zeros([size], dtype, place) for dtype, size in sizes.items()}
 
     def __bool__(self) -> bool:
         return bool(self._whole or self._of_pieces)
@@ -151,14 +154,6 @@ def _cut_into_waves(
             shape = [len(some) * layout.shape[0], *layout.shape[1:]]
             waves.append(_WholeWave(Rows.of(some, settings), layout, shape, dtype))
     return waves
-
-
-def _shared_scratch(waves: list[_WholeWave], place: compat.Place) -> dict[str, Tensor]:
-    """Returns, for each dtype, a buffer that holds the largest wave."""
-    sizes: dict[str, int] = {}
-    for wave in waves:
-        sizes[wave.dtype] = max(sizes.get(wave.dtype, 0), math.prod(wave.shape))
-    return {dtype: compat.zeros([size], dtype, place) for dtype, size in sizes.items()}
 
 
 def _batch_of(rows: Rows, batch: Batch, directions: list[Tensor]) -> Batch:
