@@ -70,9 +70,15 @@ class Passes:
         self._run(Stage.APPLY, rows, updates)
 
     def _run(self, stage: Stage, rows: Rows, directions: list[Tensor]) -> None:
-        if rows.numbers:
-            batch = _batch_of(rows, self._batch, directions)
-            self._backend.run_stages(batch, self._own_sums, stage, stage)
+        """Runs a stage on those rows of the batch, each with its direction."""
+        if not rows.numbers:
+            return
+        whole = self._batch.table.columns
+        columns = [each and [each[row] for row in rows.numbers] for each in whole]
+        direction_column = 2 + rows.settings[0].roles.index("direction")
+        columns[direction_column] = [*directions]
+        batch = dataclasses.replace(self._batch, table=Table(columns, rows.settings), exchange=None)
+        self._backend.run_stages(batch, self._own_sums, stage, stage)
 
 
 class Wave(Protocol):
@@ -154,14 +160,6 @@ def _cut_into_waves(
             shape = [len(some) * layout.shape[0], *layout.shape[1:]]
             waves.append(_WholeWave(Rows.of(some, settings), layout, shape, dtype))
     return waves
-
-
-def _batch_of(rows: Rows, batch: Batch, directions: list[Tensor]) -> Batch:
-    """Returns those rows of the batch, each with its direction."""
-    columns = [each and [each[row] for row in rows.numbers] for each in batch.table.columns]
-    direction_column = 2 + rows.settings[0].roles.index("direction")
-    columns[direction_column] = [*directions]
-    return dataclasses.replace(batch, table=Table(columns, rows.settings), exchange=None)
 
 
 def _with_norms(sums: Tensor, first: int, rows: list[int]) -> Tensor:
