@@ -47,7 +47,11 @@ class Bfloat16Gradients:
     def check(self) -> None:
         if not self._is_checked:  # not sooner, since amp.decorate and the wrappers come later
             _refuse_weights(self._inventory)
-            _refuse_untested_wrapper(self._inventory)
+            if untested := _untested_wrapper(self._inventory.adapter) or _untested_part_of_fleet():
+                raise Unsupported(
+                    f"{_OPTION} has not been tested with {untested}. docs/distributed.md lists "
+                    "where it works."
+                )
             _refuse_wider_gradients(self._inventory)
             self._is_checked = True
         passes = self._ticks_left - operator.length_hint(self._ticks)
@@ -97,14 +101,6 @@ def _refuse_wider_gradients(inventory: Inventory) -> None:
 
 def _is_bfloat16(tensor: Tensor) -> bool:
     return compat.dtype_name(tensor) == "bfloat16"
-
-
-def _refuse_untested_wrapper(inventory: Inventory) -> None:
-    name = _untested_wrapper(inventory.adapter) or _untested_part_of_fleet()
-    if name is not None:
-        raise Unsupported(
-            f"{_OPTION} has not been tested with {name}. docs/distributed.md lists where it works."
-        )
 
 
 def _untested_wrapper(adapter: Adapter) -> str | None:
