@@ -173,20 +173,17 @@ class Registry:
                 "docs/distributed.md lists the wrappers that work."
             )
         may_be_fused = len(tensor.shape) == 1 and paddle.distributed.get_world_size() > 1
-        if origin or may_be_fused:
-            return self._find_fused(tensor, origin)
-        return self._add_unlisted(tensor)
+        if not (origin or may_be_fused):
+            return self._add_unlisted(tensor)
+        if tensor.name not in self.stand_ins:
+            self.stand_ins[tensor.name] = self._new_stand_in(tensor, origin)
+        slot = self.stand_ins[tensor.name]
+        slot.param = tensor
+        return slot
 
     def _add_unlisted(self, param: Tensor) -> Slot:
         self.add([(None, param)], group=0)
         return self.by_id[id(param)]
-
-    def _find_fused(self, buffer: Tensor, origin: Slot | None) -> Slot:
-        if buffer.name not in self.stand_ins:
-            self.stand_ins[buffer.name] = self._new_stand_in(buffer, origin)
-        slot = self.stand_ins[buffer.name]
-        slot.param = buffer
-        return slot
 
     def _new_stand_in(self, buffer: Tensor, origin: Slot | None) -> Slot:
         if origin is not None:
