@@ -163,8 +163,11 @@ class FusedUpdate:
             self._give_up(f"its result for {key} is not d·e + (1−d)·w in float32")
         elif 0 < keep < 1:  # a copy, or no change, would match many other updates too
             progress.matches += 1
-            if progress.matches == _UPDATES_BOTH_WAYS:
-                self._announce(progress)
+            if progress.matches == _UPDATES_BOTH_WAYS and not self._is_announced:
+                self._is_announced = True
+                counts = f"{len(progress.fused)} of {len(progress.fused + progress.rest)} tensors"
+                line = f"paddle_opt_ext: {self._name} runs fused, {counts}"
+                print(line, file=sys.stderr, flush=True)
         return result
 
     def _run_with_probe(
@@ -175,12 +178,6 @@ class FusedUpdate:
         result = call.run_on(self._update, averages, weights)
         keep, take = averages.pop(PROBE).numpy().tolist()
         return result, keep, take
-
-    def _announce(self, progress: _Progress) -> None:
-        if not self._is_announced:
-            self._is_announced = True
-            counts = f"{len(progress.fused)} of {len(progress.fused + progress.rest)} tensors"
-            print(f"paddle_opt_ext: {self._name} runs fused, {counts}", file=sys.stderr, flush=True)
 
     def _give_up(self, cause: str) -> None:
         self.is_on = False
