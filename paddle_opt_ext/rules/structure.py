@@ -118,7 +118,8 @@ def _blocks(weights: list[_Weight]) -> set[int]:
         if any(each.role in _ATTENTION or _counts_heads(each) for each in own):
             is_block = is_listed or is_staged or (is_repeated and type(layer) is not Sequential)
         else:
-            is_block = _keeps_width(own) and _has_twin(layer, parent)
+            keeps_width = own[0].inputs == own[-1].outputs
+            is_block = keeps_width and _has_twin(layer, parent)
         if is_block:
             blocks.add(id(layer))
         if is_block and is_repeated and type(layer) is not Sequential:  # some may lack attention
@@ -130,10 +131,6 @@ def _counts_heads(weight: _Weight) -> bool:
     """Whether it lies in an attention layer, and not just in a model whose config has heads."""
     is_inner = len(weight.owners) > 2 and not hasattr(weight.parent, "config")
     return is_inner and any(hasattr(weight.parent, name) for name in ("num_heads", "n_heads"))
-
-
-def _keeps_width(own: list[_Weight]) -> bool:
-    return own[0].inputs == own[-1].outputs
 
 
 def _has_twin(layer: Layer, parent: Layer) -> bool:
