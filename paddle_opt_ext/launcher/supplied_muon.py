@@ -34,7 +34,8 @@ def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
             parameters = list(parameters or ())
             model = shown_model()
             if model is None:
-                model = owner_of(_flattened(parameters))
+                lists = [one["params"] if isinstance(one, dict) else [one] for one in parameters]
+                model = owner_of([param for params in lists for param in params])
             keywords = format_keywords(options) | _translated(keywords)
             arguments = learning_rate, parameters, *more
             if "muon_version" not in list(inspect.signature(Muon).parameters)[: len(arguments)]:
@@ -59,8 +60,3 @@ def _translated(keywords: dict[str, Any]) -> dict[str, Any]:
         elif key not in _HINTS:
             ours[key] = value
     return with_exact_patterns(ours)
-
-
-def _flattened(parameters: list[Any]) -> list[Any]:
-    groups = [each["params"] if isinstance(each, dict) else [each] for each in parameters]
-    return [param for group in groups for param in group]
