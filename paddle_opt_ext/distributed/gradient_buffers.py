@@ -32,7 +32,11 @@ def clear_grad(wrapper: Any, set_to_zero: bool = True) -> None:
                 grad.detach().zero_()
     else:
         type(wrapper).clear_grad(wrapper, set_to_zero)
-        _release_slice_gradients(wrapper)
+        if _releases_gradients(wrapper):
+            # V2's next step would fail on the slices' views of the freed buffers.
+            for buffer in _plain_buffers(wrapper):
+                for param in buffer.params:
+                    wrapper._slice_params[param.name].clear_gradient(False)
 
 
 def reduce_gradients(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
@@ -53,14 +57,6 @@ def _plain_buffers(wrapper: Any) -> list[Any]:
 def _releases_gradients(wrapper: Any) -> bool:
     """Returns whether V2 frees the buffers after each step, and itself fills the new ones."""
     return bool(getattr(wrapper, "sd_release_grads", False))
-
-
-def _release_slice_gradients(wrapper: Any) -> None:
-    """Drops the slices' views of the freed buffers, on which V2's next step would fail."""
-    if _releases_gradients(wrapper):
-        for buffer in _plain_buffers(wrapper):
-            for param in buffer.params:
-                wrapper._slice_params[param.name].clear_gradient(False)
 
 
 def _move_into_buffer(param: Tensor, storage: Tensor, start: int) -> None:
