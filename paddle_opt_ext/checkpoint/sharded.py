@@ -71,7 +71,12 @@ def hand_out(
         records = {key: parts for key, parts in saved.items() if key.endswith(f".{RECORD}")}
         stock_keys = not records
         _follow_saved_routes(run, keys, paths[0], records, saved)
-        _make_state_of_frozen(run, keys, saved)
+        # The saved state of parameters that are frozen now needs a place to be loaded into.
+        with_buffers = folders.saved_buffers(run, keys, saved)
+        for slot in run.slots:
+            was_trained = slot in with_buffers or f"{keys.get(slot)}.step_0" in saved
+            if was_trained and slot.param.stop_gradient and not slot.state:
+                run.inventory.ensure_state(slot, run.groups)
     run.inventory.is_fresh = False
 
     handed_out = []
@@ -161,15 +166,6 @@ def fit_to_saved_rules(run: save.Run, entries: Entries, saved: Metadata) -> set[
             own = inventory.store.get(each.slot)
             inventory.store.set(each.slot, {k: v for k, v in own.items() if "moment2" not in k})
     return idle
-
-
-def _make_state_of_frozen(run: save.Run, keys: Mapping[Slot, str], saved: Metadata) -> None:
-    """Gives the checkpoint's state of parameters that are frozen now a place to be loaded into."""
-    with_buffers = folders.saved_buffers(run, keys, saved)
-    for slot in run.slots:
-        was_trained = slot in with_buffers or f"{keys.get(slot)}.step_0" in saved
-        if was_trained and slot.param.stop_gradient and not slot.state:
-            run.inventory.ensure_state(slot, run.groups)
 
 
 def _hand_out_one(
