@@ -26,8 +26,7 @@ def following_saved_routes(
     router = inventory.router
     before = dict(router.kept)
     try:
-        kept = _keep_saved_layouts(inventory, records) + _keep_saved_rules(inventory, buffers)
-        kept += _keep_sliced_layouts(inventory, records, any_record)
+        kept = _keep_layouts(inventory, records, buffers, any_record)
         if router.kept != before:
             inventory.set_kept_layouts(router.kept)
         _warn_of_kept(inventory, kept)
@@ -54,40 +53,33 @@ def _warn_of_kept(inventory: Inventory, kept: list[Slot]) -> None:
         )
 
 
-def _keep_saved_layouts(
-    inventory: Inventory, records: Mapping[Slot, Mapping[str, Any]]
+def _keep_layouts(
+    inventory: Inventory,
+    records: Mapping[Slot, Mapping[str, Any]],
+    buffers: Mapping[Slot, Collection[str]],
+    any_record: Mapping[str, Any],
 ) -> list[Slot]:
     """Returns the slots whose saved layout takes the place of the router's guess."""
-    router = inventory.router
+    router, own_rule = inventory.router, inventory.algorithm.name
     kept = []
     for slot, record in records.items():
-        has_own_state = record.get("rule") == inventory.algorithm.name and "blocks" in record
+        has_own_state = record.get("rule") == own_rule and "blocks" in record
         if has_own_state and router.is_guess(slot):
             router.kept.pop(slot.name, None)
             router.keep_saved_layout(slot, slot.piece.shape, record)
             if slot.name in router.kept:
                 kept.append(slot)
-    return kept
 
-
-def _keep_sliced_layouts(
-    inventory: Inventory, done: Collection[Slot], any_record: Mapping[str, Any]
-) -> list[Slot]:
-    """Returns the sliced parameters that keep a layout because the whole run does."""
-    router = inventory.router
-    if any_record.get("rule") != inventory.algorithm.name:
-        return []
-    sliced = [slot for slot in inventory.registry.slots if slot.piece.slice and slot not in done]
-    return [
-        slot for slot in sliced if router.keep_layout_of_run(slot, slot.piece.shape, any_record)
-    ]
-
-
-def _keep_saved_rules(inventory: Inventory, buffers: Mapping[Slot, Collection[str]]) -> list[Slot]:
-    """Returns the slots that newly keep the rule which their saved buffers show."""
-    router = inventory.router
+    # Without a record, the saved buffers show the rule.
     before = set(router.kept)
     for slot, names in buffers.items():
         if names:
             router.keep_saved_rule(slot, slot.piece.shape, names)
-    return [slot for slot in buffers if slot.name in router.kept and slot.name not in before]
+    kept += [slot for slot in buffers if slot.name in router.kept and slot.name not in before]
+
+    # A sliced parameter keeps a layout because the whole run does.
+    for slot in inventory.registry.slots if any_record.get("rule") == own_rule else ():
+        is_sliced = slot.piece.slice and slot not in records
+        if is_sliced and router.keep_layout_of_run(slot, slot.piece.shape, any_record):
+            kept.append(slot)
+    return kept
