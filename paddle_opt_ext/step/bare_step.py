@@ -75,7 +75,14 @@ def step_lists(algorithm: Algorithm, given: Mapping[str, Any]) -> None:
         piece = Piece.whole(shape)
         inputs = Inputs(route, own, dtype, piece, terms, clip=clip, penalty=penalty, held=(*state,))
         updates.append(Update(param, grad, state, make_settings(inputs)))
-    _run(config, Batch(Table.of(updates), rate, [clip], config.skip_nonfinite))
+
+    places = [compat.place_of(update.param) for update in updates] or [compat.default_place()]
+    backend = backends.choose(config.backend, set(map(compat.device_of, places)))
+    try:
+        with paddle.no_grad():
+            backend.run(Batch(Table.of(updates), rate, [clip], config.skip_nonfinite), places[0])
+    except Refused as refusal:
+        raise ValueError(f"params[{refusal.index}]: {refusal.reason}") from None
 
 
 def checked_lists(lists: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,14 +140,3 @@ def _flat(index: int, moment: Tensor) -> Tensor:
     if not (moment.is_contiguous() and compat.has_storage(moment)):
         raise ValueError(f"params[{index}]: a second moment is not contiguous in memory")
     return compat.flattened(moment)
-
-
-def _run(config: options.Config, batch: Batch) -> None:
-    places = [compat.place_of(update.param) for update in batch.updates]
-    places = places or [compat.default_place()]
-    backend = backends.choose(config.backend, set(map(compat.device_of, places)))
-    try:
-        with paddle.no_grad():
-            backend.run(batch, places[0])
-    except Refused as refusal:
-        raise ValueError(f"params[{refusal.index}]: {refusal.reason}") from None
