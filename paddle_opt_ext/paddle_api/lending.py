@@ -16,7 +16,7 @@ from paddle.nn import Layer
 
 from ..common.attributes import replace_attribute
 from . import compat, layers
-from .optimizers import parameters_of
+from .optimizers import trained_by
 
 _TENSOR_LISTS = ("_parameters", "_buffers", "_sub_layers")
 _LISTS = (
@@ -115,11 +115,8 @@ class _SavedLayer:
 def _guard_paddles_methods() -> None:
     """Makes Paddle's own steps and loads refuse, since the end of the loan would undo them."""
 
-    def trained(optimizer: Any) -> list[Tensor]:
-        return [param for param in parameters_of(optimizer) if not param.stop_gradient]
-
-    _guard(paddle.optimizer.Optimizer, "_apply_optimize", "a step", trained)
-    _guard(paddle.optimizer.LBFGS, "step", "a step", trained)
+    _guard(paddle.optimizer.Optimizer, "_apply_optimize", "a step", trained_by)
+    _guard(paddle.optimizer.LBFGS, "step", "a step", trained_by)
     for name in ("set_state_dict", "set_dict", "load_dict"):
         _guard(Layer, name, "loading weights", lambda layer: layers.held_tensors(layer).values())
 

@@ -130,6 +130,10 @@ def parameters_of(optimizer: AnyOptimizer) -> list[Tensor]:
     return list(listed)
 
 
+def trained_by(optimizer: AnyOptimizer) -> list[Tensor]:
+    return [param for param in parameters_of(optimizer) if not param.stop_gradient]
+
+
 def is_sharded(optimizer: AnyOptimizer) -> bool:
     """Whether it is one of fleet's or the group-sharded wrappers that deal out the state."""
     wrappers = (optimizer, vars(optimizer).get("_inner_opt"))

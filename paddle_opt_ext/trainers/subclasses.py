@@ -18,7 +18,7 @@ from paddle import Tensor
 
 from ..common.errors import Unsupported
 from ..paddle_api import compat
-from ..paddle_api.optimizers import parameters_of
+from ..paddle_api.optimizers import parameters_of, trained_by
 from ..rules.base import Terms
 
 UPDATE_HOOK = "_append_optimize_op"
@@ -83,7 +83,7 @@ class LayerwiseRates:
     def before_step(self, optimizer: Any) -> None:
         """Asks for this step's rates and decays."""
         function = _function_of(optimizer)
-        ratios = {param.name: _ratio(function, param) for param in _trained(optimizer)}
+        ratios = {param.name: _ratio(function, param) for param in trained_by(optimizer)}
         changes = {name: (ratio, 0.0) for name, ratio in ratios.items()}
         if self._decaying:
             for name, decay in self._extra_decays(optimizer, ratios).items():
@@ -100,7 +100,7 @@ class LayerwiseRates:
         trial, base_rate = self._lasting_trial(optimizer), optimizer.get_lr()
         factors: dict[float, float] = {}  # by a parameter's own rate, on which alone they depend
         decays = {}
-        for param in _trained(optimizer):
+        for param in trained_by(optimizer):
             if param.name not in self._decaying:
                 continue
             if self._must_match_stock and compat.dtype_name(param) == "bfloat16":
@@ -200,10 +200,6 @@ def _options_of(optimizer: Any) -> list[Any]:
 
 def _on_host(value: float, shape: list[int]) -> Tensor:
     return compat.full(shape, value, "float32", compat.host_place())
-
-
-def _trained(optimizer: Any) -> list[Tensor]:
-    return [param for param in parameters_of(optimizer) if not param.stop_gradient]
 
 
 def _function_of(optimizer: Any) -> Any:

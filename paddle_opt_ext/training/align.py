@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from ..distributed import dist_tensors
 from ..paddle_api import compat
-from ..paddle_api.optimizers import AnyOptimizer, parameters_of
+from ..paddle_api.optimizers import AnyOptimizer, trained_by
 
 
 def patch_grads_for_step(amp_master_grad: bool = False) -> Callable[[Any], Any]:
@@ -75,7 +75,7 @@ def _filling_first(step: Callable[..., Any], amp_master_grad: bool) -> Callable[
 
 def _fill(optimizer: AnyOptimizer, amp_master_grad: bool) -> list[Tensor]:
     """Gives each trainable parameter without a gradient zeros, and returns those parameters."""
-    params = [param for param in parameters_of(optimizer) if not param.stop_gradient]
+    params = trained_by(optimizer)
     grads = [_unless_cleared(grad) for grad in compat.gradients_of(params)]
     summed_axes = _axes_to_sum(params, grads)
     filled = []
