@@ -135,7 +135,7 @@ class StockEntries:
         if self._counted_at != core.inventory.revision or core.attributes.found_inf is not None:
             self.read_counts(core)
             return
-        stepped = set(core.engine.stepped_slots())
+        stepped = set().union(*(report.slots for report in core.engine.reports))
         for powers in self._powers:
             powers.counts += list(map(stepped.__contains__, powers.slots))
             powers.write()

@@ -10,7 +10,6 @@ composite.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -29,7 +28,6 @@ from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Group, WithMatrices, WithTrustRatio
 from ..state.inventory import Inventory
-from ..state.parameters import Slot
 from ..state.settings import SettingsKey, attributes_of, read_key
 from . import clips
 from .cut_waves import has_cut_matrices
@@ -262,10 +260,6 @@ class Engine:
     def skipped(self) -> Tensor:
         """Returns whether the last step was skipped, as a flag that stays on the device."""
         return self.reports[0].sums[Batch.SKIPPED : Batch.SKIPPED + 1].astype("bool")
-
-    def stepped_slots(self) -> list[Slot]:
-        """Returns the parameters that had a gradient in the last step."""
-        return list(itertools.chain.from_iterable(part.slots for part in self.reports))
 
     def workspace_bytes(self) -> int:
         plans = [planner.plan for planner in (self._planner, *self._bucket_planners)]
