@@ -197,10 +197,6 @@ def own_gpu() -> Place:
     return _general(paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id))
 
 
-def pinned_place() -> Place:
-    return _general(paddle.CUDAPinnedPlace())
-
-
 @functools.cache
 def host_place() -> Place:
     return _general(paddle.CPUPlace())
@@ -208,7 +204,7 @@ def host_place() -> Place:
 
 def offload_place(place: Place) -> Place:
     """Returns where the offloaded state of a parameter on `place` is kept."""
-    return pinned_place() if place.is_gpu_place() else host_place()
+    return _general(paddle.CUDAPinnedPlace()) if place.is_gpu_place() else host_place()
 
 
 @functools.cache
