@@ -15,7 +15,6 @@ from .moments import (
 from .weights import (
     MASTER_DTYPES,
     MASTER_FORMAT_NAMES,
-    WeightFormat,
     choose_weight_format,
     is_plain_master,
     master_dtype_of_key,
