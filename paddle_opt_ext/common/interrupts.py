@@ -41,6 +41,11 @@ def holding_back_interrupts(
         for number in list(held):
             handlers[number](number, held.pop(number))
 
+    def restore() -> None:
+        for number in reversed(handlers):
+            if _signal.getsignal(number) is hold:  # unless the program has set its own since
+                _signal.signal(number, handlers[number])
+
     try:
         if threading.current_thread() is threading.main_thread():  # where alone handlers run
             for number in _SIGNALS:
@@ -50,11 +55,10 @@ def holding_back_interrupts(
         yield deliver
     finally:
         try:
-            for each in reversed(handlers):
-                if _signal.getsignal(each) is hold:  # unless the program has set its own since
-                    _signal.signal(each, handlers[each])
+            restore()
         finally:  # a handler that is back may have raised before the others were
             is_open = False
+            restore()
         deliver()
 
 

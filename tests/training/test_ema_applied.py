@@ -213,7 +213,9 @@ def send_signal(request):
     """Both end in KeyboardInterrupt, as they do where a job saves itself before it is stopped."""
     number = getattr(signal, request.param)
     earlier = signal.signal(number, signal.default_int_handler)
+    of_ctrl_c = signal.getsignal(signal.SIGINT)
     yield lambda: signal.raise_signal(number)
+    assert signal.getsignal(signal.SIGINT) is of_ctrl_c
     assert signal.signal(number, earlier) is signal.default_int_handler
 
 
