@@ -3,6 +3,8 @@ import second_device
 if second_device.IS_WANTED:
     second_device.enter()
 
+import signal
+
 import paddle
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts background jobs with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 DEFAULT_DEVICE = second_device.NAME if second_device.IS_WANTED else "cpu"
