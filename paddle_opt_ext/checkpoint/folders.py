@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Collection, Mapping
@@ -35,6 +36,16 @@ def read_metadata(folder: Folder, unique_id: int | None = None) -> Metadata | No
         return None
     latest = max(files, key=lambda file: (len(file.name), file.name))
     return paddle.load(str(latest)).state_dict_metadata
+
+
+def set_metadata_aside(folder: Folder, unique_id: int | None) -> None:
+    """Makes a save over an earlier checkpoint describe its own files.
+
+    Paddle would replace the data and keep the old description, which may not fit it.
+    """
+    metadata = Path(folder, f"{unique_id}.metadata")
+    with contextlib.suppress(FileNotFoundError):  # also where another rank came first
+        metadata.replace(metadata.with_suffix(".earlier"))
 
 
 def read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:

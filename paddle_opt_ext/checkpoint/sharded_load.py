@@ -79,7 +79,9 @@ class ShardedLoad:
         if loads.pending is not self or (self._entries.fit_a_folder and not call.is_load):
             self._renew(loads)
         loans = self._entries.loans
-        if call.is_load and loans[key].asked_from != call.checkpoint:
+        if not call.is_load:
+            folders.set_metadata_aside(*call.checkpoint)
+        elif loans[key].asked_from != call.checkpoint:
             asked = {
                 name: loans[entry.first_key]
                 for name, entry in call.state_dict.items()

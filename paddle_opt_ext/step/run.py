@@ -122,9 +122,7 @@ class Engine:
         if not self.steps:  # fleet may have been set up, or experts marked, since it last looked
             inventory.look_again()
         adapter = inventory.adapter
-        if adapter.wrapper is not None:
-            params, grads = adapter.to_update(params, grads)
-        gathered = self._planner.gather(params, grads)
+        gathered = self._planner.gather(*adapter.to_update(params, grads))
         if adapter.releases_weights and (released := adapter.released()):
             for slot, param in zip(gathered.slots, gathered.params):
                 if slot.name in released:

@@ -261,3 +261,17 @@ def test_the_copies_of_a_save_go_without_the_garbage_collector():
         assert copied() is None
     finally:
         gc.enable()
+
+
+@every_optimizer_with_buffers
+def test_a_save_over_a_checkpoint_in_another_format_replaces_it(cls, tmp_path):
+    for moment_format in ("float32", "int8"):
+        model = Net()
+        optimizer = cls(parameters=model.named_parameters(), moment_format=moment_format)
+        train(model, optimizer, range(2))
+        dist.save_state_dict(optimizer.sharded_state_dict(sharded(model)), str(tmp_path))
+
+    resumed = cls(parameters=model.named_parameters(), moment_format="int8")
+    dist.load_state_dict(resumed.sharded_state_dict(sharded(model)), str(tmp_path))
+    params = model.parameters()
+    cases.assert_same_bits(stored_state(resumed, params), stored_state(optimizer, params))

@@ -278,8 +278,9 @@ def the_whole_queries_of_0_2_0_stay_whole(setup, folder):
         inventory.set_kept_layouts({})
         return run
 
-    expected = trained(setup, range(3), "muon").weights()
-    run = trained(setup, [0], "muon")
+    its_head = {"muon_param_info_map": {"out.weight": types.SimpleNamespace(use_muon=True)}}
+    expected = trained(setup, range(3), "muon", **its_head).weights()
+    run = trained(setup, [0], "muon", **its_head)
     state = run.optimizer.state_dict()
     for key in [key for key in state if key.endswith("_record_0")]:
         record = json.loads(state[key].numpy().tobytes()) | {"version": 2}
