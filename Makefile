@@ -40,7 +40,7 @@ test: .venv/ready
 
 .venv/has-torch: .venv/has-tools
 	.venv/$(PIP) $(TORCH) adam-mini==1.1.1
-	.venv/$(PIP) --no-deps timm==1.0.32
+	.venv/$(PIP) --no-deps --upgrade --target .venv/timm timm==1.0.32
 	touch $@
 
 lint: .venv/ready

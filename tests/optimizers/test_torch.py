@@ -1,6 +1,6 @@
 """torch's AdamW and Muon, timm's Lion and the authors' adam-mini package as references."""
 
-import importlib.util
+import importlib
 import runpy
 import sys
 import types
@@ -66,9 +66,9 @@ def test_adamw(backend, options):
 @every_backend
 @pytest.mark.parametrize("options", [{}, {"caution": True}, {"maximize": True}])
 def test_lion(backend, options, monkeypatch):
-    # timm's own packages import torchvision, which its optimizers do not need.
+    # timm lies apart, since its packages import torchvision. Its optimizers need only torch.
     optimizers = types.ModuleType("timms_optimizers")
-    optimizers.__path__ = [str(Path(importlib.util.find_spec("timm").origin).with_name("optim"))]
+    optimizers.__path__ = [str(Path(sys.prefix, "timm/timm/optim"))]
     monkeypatch.setitem(sys.modules, optimizers.__name__, optimizers)
     theirs = importlib.import_module("timms_optimizers.lion").Lion
     options = {**options, "weight_decay": 0.1}
