@@ -158,6 +158,8 @@ test-cli: .venv-trainer/ready
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/suites/requirements-no-deps.txt
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps --target .venv-suites/paddleclas-2.6.0 \
 		paddleclas==2.6.0
+	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps --target .venv-suites/paddlesci \
+		paddlesci==1.4.0
 	touch $@
 
 # SUITES may name some: paddleclas, paddledetection, paddleocr, paddlescience, paddleseg or

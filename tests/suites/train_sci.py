@@ -2,7 +2,11 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
+
+# It lies apart, since its package `deploy` would hide PaddleClas's.
+sys.path.insert(0, str(Path(sys.prefix, "paddlesci")))
 
 import paddle
 import ppsci
