@@ -125,7 +125,6 @@ def _iterated(x: Tensor, layout: Matrices) -> Tensor:
     scale = layout.scale * update_scale(layout.version, inputs, outputs)
     stretches = _stretches(layout, min(rows, columns), max(rows, columns))
     epsilon = max(layout.epsilon, _SMALLEST_NORM)
-    _shrink_if_huge(x)
 
     may_use_halves = compat.dtype_name(x) == "float32" and not layout.in_float32
     uses_halves = may_use_halves and compat.has_float16_matmul(x.place)
@@ -161,26 +160,50 @@ def _flops(stretches: list[Triples], short: int, long: int) -> int:
 
 
 def _at_full_precision(x: Tensor, stretches: list[Triples], epsilon: float, scale: float) -> Tensor:
-    """Divides by ‖U‖ and scales the result by way of the small matrices, at no pass over X."""
-    for number, steps in enumerate(stretches, 1):
+    """Finds ‖U‖ in the trace of UUᵀ. For one matrix on the host, the products divide by it."""
+    if x.shape[0] == 1 and x.place.is_cpu_place():
         gram = _gram_of(x)
-        size = compat.scalar_like(x, scale if number == len(stretches) else 1.0)
-        if number == 1:
-            inverse = _traces(gram).sqrt().clip(min=epsilon).reciprocal()
-            gram.multiply_(inverse.square())
-            size = inverse * size
-        x = _times(_factor_of_steps(gram, steps).multiply_(size), x)
-    return x
+        squares = _traces(gram).item()
+        if 1e-12 < squares < 1e12:  # or float32 could not hold the factor 1 / ‖U‖⁴
+            return _after_stretches(x, gram, stretches, max(math.sqrt(squares), epsilon), scale)
+
+    _shrink_if_huge(x)
+    gram = _gram_of(x)
+    inverse = _traces(gram).sqrt().clip(min=epsilon).reciprocal()
+    gram.multiply_(inverse.square())
+    return _after_stretches(x.multiply_(inverse), gram, stretches, 1.0, scale)
 
 
 def _in_float16(x: Tensor, stretches: list[Triples], epsilon: float, scale: float) -> Tensor:
     """Normalizes U first and scales the result last, since float16 has little range."""
+    _shrink_if_huge(x)
     norms = x.square().sum([1, 2], keepdim=True).sqrt().clip(min=epsilon)
     x = (x / norms).astype("float16")
     with compat.summing_products_in_float32(x.place):
-        for steps in stretches:
-            x = _times(_factor_of_steps(_gram_of(x), steps), x)
+        x = _after_stretches(x, _gram_of(x), stretches, 1.0, 1.0)
     return x.astype("float32").scale_(scale)
+
+
+def _after_stretches(
+    x: Tensor, gram: Tensor, stretches: list[Triples], norm: float, scale: float
+) -> Tensor:
+    """Iterates on X / norm, given XXᵀ, and multiplies the result by `scale`."""
+    for number, steps in enumerate(stretches, 1):
+        if number > 1:
+            gram, norm = _gram_of(x), 1.0
+        size = (scale if number == len(stretches) else 1.0) / norm
+        if len(steps) == 1:  # then the products themselves scale, and add aX
+            a, b, c = steps[0]
+            z = compat.add_product(gram, gram, gram, b / norm**2, c / norm**4)
+            x = compat.add_product(x, *_in_order(z, x), a * size, size)
+        else:
+            q = _factor_of_steps(_scaled_in_place(gram, norm**-2), steps)
+            x = paddle.matmul(*_in_order(_scaled_in_place(q, size), x))
+    return x
+
+
+def _scaled_in_place(matrices: Tensor, factor: float) -> Tensor:
+    return matrices if factor == 1 else matrices.multiply_(compat.scalar_like(matrices, factor))
 
 
 def _gram_of(x: Tensor) -> Tensor:
@@ -189,10 +212,10 @@ def _gram_of(x: Tensor) -> Tensor:
     return paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)
 
 
-def _times(factor: Tensor, x: Tensor) -> Tensor:
-    """Multiplies X on its short side, which saves transposing a tall one."""
+def _in_order(factor: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Puts the factor on X's short side, which saves transposing a tall one."""
     is_tall = x.shape[1] > x.shape[2]
-    return paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x)
+    return (x, factor) if is_tall else (factor, x)
 
 
 def _factor_of_steps(r: Tensor, coefficients: Triples) -> Tensor:

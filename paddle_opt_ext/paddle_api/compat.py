@@ -114,6 +114,12 @@ def moved(tensor: Tensor, place: Place) -> Tensor:
     """Returns the tensor itself if it is on `place`, and else a copy there."""
     if tensor.place._equals(place) or 0 in tensor.shape:
         return tensor
+    return _blocking_copy(tensor, place)
+
+
+def _blocking_copy(tensor: Tensor, place: Place) -> Tensor:
+    if place.is_cpu_place() and tensor.place.is_cpu_place():  # which a load takes thousands of
+        return tensor._copy_to(place, True)
     with _in_stream_order(tensor.place, place):
         return tensor._copy_to(place, True)
 
@@ -148,11 +154,7 @@ def contiguous(tensor: Tensor) -> Tensor:
 def copied(tensor: Tensor, place: Place) -> Tensor:
     if 0 in tensor.shape:
         return zeros(list(tensor.shape), dtype_name(tensor), place)
-    source = contiguous(tensor.detach())
-    if place.is_cpu_place() and source.place.is_cpu_place():
-        return source._copy_to(place, True)
-    with _in_stream_order(source.place, place):
-        return source._copy_to(place, True)
+    return _blocking_copy(contiguous(tensor.detach()), place)
 
 
 def flattened(tensor: Tensor) -> Tensor:
