@@ -12,8 +12,13 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 from paddle.distributed.fleet.utils import mix_precision_utils as mix
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from paddle.distributed.fsdp.fully_shard import fully_shard
 from paddle.distributed.sharding import group_sharded_parallel
+
+
+def fully_shard(model, **options):
+    from paddle.distributed.fsdp.fully_shard import fully_shard  # which came with Paddle 3.3
+
+    return fully_shard(model, **options)
 
 
 def start(degrees):

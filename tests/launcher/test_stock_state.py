@@ -194,6 +194,7 @@ def test_a_state_dict_from_between_a_load_and_the_first_step_stays_as_loaded(nam
     assert_as_stock(program)
 
 
+@pytest.mark.device
 def test_following_a_kept_state_dict_takes_no_op_and_no_wait():
     with install():
         model, optimizer = build("AdamW")
@@ -202,14 +203,13 @@ def test_following_a_kept_state_dict_takes_no_op_and_no_wait():
     plain = ops_issued_by(optimizer.step)
     kept = optimizer.state_dict()
     assert ops_issued_by(optimizer.step) == plain
-    if second_device.IS_WANTED:
-        with second_device.counting() as counts:
-            optimizer.step()
-        assert counts.waits == 0
-    steps = 3 + second_device.IS_WANTED
-    assert kept["linear_0.w_0_beta1_pow_acc_0"].item() == pytest.approx(0.9 ** (steps + 1))
+    with second_device.counting() as counts:
+        optimizer.step()
+    assert counts.waits == 0
+    assert kept["linear_0.w_0_beta1_pow_acc_0"].item() == pytest.approx(0.9**5)
 
 
+@pytest.mark.device
 def test_a_state_dict_that_was_dropped_costs_a_scalers_step_nothing():
     with install():
         model, optimizer = build("AdamW")
