@@ -23,6 +23,7 @@ _FIRST_STRETCH, _STRETCH = 2, 3
 _MOST_GROWTH = 42
 _SMALLEST_NORM = 1e-18  # whose square float32 still holds
 _LARGEST_ELEMENT = 2.0**20  # so that float32 holds the sum of the squares of any matrix
+_LARGEST_IN_COMPANY = 1 << 18  # elements; a larger matrix shares no wave on the CPU
 
 Triples = tuple[tuple[float, ...], ...]
 
@@ -160,8 +161,8 @@ def _flops(stretches: list[Triples], short: int, long: int) -> int:
 
 
 def _at_full_precision(x: Tensor, stretches: list[Triples], epsilon: float, scale: float) -> Tensor:
-    """Finds ‖U‖ in the trace of UUᵀ. For one matrix on the host, the products divide by it."""
-    if x.shape[0] == 1 and x.place.is_cpu_place():
+    """Finds ‖U‖ in the trace of UUᵀ. On the host, a large matrix's products divide by it."""
+    if x.shape[0] == 1 and x.place.is_cpu_place() and math.prod(x.shape) > _LARGEST_IN_COMPANY:
         gram = _gram_of(x)
         squares = _traces(gram).item()
         if 1e-12 < squares < 1e12:  # or float32 could not hold the factor 1 / ‖U‖⁴

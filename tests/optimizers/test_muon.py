@@ -587,3 +587,13 @@ def test_a_compact_matrix_has_two_bytes_of_state():
     step_with(optimizer, [param], [np.ones((256, 128))])
     memory = optimizer.memory_summary()
     assert 2 < (memory["total"] - memory["workspace"]) / (256 * 128) <= 2.1
+
+
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e21])
+@pytest.mark.parametrize("method", ["plain", "gram"])
+@pytest.mark.parametrize("shape", [(40, 6600), (6600, 40)])
+def test_a_matrix_that_is_too_large_to_share_a_wave(shape, method, size):
+    grad = size * RANDOM.standard_normal(shape)
+    wanted = reference.orthogonalized(0.0975 * grad, 1, epsilon=1e-9)
+    found = direction(grad, ns_method=method)
+    assert reference.norm(found - wanted) < 1e-4 * reference.norm(wanted)
