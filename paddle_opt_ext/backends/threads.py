@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import sys
 from pathlib import Path
 
 from ..common.checks import whole_number
@@ -52,12 +54,12 @@ def _local_ranks() -> int:
 
 def _asked_for() -> int | None:
     """Returns OMP_NUM_THREADS if the user set it. Importing Paddle sets it to 1 otherwise."""
-    try:
-        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-        at_start = dict(entry.partition("=")[::2] for entry in entries)
-        may_be_paddles = "PADDLE_TRAINER_ID" in at_start  # from paddle.distributed.launch
-    except OSError:  # only Linux keeps the environment as it was
-        at_start, may_be_paddles = dict(os.environ), True
+    at_start, may_be_paddles = dict(os.environ), True
+    if sys.platform == "linux":  # which alone keeps the environment as it was
+        with contextlib.suppress(OSError):
+            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            at_start = dict(entry.partition("=")[::2] for entry in entries)
+            may_be_paddles = "PADDLE_TRAINER_ID" in at_start  # from paddle.distributed.launch
     value = at_start.get("OMP_NUM_THREADS", "")
     if value == "1" and may_be_paddles:
         value = at_start.get("PADDLE_OPT_EXT_OMP_NUM_THREADS", "")  # the user's, from our launcher
