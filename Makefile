@@ -123,7 +123,7 @@ NEEDS_3.2.2 := paddlepaddle==3.2.2
 NEEDS_3.3.1 := paddlepaddle==3.3.1
 NEEDS_trainer := paddlepaddle==3.3.1 paddleformers==1.2.0 pyarrow==21.0.0 pip \
 	blobfile colorama fastapi jieba seqeval uvicorn
-NEEDS_suites := -r tests/suites/requirements.txt
+NEEDS_suites := -r tests/trainers/suites/requirements.txt
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: build/wheel/ready
@@ -155,7 +155,7 @@ test-cli: .venv-trainer/ready
 	.venv-trainer/$(PYTEST) -m paddleformers -W ignore tests/trainers/test_paddleformers_cli.py
 
 .venv-suites/has-suites: .venv-suites/ready
-	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/suites/requirements-no-deps.txt
+	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps -r tests/trainers/suites/requirements-no-deps.txt
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps --target .venv-suites/paddleclas-2.6.0 \
 		paddleclas==2.6.0
 	$(UV_INSTALL) --python .venv-suites/bin/python --no-deps --target .venv-suites/paddlesci \
@@ -165,8 +165,8 @@ test-cli: .venv-trainer/ready
 # SUITES may name some: paddleclas, paddledetection, paddleocr, paddlescience, paddleseg or
 # test_averages.
 test-suites: .venv-suites/has-suites
-	.venv-suites/$(PYTEST) -m suites tests/suites -k "$(SUITES)"
-	SECOND_DEVICE=1 .venv-suites/$(PYTEST) -m suites tests/suites/test_averages.py -k waits
+	.venv-suites/$(PYTEST) -m suites tests/trainers/suites -k "$(SUITES)"
+	SECOND_DEVICE=1 .venv-suites/$(PYTEST) -m suites tests/trainers/suites/test_averages.py -k waits
 
 example-trainer: .venv-trainer/ready
 	.venv-trainer/bin/python examples/finetune_smollm2.py
