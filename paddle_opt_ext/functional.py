@@ -16,13 +16,7 @@ from .backends.average import Averager, Columns
 from .common import checks
 from .common.request import Refused
 from .optimizers.arguments import GradClip, Regularizer, documented
-from .rules.adam import ADAM, ADAMW
-from .rules.adam_mini import ADAM_MINI
-from .rules.lamb import LAMB
-from .rules.lion import LION
-from .rules.momentum import MOMENTUM
-from .rules.rmsprop import RMSPROP
-from .rules.sgd import PLAIN_SGD
+from .rules import ADAM, ADAM_MINI, ADAMW, LAMB, LION, MOMENTUM, PLAIN_SGD, RMSPROP
 from .step.bare_step import checked_lists, step_lists
 
 __all__ = [
@@ -87,11 +81,7 @@ def adam_(
     skip_nonfinite: bool = False,
     backend: BackendName = "auto",
 ) -> None:
-    """One Adam step.
-
-    Args:
-        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
-    """
+    """One Adam step."""
     step_lists(ADAM, locals())
 
 
@@ -203,7 +193,6 @@ def momentum_(
 
     Args:
         velocities: float32, or float64 for float64 parameters.
-        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
     step_lists(MOMENTUM, locals())
 
@@ -237,7 +226,6 @@ def rmsprop_(
         mean_grads: The mean gradients, which make the step centered.
         rho: ρ, the decay of the mean square.
         momentum: μ.
-        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
     """
     step_lists(RMSPROP, locals())
 
@@ -256,11 +244,7 @@ def sgd_(
     skip_nonfinite: bool = False,
     backend: BackendName = "auto",
 ) -> None:
-    """One step of plain gradient descent.
-
-    Args:
-        weight_decay: A term in the gradient: L1Decay, L2Decay, or a number for L2Decay.
-    """
+    """One step of plain gradient descent."""
     step_lists(PLAIN_SGD, locals())
 
 

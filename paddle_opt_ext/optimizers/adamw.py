@@ -7,19 +7,10 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..backends import BackendName
 from ..rules.adam import ADAMW
 from ..state.quantization import QuantizedWeight
-from .arguments import (
-    Arguments,
-    GradClip,
-    MasterFormat,
-    MomentFormat,
-    Number,
-    Parameters,
-    Rate,
-    documented,
-)
+from . import arguments as args
+from .arguments import Arguments, documented
 from .base import FusedOptimizer
 
 
@@ -36,29 +27,20 @@ class AdamWCustom(FusedOptimizer):
         quantization_config: A list of QuantizedWeight, or PaddleFormers' QuantizationConfig.
         tensorwise_offload_optimizer: Keeps the masters and moments of GPU parameters in pinned
             host memory. Those of CPU parameters are in host memory already.
-
-    Example:
-        >>> import paddle
-        >>> from paddle_opt_ext import AdamWCustom
-        >>> model = paddle.nn.Linear(4, 2)
-        >>> optimizer = AdamWCustom(1e-3, parameters=model.named_parameters())
-        >>> model(paddle.ones([3, 4])).sum().backward()
-        >>> optimizer.step()
-        >>> optimizer.clear_grad()
     """
 
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
-        beta1: Number = 0.9,
-        beta2: Number = 0.999,
-        epsilon: Number = 1e-8,
-        parameters: Parameters = None,
-        weight_decay: Number | None = 0.01,
+        learning_rate: args.Rate = 0.001,
+        beta1: args.Number = 0.9,
+        beta2: args.Number = 0.999,
+        epsilon: args.Number = 1e-8,
+        parameters: args.Parameters = None,
+        weight_decay: args.Number | None = 0.01,
         use_lowprecision_moment: bool = False,
         lr_ratio: Callable[[Tensor], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
-        grad_clip: GradClip = None,
+        grad_clip: args.GradClip = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
         amsgrad: bool = False,
@@ -69,10 +51,10 @@ class AdamWCustom(FusedOptimizer):
         corrected_weight_decay: bool = False,
         max_learning_rate: float | None = None,
         skip_nonfinite: bool = False,
-        backend: BackendName = "auto",
+        backend: args.BackendName = "auto",
         capturable: bool = False,
-        moment_format: MomentFormat = "float32",
-        master_format: MasterFormat = "float32",
+        moment_format: args.MomentFormat = "float32",
+        master_format: args.MasterFormat = "float32",
         rounding_seed: int = 0,
         quantization_config: Sequence[QuantizedWeight] | Any = None,
         tensorwise_offload_optimizer: bool = False,

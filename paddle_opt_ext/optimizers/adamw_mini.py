@@ -10,25 +10,16 @@ from typing import Any, Literal, Optional, TypeVar, Union, cast
 from paddle import Tensor
 from paddle.nn import Layer
 
-from ..backends import BackendName
 from ..common import checks
 from ..common.errors import Unsupported
 from ..rules.adam_mini import ADAM_MINI, BlockRouter
 from ..rules.partition import KINDS_WITH_HEADS
 from ..state.inventory import Inventory, naming
 from ..state.parameters import Slot
-from .arguments import (
-    Arguments,
-    GradClip,
-    MasterFormat,
-    MomentFormat,
-    Number,
-    Parameters,
-    Rate,
-    documented,
-)
+from . import arguments as args
+from .arguments import Arguments, documented
 from .base import FusedOptimizer, own_core
-from .from_model import as_table, built_from_model, facts_of_shown_model
+from .from_model import as_table, built_from_model, with_shown_model
 
 _LARGE_MATRIX = 256 * 256  # elements
 Partition = Union[Literal["auto", "factored", "tensor"], Callable[[str, Tensor], Optional[str]]]
@@ -67,16 +58,16 @@ class AdamWMini(FusedOptimizer):
 
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
-        beta1: Number = 0.9,
-        beta2: Number = 0.999,
-        epsilon: Number = 1e-8,
-        parameters: Parameters = None,
-        weight_decay: Number | None = 0.01,
+        learning_rate: args.Rate = 0.001,
+        beta1: args.Number = 0.9,
+        beta2: args.Number = 0.999,
+        epsilon: args.Number = 1e-8,
+        parameters: args.Parameters = None,
+        weight_decay: args.Number | None = 0.01,
         use_lowprecision_moment: bool = False,
         lr_ratio: Callable[[Tensor], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
-        grad_clip: GradClip = None,
+        grad_clip: args.GradClip = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
         amsgrad: bool = False,
@@ -87,17 +78,16 @@ class AdamWMini(FusedOptimizer):
         corrected_weight_decay: bool = False,
         max_learning_rate: float | None = None,
         skip_nonfinite: bool = False,
-        backend: BackendName = "auto",
+        backend: args.BackendName = "auto",
         capturable: bool = False,
-        moment_format: MomentFormat = "float32",
-        master_format: MasterFormat = "float32",
+        moment_format: args.MomentFormat = "float32",
+        master_format: args.MasterFormat = "float32",
         rounding_seed: int = 0,
         n_heads: int | None = None,
         n_kv_heads: int | None = None,
         partition: Partition = "auto",
         value_blocks: Literal["column", "matrix"] = "column",
     ) -> None:
-        model = facts_of_shown_model()
         if n_heads is not None:
             n_heads = checks.whole_number("n_heads", n_heads, low=1)
         if n_kv_heads is not None:
@@ -113,10 +103,8 @@ class AdamWMini(FusedOptimizer):
             "n_kv_heads": n_kv_heads,
             "partition": partition,
             "value_blocks": checks.choice("value_blocks", value_blocks, ("column", "matrix")),
-            "layers": model.layers,
         }
-        names = model.structured_names
-        super().__init__(Arguments.of(ADAM_MINI, locals(), routing=routing, structured_names=names))
+        super().__init__(with_shown_model(Arguments.of(ADAM_MINI, locals(), routing=routing)))
 
         inventory = own_core(self).inventory
         kinds = {_kind_for_now(inventory, slot) for slot in inventory.registry.slots}

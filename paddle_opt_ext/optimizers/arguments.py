@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, Union
 
@@ -113,19 +113,38 @@ _SHARED = {
     "steps": "For each parameter an int64 tensor of shape [1]: the steps taken so far.",
     "masters": "For each parameter a float32 master, or None.",
 }
+_COUPLED_DECAY = (
+    "A term in the gradient: L1Decay, L2Decay, or a number for L2Decay. In an optimizer it is for "
+    "the parameters that have no regularizer of their own."
+)
+_EXAMPLE = """Example:
+    >>> import paddle
+    >>> from paddle_opt_ext import {name}
+    >>> model = paddle.nn.Linear(4, 2)
+    >>> optimizer = {name}({rate}, parameters=model.named_parameters())
+    >>> model(paddle.ones([3, 4])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.clear_grad()"""
 
-_Documented = TypeVar("_Documented")
+_Documented = TypeVar("_Documented", bound=Callable[..., Any])
 
 
 def documented(target: _Documented) -> _Documented:
-    """Completes the "Args:" of a docstring with the shared arguments, in the signature's order."""
+    """Completes the "Args:" of a docstring with the shared arguments, in the signature's order.
+
+    A class that has no example gets the usual one.
+    """
     summary, _, rest = inspect.cleandoc(target.__doc__ or "").partition("\n\nArgs:\n")
     own_lines, _, example = rest.partition("\n\n")
     one_line_each = textwrap.dedent(own_lines).replace("\n    ", " ").splitlines()
     texts = _SHARED | dict(line.split(": ", 1) for line in one_line_each)
+    names = inspect.signature(target).parameters
+    if "weight_decay" in names and names["weight_decay"].annotation.endswith("Regularizer"):
+        texts["weight_decay"] = _COUPLED_DECAY
+    if isinstance(target, type) and not example:
+        example = _EXAMPLE.format(name=target.__name__, rate=names["learning_rate"].default)
 
     wrapper = textwrap.TextWrapper(96, initial_indent=" " * 4, subsequent_indent=" " * 8)
-    names = inspect.signature(target).parameters  # type: ignore[arg-type]
     # Under python -OO there is no docstring, and so no text for the target's own arguments.
     lines = [wrapper.fill(f"{name}: {texts[name]}") for name in names if name in texts]
     target.__doc__ = "\n".join([summary, "", "Args:", *lines, "", example])

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from paddle.nn import Layer
 
 from ..rules.layers import read_model
+from .arguments import Arguments
 
 _Optimizer = TypeVar("_Optimizer")
 _shown: contextvars.ContextVar[Layer | None] = contextvars.ContextVar("model", default=None)
-
-
-class ModelFacts(NamedTuple):
-    """What a model says of its parameters, by generated name."""
-
-    layers: dict[str, tuple]  # the fields of a LayerInfo
-    structured_names: dict[str, str]
 
 
 @contextlib.contextmanager
@@ -40,12 +35,15 @@ def shown_model() -> Layer | None:
     return _shown.get()
 
 
-def facts_of_shown_model() -> ModelFacts:
+def with_shown_model(arguments: Arguments) -> Arguments:
+    """Adds what the model says of its parameters: their layers and their structured names."""
     model = shown_model()
     if model is None:
-        return ModelFacts({}, {})
+        return arguments
     layers = {name: tuple(layer) for name, layer in read_model(model).items()}
-    return ModelFacts(layers, {param.name: name for name, param in model.named_parameters()})
+    names = {param.name: name for name, param in model.named_parameters()}
+    routing = {**arguments.routing, "layers": layers}
+    return dataclasses.replace(arguments, routing=routing, structured_names=names)
 
 
 def built_from_model(

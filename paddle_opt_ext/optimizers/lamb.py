@@ -6,18 +6,9 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from ..backends import BackendName
 from ..rules.lamb import LAMB
-from .arguments import (
-    Arguments,
-    GradClip,
-    MasterFormat,
-    MomentFormat,
-    Number,
-    Parameters,
-    Rate,
-    documented,
-)
+from . import arguments as args
+from .arguments import Arguments, documented
 from .base import FusedOptimizer
 
 
@@ -52,13 +43,13 @@ class Lamb(FusedOptimizer):
 
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
-        lamb_weight_decay: Number | None = 0.01,
-        beta1: Number = 0.9,
-        beta2: Number = 0.999,
-        epsilon: Number = 1e-6,
-        parameters: Parameters = None,
-        grad_clip: GradClip = None,
+        learning_rate: args.Rate = 0.001,
+        lamb_weight_decay: args.Number | None = 0.01,
+        beta1: args.Number = 0.9,
+        beta2: args.Number = 0.999,
+        epsilon: args.Number = 1e-6,
+        parameters: args.Parameters = None,
+        grad_clip: args.GradClip = None,
         exclude_from_weight_decay_fn: Callable[[Tensor], bool] | None = None,
         multi_precision: bool = True,
         always_adapt: bool = False,
@@ -72,10 +63,10 @@ class Lamb(FusedOptimizer):
         corrected_weight_decay: bool = False,
         max_learning_rate: float | None = None,
         skip_nonfinite: bool = False,
-        backend: BackendName = "auto",
+        backend: args.BackendName = "auto",
         capturable: bool = False,
-        moment_format: MomentFormat = "float32",
-        master_format: MasterFormat = "float32",
+        moment_format: args.MomentFormat = "float32",
+        master_format: args.MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
         super().__init__(Arguments.of(LAMB, locals()))

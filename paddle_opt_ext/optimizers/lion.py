@@ -6,18 +6,9 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from ..backends import BackendName
 from ..rules.lion import LION
-from .arguments import (
-    Arguments,
-    GradClip,
-    MasterFormat,
-    MomentFormat,
-    Number,
-    Parameters,
-    Rate,
-    documented,
-)
+from . import arguments as args
+from .arguments import Arguments, documented
 from .base import FusedOptimizer
 
 
@@ -32,27 +23,18 @@ class Lion(FusedOptimizer):
     Args:
         beta1: β₁, the momentum's share in the direction.
         beta2: β₂, the decay of the momentum.
-
-    Example:
-        >>> import paddle
-        >>> from paddle_opt_ext import Lion
-        >>> model = paddle.nn.Linear(4, 2)
-        >>> optimizer = Lion(1e-4, parameters=model.named_parameters())
-        >>> model(paddle.ones([3, 4])).sum().backward()
-        >>> optimizer.step()
-        >>> optimizer.clear_grad()
     """
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-4,
-        beta1: Number = 0.9,
-        beta2: Number = 0.99,
-        parameters: Parameters = None,
-        weight_decay: Number | None = 0.0,
+        learning_rate: args.Rate = 1e-4,
+        beta1: args.Number = 0.9,
+        beta2: args.Number = 0.99,
+        parameters: args.Parameters = None,
+        weight_decay: args.Number | None = 0.0,
         lr_ratio: Callable[[Tensor], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
-        grad_clip: GradClip = None,
+        grad_clip: args.GradClip = None,
         multi_precision: bool = True,
         name: str | None = None,
         *,
@@ -61,10 +43,10 @@ class Lion(FusedOptimizer):
         corrected_weight_decay: bool = False,
         max_learning_rate: float | None = None,
         skip_nonfinite: bool = False,
-        backend: BackendName = "auto",
+        backend: args.BackendName = "auto",
         capturable: bool = False,
-        moment_format: MomentFormat = "float32",
-        master_format: MasterFormat = "float32",
+        moment_format: args.MomentFormat = "float32",
+        master_format: args.MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
         super().__init__(Arguments.of(LION, locals()))

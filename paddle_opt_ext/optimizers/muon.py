@@ -10,7 +10,6 @@ from typing import Any, Literal, cast
 import paddle
 from paddle import Tensor
 
-from ..backends import BackendName
 from ..checkpoint.muon_version import Default
 from ..common import checks
 from ..common.errors import Unsupported
@@ -19,18 +18,10 @@ from ..rules.muon import MUON
 from ..rules.muon_router import MuonRouter
 from ..state.inventory import Inventory, naming
 from ..state.parameters import Slot
-from .arguments import (
-    Arguments,
-    GradClip,
-    MasterFormat,
-    MomentFormat,
-    Number,
-    Parameters,
-    Rate,
-    documented,
-)
+from . import arguments as args
+from .arguments import Arguments, documented
 from .base import FusedOptimizer, own_core
-from .from_model import as_table, built_from_model, facts_of_shown_model, shown_model
+from .from_model import as_table, built_from_model, shown_model, with_shown_model
 
 _LARGE_SHARE = 0.1  # of the elements that are trained
 _DEFAULT_VERSION = Default(3)
@@ -90,24 +81,24 @@ class Muon(FusedOptimizer):
 
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
-        parameters: Parameters = None,
-        momentum: Number = 0.95,
-        adam_beta1: Number = 0.9,
-        adam_beta2: Number = 0.95,
-        weight_decay: Number | None = 0.01,
+        learning_rate: args.Rate = 0.001,
+        parameters: args.Parameters = None,
+        momentum: args.Number = 0.95,
+        adam_beta1: args.Number = 0.9,
+        adam_beta2: args.Number = 0.95,
+        weight_decay: args.Number | None = 0.01,
         ns_steps: int = 5,
         ns_coeff_type: str = "simple",
         ns_coeffs: Sequence[Sequence[float]] | None = None,
         nesterov: bool = True,
-        adam_epsilon: Number = 1e-9,
+        adam_epsilon: args.Number = 1e-9,
         muon_epsilon: float | None = None,
-        grad_clip: GradClip = None,
+        grad_clip: args.GradClip = None,
         lr_ratio: Callable[[Tensor], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         muon_version: int = _DEFAULT_VERSION,
         muon_exclude_patterns: Sequence[str] | None = None,
-        muon_extra_scale_factor: Number = 0.2,
+        muon_extra_scale_factor: args.Number = 0.2,
         muon_param_info_map: Mapping[str, Any] | None = None,
         ns_matmul_dtype: str | paddle.dtype | None = None,
         multi_precision: bool = True,
@@ -119,12 +110,11 @@ class Muon(FusedOptimizer):
         muon_ffn_split: bool = True,
         maximize: bool = False,
         skip_nonfinite: bool = False,
-        backend: BackendName = "auto",
-        moment_format: MomentFormat = "float32",
-        master_format: MasterFormat = "float32",
+        backend: args.BackendName = "auto",
+        moment_format: args.MomentFormat = "float32",
+        master_format: args.MasterFormat = "float32",
         rounding_seed: int = 0,
     ) -> None:
-        model = facts_of_shown_model()
         orders = _orders(muon_param_info_map or {})
         routing = {
             "muon_exclude_patterns": _checked_patterns(muon_exclude_patterns),
@@ -133,11 +123,10 @@ class Muon(FusedOptimizer):
             "qkv_mode": muon_qkv_update_mode
             and checks.choice("muon_qkv_update_mode", muon_qkv_update_mode, _QKV_MODES),
             "splits_ffn": checks.flag("muon_ffn_split", muon_ffn_split),
-            "layers": model.layers,
             "orders": orders,
         }
-        given = {**locals(), "caution": False, "structured_names": model.structured_names}
-        super().__init__(Arguments.of(MUON, given, routing=routing))
+        given = {**locals(), "caution": False}
+        super().__init__(with_shown_model(Arguments.of(MUON, given, routing=routing)))
         if isinstance(muon_version, Default):  # which the checks have made a plain number
             own_core(self).groups.set_default("muon_version", muon_version)
 
