@@ -10,13 +10,13 @@ import paddle.distributed as dist
 from ..backends.orthogonal import flops_of
 from ..common.errors import Unsupported
 from ..common.request import Matrices
-from .owners import CutMatrix, Parameter, Run
+from .owners import CutMatrix, Parameter, Span
 from .pieces import Piece
 from .topology import Ranks, members_of, tensor_parallel_peers, with_tensor_parallel_peers
 
 
 class Assembly(NamedTuple):
-    """How the runs of a matrix, laid end to end, become the matrix."""
+    """How the spans of a matrix, laid end to end, become the matrix."""
 
     layout: Matrices
     shards: int  # which tensor parallelism has cut it into
@@ -54,8 +54,8 @@ def holders_of(piece: Piece, layout: Matrices) -> Holders:
         shard, position = divmod(number, in_a_shard)
         own_shards = [shard] if is_cut_between_matrices else range(shards)
         elements = range(position * size, (position + 1) * size)
-        runs = [run for each in own_shards for run in _runs(piece, slices, each, elements)]
-        matrices.append(CutMatrix(tuple(runs), flops))
+        spans = [span for each in own_shards for span in _spans(piece, slices, each, elements)]
+        matrices.append(CutMatrix(tuple(spans), flops))
 
     if axis is None or is_cut_between_matrices:
         assembly = Assembly(layout, 1, 1)
@@ -78,15 +78,15 @@ def _slices_of(piece: Piece) -> dict[int, range]:
     return slices
 
 
-def _runs(piece: Piece, slices: dict[int, range], shard: int, elements: range) -> list[Run]:
+def _spans(piece: Piece, slices: dict[int, range], shard: int, elements: range) -> list[Span]:
     """Returns where those elements of that shard are. All shards are sliced alike."""
-    runs = []
+    spans = []
     for rank, held in slices.items():
         begin, end = max(held.start, elements.start), min(held.stop, elements.stop)
         if begin < end:
             holder = rank if piece.split_axis is None else tensor_parallel_peers(rank)[shard]
-            runs.append(Run(holder, begin - held.start, end - held.start))
-    return runs
+            spans.append(Span(holder, begin - held.start, end - held.start))
+    return spans
 
 
 def _exchanging_ranks(piece: Piece, slices: int) -> Ranks | None:

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Consecutive elements of one rank's piece of a parameter."""
 
     rank: int
@@ -23,14 +23,14 @@ class Run(NamedTuple):
 
 
 class CutMatrix(NamedTuple):
-    """Where the elements of one matrix are. No rank has more than one run of them."""
+    """Where the elements of one matrix are. No rank has more than one span of them."""
 
-    runs: tuple[Run, ...]  # shard after shard, and in each in the order of its elements
+    spans: tuple[Span, ...]  # shard after shard, and in each in the order of its elements
     flops: int
 
     @property
     def size(self) -> int:
-        return sum(run.size for run in self.runs)
+        return sum(span.size for span in self.spans)
 
 
 Parameter = tuple[CutMatrix, ...]  # a stack of experts has many
@@ -52,61 +52,41 @@ def schedule(parameters: tuple[Parameter, ...], most_elements: int) -> Schedule:
     waves: list[_Wave] = []
     for index in costliest_first:
         owners[index] = _choose_owners(parameters[index], flops)
-        needs = _Needs.of(parameters[index], owners[index])
+        needs = _needs_of(parameters[index], owners[index])
         wave = next((each for each in waves if each.has_room_for(needs)), None)
         if wave is None:
-            wave = _Wave(max(most_elements, needs.largest))
+            wave = _Wave([], Counter(), max([most_elements, *needs.values()]))
             waves.append(wave)
-        wave.add(index, needs)
+        wave.parameters.append(index)
+        wave.needs.update(needs)
     return Schedule(owners, [wave.parameters for wave in waves])
 
 
 def _choose_owners(parameter: Parameter, flops: Counter[int]) -> list[int]:
     """Gives each matrix to the least busy of its holders, and adds to that rank's `flops`."""
     owners = [0] * len(parameter)
-    fewest_holders_first = sorted(enumerate(parameter), key=lambda pair: len(pair[1].runs))
+    fewest_holders_first = sorted(enumerate(parameter), key=lambda pair: len(pair[1].spans))
     for number, matrix in fewest_holders_first:
-        owner = min(matrix.runs, key=lambda run: (flops[run.rank], -run.size)).rank
+        owner = min(matrix.spans, key=lambda span: (flops[span.rank], -span.size)).rank
         flops[owner] += matrix.flops
         owners[number] = owner
     return owners
 
 
-class _Needs(NamedTuple):
-    """The elements of scratch memory that each rank needs."""
-
-    held: Counter[int]  # for its own pieces
-    owned: Counter[int]  # for the matrices that it iterates on
-
-    @classmethod
-    def of(cls, parameter: Parameter, owners: list[int]) -> _Needs:
-        needs = cls(Counter(), Counter())
-        for matrix, owner in zip(parameter, owners):
-            needs.owned[owner] += matrix.size
-            for run in matrix.runs:
-                needs.held[run.rank] += run.size
-        return needs
-
-    @property
-    def largest(self) -> int:
-        return max([*self.held.values(), *self.owned.values()], default=0)
+def _needs_of(parameter: Parameter, owners: list[int]) -> Counter[tuple[str, int]]:
+    """Returns the elements of scratch memory that each rank needs, by their use and the rank."""
+    needs: Counter[tuple[str, int]] = Counter()
+    for matrix, owner in zip(parameter, owners):
+        needs["matrices to iterate on", owner] += matrix.size
+        for span in matrix.spans:
+            needs["its own pieces", span.rank] += span.size
+    return needs
 
 
-class _Wave:
-    def __init__(self, most_elements: int) -> None:
-        self.parameters: list[int] = []
-        self._most_elements = most_elements
-        self._needs = _Needs(Counter(), Counter())
+class _Wave(NamedTuple):
+    parameters: list[int]
+    needs: Counter[tuple[str, int]]
+    most_elements: int
 
-    def has_room_for(self, needs: _Needs) -> bool:
-        return self._fits(self._needs.owned, needs.owned) and self._fits(
-            self._needs.held, needs.held
-        )
-
-    def add(self, parameter: int, needs: _Needs) -> None:
-        self.parameters.append(parameter)
-        self._needs.held.update(needs.held)
-        self._needs.owned.update(needs.owned)
-
-    def _fits(self, present: Counter[int], more: Counter[int]) -> bool:
-        return all(present[rank] + size <= self._most_elements for rank, size in more.items())
+    def has_room_for(self, more: Counter[tuple[str, int]]) -> bool:
+        return all(self.needs[key] + size <= self.most_elements for key, size in more.items())

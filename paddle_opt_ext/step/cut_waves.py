@@ -24,7 +24,7 @@ from ..common.errors import Unsupported
 from ..common.request import Matrices, SettingsColumn
 from ..distributed.exchange import add_up, agreed_order, all_to_all
 from ..distributed.holders import Assembly, Holders, holders_of
-from ..distributed.owners import Run, schedule
+from ..distributed.owners import Span, schedule
 from ..distributed.pieces import Piece
 from ..distributed.topology import Ranks, group_of, make_tensor_parallel_grids, members_of
 from ..paddle_api import compat
@@ -172,10 +172,10 @@ class _PiecesWave:
 
 
 class _Parcel(NamedTuple):
-    """A run of a matrix, which travels from its holder to the matrix's owner and back."""
+    """A span of a matrix, which travels from its holder to the matrix's owner and back."""
 
     parameter: int  # in the wave
-    run: Run
+    span: Span
     owner: int
 
 
@@ -191,7 +191,7 @@ class _Message(NamedTuple):
     ) -> _Message:
         sizes = dict.fromkeys(members, 0)
         for each in parcels:
-            sizes[other_end(each)] += each.run.size
+            sizes[other_end(each)] += each.span.size
         in_order = sorted(parcels, key=lambda each: members.index(other_end(each)))
         return cls(in_order, list(sizes.values()))
 
@@ -211,24 +211,24 @@ class OwnedWave(_PiecesWave):
         members = members_of(self._ranks or (rank,))
         holders = [each.holders for each in parameters if each.holders]
         parcels = [
-            _Parcel(index, run, owner)
+            _Parcel(index, span, owner)
             for index, each in enumerate(holders)
             for matrix, owner in zip(each.matrices, owners[index])
-            for run in matrix.runs
+            for span in matrix.spans
         ]
-        self._changes_hands = any(each.run.rank != each.owner for each in parcels)
+        self._changes_hands = any(each.span.rank != each.owner for each in parcels)
 
-        self._held = [each for each in parcels if each.run.rank == rank]
+        self._held = [each for each in parcels if each.span.rank == rank]
         owned = [each for each in parcels if each.owner == rank]
         self._with_owners = _Message.of(self._held, members, lambda each: each.owner)
-        self._with_holders = _Message.of(owned, members, lambda each: each.run.rank)
+        self._with_holders = _Message.of(owned, members, lambda each: each.span.rank)
         self._batches: dict[Assembly, list[_Parcel]] = {}
         for each in owned:
             self._batches.setdefault(holders[each.parameter].assembly, []).append(each)
 
     def _updates(self, directions: list[Tensor]) -> list[Tensor]:
         parts = {
-            each: compat.flat_view(directions[each.parameter], each.run.begin, each.run.end)
+            each: compat.flat_view(directions[each.parameter], each.span.begin, each.span.end)
             for each in self._held
         }
         directions.clear()
@@ -238,10 +238,10 @@ class OwnedWave(_PiecesWave):
             parts |= _unpacked(result, parcels)
         parts = self._exchanged(parts, self._with_holders, self._with_owners)
 
-        runs: dict[int, list[Tensor]] = {index: [] for index in range(len(self._parameters))}
+        spans: dict[int, list[Tensor]] = {index: [] for index in range(len(self._parameters))}
         for each in self._held:
-            runs[each.parameter].append(parts[each])
-        return [self._padded(runs[index], self._parameters[index]) for index in self._stepped]
+            spans[each.parameter].append(parts[each])
+        return [self._padded(spans[index], self._parameters[index]) for index in self._stepped]
 
     def _exchanged(
         self, parts: dict[_Parcel, Tensor], sent: _Message, received: _Message
@@ -256,27 +256,27 @@ class OwnedWave(_PiecesWave):
         arrived = all_to_all(message, sent.sizes, received.sizes, self._ranks)
         return _unpacked(arrived, received.parcels)
 
-    def _padded(self, runs: list[Tensor], parameter: CutParameter) -> Tensor:
+    def _padded(self, spans: list[Tensor], parameter: CutParameter) -> Tensor:
         part = parameter.piece.slice
         if part and part.padding:
-            runs = [*runs, self._zeros(part.padding)]
-        return runs[0] if len(runs) == 1 else paddle.concat(runs)
+            spans = [*spans, self._zeros(part.padding)]
+        return spans[0] if len(spans) == 1 else paddle.concat(spans)
 
 
 def _unpacked(message: Tensor, parcels: list[_Parcel]) -> dict[_Parcel, Tensor]:
-    ends = accumulate(each.run.size for each in parcels)
+    ends = accumulate(each.span.size for each in parcels)
     return {
-        each: compat.flat_view(message, end - each.run.size, end)
+        each: compat.flat_view(message, end - each.span.size, end)
         for each, end in zip(parcels, ends)
     }
 
 
-def _iterated(runs: Tensor, assembly: Assembly) -> Tensor:
-    """Returns the update for the runs of some matrices, laid out as the runs are."""
+def _iterated(spans: Tensor, assembly: Assembly) -> Tensor:
+    """Returns the update for the spans of some matrices, laid out as the spans are."""
     layout, shards, turns = assembly
     width = math.prod(layout.shape) // (shards * turns)
-    matrices = _with_axes_swapped(runs, shards, turns, width).reshape([-1, *layout.shape[1:]])
-    del runs
+    matrices = _with_axes_swapped(spans, shards, turns, width).reshape([-1, *layout.shape[1:]])
+    del spans
     return _with_axes_swapped(orthogonalized(matrices, layout), turns, shards, width)
 
 

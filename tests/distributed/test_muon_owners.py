@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from paddle_opt_ext.backends.orthogonal import flops_of
 from paddle_opt_ext.common.request import Matrices
-from paddle_opt_ext.distributed.owners import CutMatrix, Run, schedule
+from paddle_opt_ext.distributed.owners import CutMatrix, Span, schedule
 from paddle_opt_ext.step.waves import WAVE
 
 WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/workloads.py"))
@@ -32,8 +32,8 @@ def test_tensor_parallel_ranks_have_equal_work_on_llama_1b(ranks, method):
     for name, shape in WORKLOADS["llama_1b"]().items():
         if "proj" in name:
             layout = Matrices((1, *shape), coefficients=((1, 1, 1),) * 5, method=method)
-            runs = tuple(Run(rank, 0, math.prod(shape) // ranks) for rank in range(ranks))
-            parameters.append((CutMatrix(runs, flops_of(layout)),))
+            spans = tuple(Span(rank, 0, math.prod(shape) // ranks) for rank in range(ranks))
+            parameters.append((CutMatrix(spans, flops_of(layout)),))
     plan = schedule(tuple(parameters), WAVE)
     flops = flops_by_rank(parameters, plan, range(len(parameters)))
     mean = sum(flops.values()) / ranks
@@ -45,7 +45,7 @@ def test_tensor_parallel_ranks_have_equal_work_on_llama_1b(ranks, method):
 
 SIZES = st.dictionaries(st.integers(0, 4), st.integers(1, 50), min_size=1)
 MATRIX = st.builds(
-    lambda sizes, flops: CutMatrix(tuple(Run(r, 0, size) for r, size in sizes.items()), flops),
+    lambda sizes, flops: CutMatrix(tuple(Span(r, 0, size) for r, size in sizes.items()), flops),
     SIZES,
     st.integers(1, 1000),
 )
@@ -60,8 +60,8 @@ def test_each_matrix_has_a_holder_as_its_owner_and_no_wave_is_too_large(paramete
         elements = Counter()
         for index in wave:
             for matrix, owner in zip(parameters[index], plan.owners[index]):
-                assert owner in {run.rank for run in matrix.runs}
+                assert owner in {span.rank for span in matrix.spans}
                 elements["owned", owner] += matrix.size
-                elements.update({("held", run.rank): run.size for run in matrix.runs})
+                elements.update({("held", span.rank): span.size for span in matrix.spans})
         largest = max(sum(matrix.size for matrix in parameters[index]) for index in wave)
         assert max(elements.values()) <= max(100, largest)
