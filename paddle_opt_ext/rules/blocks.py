@@ -61,22 +61,22 @@ def _lines_of_stacks(
 
 def sum_blocks(values: Tensor, blocks: Blocks, lines: Lines) -> Tensor:
     """Returns the float64 sum of each block of the whole parameter, over the elements here."""
-    if blocks.rows:
-        return _sum_rows_and_columns(values, blocks, lines)
     size = math.prod(values.shape)
-    if lines.width:  # a flat slice may begin and end within a row
-        after = _filled_size(lines, size) - lines.first_column - size
-        values = _padded(values, 0, lines.first_column, after)
-    stacks = _stacks_touched(lines, size)
-    if blocks.by_column:
-        sums = compat.long_sum(values.reshape([stacks, -1, lines.number]), axis=1)
-    else:
-        sums = compat.long_sum(values.reshape([lines.number, -1]), axis=1)
+    box = _Box.around(blocks, lines, size)
+    after = math.prod(box.shape) - box.before - size
+    matrices = _padded(values.reshape([-1]), 0, box.before, after).reshape(box.shape)
 
-    sums = compat.cast(sums, "float64").reshape([stacks, lines.number])
-    sums = _padded(sums, 1, lines.first, blocks.lines - lines.first - lines.number)
-    sums = _padded(sums, 0, lines.first_stack, blocks.stacks - lines.first_stack - stacks)
-    return _lines_to_blocks(sums, blocks)
+    def line_sums(axis: int, own: slice, count: int) -> Tensor:
+        sums = compat.cast(compat.long_sum(matrices, axis), "float64")
+        sums = _padded(sums, 1, own.start, count - own.stop)
+        return _padded(sums, 0, box.stacks.start, blocks.stacks - box.stacks.stop)
+
+    if not blocks.by_column:
+        return _lines_to_blocks(line_sums(2, box.rows, blocks.lines), blocks)
+    of_columns = line_sums(1, box.columns, blocks.lines)
+    if not blocks.rows:
+        return _lines_to_blocks(of_columns, blocks)
+    return paddle.concat([line_sums(2, box.rows, blocks.rows), of_columns], axis=1).reshape([-1])
 
 
 def block_sizes(blocks: Blocks, total_size: int, place: compat.Place) -> Tensor:
@@ -96,42 +96,46 @@ def spread_blocks(values: Tensor, blocks: Blocks, lines: Lines, shape: list[int]
     """
     if 0 in shape:
         return compat.zeros(shape, compat.dtype_name(values), values.place)
-    if blocks.rows:
-        return _multiply_rows_and_columns(values, blocks, lines, shape)
     size = math.prod(shape)
-    stacks = _stacks_touched(lines, size)
-    own_stacks = slice(lines.first_stack, lines.first_stack + stacks)
-    own_lines = slice(lines.first, lines.first + lines.number)
-    of_lines = _blocks_to_lines(values, blocks)[own_stacks, own_lines]
-
-    line_size = _filled_size(lines, size) // (stacks * lines.number)
-    if blocks.by_column:
-        filled = of_lines.reshape([stacks, 1, -1]).expand([stacks, line_size, lines.number])
+    box = _Box.around(blocks, lines, size)
+    if blocks.rows:
+        filled = _rows_times_columns(values, blocks, box)
+    elif blocks.by_column:
+        of_columns = _blocks_to_lines(values, blocks)[box.stacks, box.columns]
+        filled = of_columns.unsqueeze(1).expand(box.shape)
     else:
-        filled = of_lines.reshape([-1, 1]).expand([lines.number, line_size])
-    own = filled.reshape([-1])[lines.first_column : lines.first_column + size]
+        of_rows = _blocks_to_lines(values, blocks)[box.stacks, box.rows]
+        filled = of_rows.unsqueeze(2).expand(box.shape)
+    own = filled.reshape([-1])[box.before : box.before + size]
     return compat.contiguous(own).reshape(shape)
 
 
 class _Box(NamedTuple):
-    """Whole rows of a factored shard's matrices, which enclose the elements that are here."""
+    """Whole rows of a shard's matrices, which enclose the elements that are here.
 
-    stacks: slice  # these three are of the whole parameter
+    A flat slice may begin and end within a row.
+    """
+
+    stacks: slice  # these three are of the whole parameter, where the blocks depend on that
     rows: slice
     columns: slice
     before: int  # elements of the box, before the first that is here
 
     @classmethod
-    def around(cls, lines: Lines, size: int) -> _Box:
-        stacks, width = _stacks_touched(lines, size), lines.number
+    def around(cls, blocks: Blocks, lines: Lines, size: int) -> _Box:
+        if blocks.by_column:
+            first_row, left, width = lines.first_row, lines.first, lines.number
+        else:
+            first_row, left, width = lines.first, 0, lines.width or size // lines.number
+        end = lines.first_column + size
+        stacks = (end + lines.stack_size - 1) // lines.stack_size if lines.stack_size else 1
         top, bottom = 0, lines.stack_size // width
         if stacks == 1:  # a slice may be a small part of it
-            top = lines.first_column // width
-            bottom = (lines.first_column + size + width - 1) // width
+            top, bottom = lines.first_column // width, (end + width - 1) // width
         return cls(
             slice(lines.first_stack, lines.first_stack + stacks),
-            slice(lines.first_row + top, lines.first_row + bottom),
-            slice(lines.first, lines.first + width),
+            slice(first_row + top, first_row + bottom),
+            slice(left, left + width),
             lines.first_column - top * width,
         )
 
@@ -140,32 +144,14 @@ class _Box(NamedTuple):
         return [axis.stop - axis.start for axis in (self.stacks, self.rows, self.columns)]
 
 
-def _sum_rows_and_columns(values: Tensor, blocks: Blocks, lines: Lines) -> Tensor:
-    size = math.prod(values.shape)
-    box = _Box.around(lines, size)
-    after = math.prod(box.shape) - box.before - size
-    matrices = _padded(values.reshape([-1]), 0, box.before, after).reshape(box.shape)
-    of_rows = compat.cast(compat.long_sum(matrices, axis=2), "float64")
-    of_rows = _padded(of_rows, 1, box.rows.start, blocks.rows - box.rows.stop)
-    of_columns = compat.cast(compat.long_sum(matrices, axis=1), "float64")
-    of_columns = _padded(of_columns, 1, box.columns.start, blocks.lines - box.columns.stop)
-    sums = paddle.concat([of_rows, of_columns], axis=1)
-    return _padded(sums, 0, box.stacks.start, blocks.stacks - box.stacks.stop).reshape([-1])
-
-
-def _multiply_rows_and_columns(
-    values: Tensor, blocks: Blocks, lines: Lines, shape: list[int]
-) -> Tensor:
-    size = math.prod(shape)
-    box = _Box.around(lines, size)
+def _rows_times_columns(values: Tensor, blocks: Blocks, box: _Box) -> Tensor:
     own = values.reshape([blocks.stacks, -1])[box.stacks]
     rows, columns = own[:, : blocks.rows], compat.cast(own[:, blocks.rows :], "float64")
     mean = compat.scaled(columns.sum(axis=1, keepdim=True), 1 / blocks.lines)
     # Where the mean is zero, so is every column. Not ==, which Paddle takes loosely.
     mean = paddle.where(mean <= 0, paddle.ones_like(mean), mean)
     shares = compat.cast(columns / mean, compat.dtype_name(values))
-    matrices = rows[:, box.rows].unsqueeze(2) * shares[:, box.columns].unsqueeze(1)
-    return compat.contiguous(matrices.reshape([-1])[box.before : box.before + size]).reshape(shape)
+    return rows[:, box.rows].unsqueeze(2) * shares[:, box.columns].unsqueeze(1)
 
 
 def _lines_to_blocks(of_lines: Tensor, blocks: Blocks) -> Tensor:
@@ -200,16 +186,6 @@ def _blocks_to_lines(of_blocks: Tensor, blocks: Blocks) -> Tensor:
     if singles is not None:
         of_lines = paddle.concat([of_lines, singles], axis=2)
     return of_lines.reshape([stacks, blocks.lines])
-
-
-def _filled_size(lines: Lines, size: int) -> int:
-    """Returns the size with the rest of the first and last row or matrix, which a slice lacks."""
-    unit = lines.stack_size or lines.width or 1
-    return (lines.first_column + size + unit - 1) // unit * unit
-
-
-def _stacks_touched(lines: Lines, size: int) -> int:
-    return _filled_size(lines, size) // lines.stack_size if lines.stack_size else 1
 
 
 def _padded(tensor: Tensor, axis: int, before: int, after: int) -> Tensor:
