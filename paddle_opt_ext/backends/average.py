@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator
 from itertools import compress
 from typing import NamedTuple
 
@@ -12,13 +10,13 @@ import paddle
 from paddle import Tensor
 
 from .. import formats
-from ..common.request import FLOAT_DTYPES, Refused
+from ..common.request import FLOAT_DTYPES, WEIGHT_DTYPES, Refused
 from ..paddle_api import compat
 from . import BackendName, Composite, choose, native
+from .check import check_overlap, check_tensor
 
 COPIED_DTYPES = ("int8", "uint8", "int16", "int32", "int64", "bool")
 _SQUARINGS = 12  # which are worth 4,096 power iterations
-_MASTER_DTYPES = {"float16": ("float32",), "bfloat16": ("float32", "int16", "int8")}
 
 
 class Columns(NamedTuple):
@@ -125,48 +123,20 @@ def _blended(
 
 def _check(columns: Columns, place: compat.Place) -> None:
     """The checks of custom_ops/core/average_plan.cc."""
-    ranges = []
-    for index, row in enumerate(zip(*columns)):
-        for fault in _faults(*row, place=place):
-            raise Refused(index, fault)
-        for column, tensor in enumerate(row):
-            if tensor is not None and 0 not in tensor.shape:
-                begin = tensor.data_ptr()
-                end = begin + math.prod(tensor.shape) * tensor.element_size()
-                ranges.append((begin, end, index, column == 0))
-
-    shared = "the average shares memory with another tensor"
-    furthest_end = written_end = written_index = 0
-    for begin, end, index, is_written in sorted(ranges):
-        if is_written and begin < furthest_end:
-            raise Refused(index, shared)
-        if begin < written_end:
-            raise Refused(written_index, shared)
-        if is_written:
-            written_end, written_index = end, index
-        furthest_end = max(furthest_end, end)
-
-
-def _faults(
-    average: Tensor, tensor: Tensor, master: Tensor | None, place: compat.Place
-) -> Iterator[str]:
-    dtype = compat.dtype_name(tensor)
-    if master is not None and compat.dtype_name(master) not in _MASTER_DTYPES.get(dtype, ()):
-        yield "the master's dtype does not fit the tensor's"
-    if dtype not in (*FLOAT_DTYPES, *COPIED_DTYPES) or not tensor.is_dense():
-        yield "the tensor is not a dense tensor of real numbers"
-    if compat.dtype_name(average) != average_dtype(tensor):
-        yield f"the average is {compat.dtype_name(average)}, expected {average_dtype(tensor)}"
-    for name, each in (("average", average), ("tensor", tensor), ("master", master)):
-        if each is None:
-            continue
-        if list(each.shape) != list(tensor.shape):
-            yield f"the {name} has another shape than the tensor"
-        if 0 in each.shape:
-            continue
-        if not (each.is_dense() and compat.has_storage(each)):
-            yield f"the {name} has no dense storage"
-        if not each.is_contiguous():
-            yield f"the {name} is not contiguous"
-        if not each.place._equals(place):
-            yield f"the {name} is on another device than the first average"
+    uses = []
+    for row, (average, tensor, master) in enumerate(zip(*columns)):
+        dtype, shape = compat.dtype_name(tensor), list(tensor.shape)
+        if master is not None and (dtype, compat.dtype_name(master)) not in WEIGHT_DTYPES.values():
+            raise Refused(row, "the master's dtype does not fit the tensor's")
+        if dtype not in (*FLOAT_DTYPES, *COPIED_DTYPES) or not tensor.is_dense():
+            raise Refused(row, "the tensor is not a dense tensor of real numbers")
+        for name, each in (("average", average), ("tensor", tensor), ("master", master)):
+            if each is None:
+                continue
+            if list(each.shape) != shape:
+                raise Refused(row, f"the {name} has another shape than the tensor")
+            is_written = name == "average"
+            wanted = average_dtype(tensor) if is_written else compat.dtype_name(each)
+            check_tensor(row, name, each, (wanted, shape), [place])
+            uses.append((row, each, is_written))
+    check_overlap(uses, "the average shares memory with another tensor")

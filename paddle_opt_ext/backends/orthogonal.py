@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from ..common.request import Matrices
 from ..paddle_api import compat
+from ..rules.muon import Triples
 
 WRONG_SPLIT = "its split_concat_func must keep its shape, and split it into matrices"
 # Rounding gives XXᵀ negative eigenvalues, which grow in every step. So the Gram iteration starts
@@ -24,8 +25,6 @@ _MOST_GROWTH = 42
 _SMALLEST_NORM = 1e-18  # whose square float32 still holds
 _LARGEST_ELEMENT = 2.0**20  # so that float32 holds the sum of the squares of any matrix
 _LARGEST_IN_COMPANY = 1 << 18  # elements; a larger matrix shares no wave on the CPU
-
-Triples = tuple[tuple[float, ...], ...]
 
 
 def orthogonalized(directions: Tensor, layout: Matrices) -> Tensor:

@@ -6,7 +6,6 @@ import bisect
 import contextlib
 import contextvars
 import functools
-import math
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -97,8 +96,7 @@ def is_saved_as_constant(param: Tensor) -> bool:
     addresses = _pass.saved_constants
     if not addresses:
         return False
-    begin = param.data_ptr()
-    end = begin + math.prod(param.shape) * param.element_size()
+    begin, end = compat.addresses_of(param)
     return bisect.bisect_left(addresses, begin) < bisect.bisect_left(addresses, end)
 
 
@@ -142,16 +140,8 @@ def release_gradients(param: Tensor) -> None:
     """
     grad = param._grad_ivar()
     if grad is not None and grad.is_dense() and grad._is_initialized():
-        param._copy_gradient_from(_own_alias(grad))
+        param._copy_gradient_from(compat.sharing(grad.get_tensor()))
     compat.clear_gradients(param, set_to_zero=False)
-
-
-def _own_alias(tensor: Tensor) -> Tensor:
-    """Returns a tensor in the same memory. Unlike a `detach()`, it can be emptied by itself."""
-    alias = paddle.Tensor.__new__(paddle.Tensor)  # the constructor takes a hundred times as long
-    _of_size(1)._share_buffer_to(alias)  # which gives it a `get_tensor()`
-    alias.get_tensor()._share_data_with(tensor.get_tensor())
-    return alias
 
 
 class Hidden:
@@ -164,21 +154,16 @@ class Hidden:
     def __init__(self, tensor: Tensor) -> None:
         paddle.Tensor._bump_inplace_version(tensor)  # for the operators that have saved it
         self._tensor, self._alias = tensor, tensor.detach()
-        self._storage = _own_alias(tensor)
+        self._storage = compat.sharing(tensor.get_tensor())
         dense = self._alias.get_tensor()
-        _own_alias(tensor)._share_underline_tensor_to(tensor)
+        compat.sharing(tensor.get_tensor())._share_underline_tensor_to(tensor)
         tensor.get_tensor()._clear()
-        dense._share_data_with(_of_size(0).get_tensor())
+        dense._share_data_with(compat.placeholder(0).get_tensor())
         dense._set_dims([])
 
     def show(self) -> None:
         self._alias.get_tensor()._share_data_with(self._storage.get_tensor())
         self._alias._share_underline_tensor_to(self._tensor)
-
-
-@functools.cache
-def _of_size(size: int) -> Tensor:
-    return compat.zeros([size], "float32", compat.host_place())
 
 
 def is_about_a_hidden_tensor(error: Exception) -> bool:

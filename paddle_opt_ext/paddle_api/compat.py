@@ -95,6 +95,12 @@ def has_storage(tensor: Tensor) -> bool:
     return 0 in tensor.shape and not (tensor.is_selected_rows() or tensor.is_dist())
 
 
+def addresses_of(tensor: Tensor) -> tuple[int, int]:
+    """Returns where the memory of a contiguous tensor begins and ends."""
+    begin = tensor.data_ptr()
+    return begin, begin + math.prod(tensor.shape) * tensor.element_size()
+
+
 def place_of(tensor: Tensor) -> Place:
     """Returns the tensor's place, or the default one for a tensor that has no memory."""
     return tensor.place if tensor._is_initialized() else default_place()
@@ -164,7 +170,7 @@ def flattened(tensor: Tensor) -> Tensor:
     """
     if tensor.ndim == 1:
         return tensor
-    flat = _sharing(tensor.get_tensor())
+    flat = sharing(tensor.get_tensor())
     flat.get_tensor()._set_dims([math.prod(tensor.shape)])
     return flat
 
@@ -177,14 +183,20 @@ def flat_view(flat: Tensor, begin: int, end: int) -> Tensor:
     """
     if end <= begin:
         return zeros([0], dtype_name(flat), place_of(flat))
-    return _sharing(flat.get_tensor()._slice(begin, end))
+    return sharing(flat.get_tensor()._slice(begin, end))
 
 
-def _sharing(storage: Any) -> Tensor:
-    """Returns a new tensor on that memory. Paddle 3.3's constructor leaks at each call."""
-    tensor = paddle._C_ops.empty([1], _dtype_named("uint8"), host_place())
+def sharing(storage: Any) -> Tensor:
+    """Returns a new tensor on that memory. Unlike a `detach()`, it can be emptied by itself."""
+    tensor = paddle.Tensor.__new__(paddle.Tensor)  # the constructor is slow, and in 3.3 it leaks
+    placeholder(1)._share_buffer_to(tensor)  # which gives it a `get_tensor()`
     tensor.get_tensor()._share_data_with(storage)  # which also takes its dtype, shape and place
     return tensor
+
+
+@functools.cache
+def placeholder(size: int) -> Tensor:
+    return zeros([size], "float32", host_place())
 
 
 def equal_views(tensor: Tensor, count: int) -> list[Tensor]:

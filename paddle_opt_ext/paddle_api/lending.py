@@ -37,10 +37,7 @@ class Loan:
         by_id = {id(tensor): tensor for saved in self._layers for tensor in saved.tensors}
         tensors = [each for each in by_id.values() if each.is_dense() and each._is_initialized()]
         self._tensors = [_SavedTensor(tensor) for tensor in tensors]
-        self._ranges = sorted(
-            (each.data_ptr(), each.data_ptr() + math.prod(each.shape) * each.element_size())
-            for each in tensors
-        )
+        self._ranges = sorted(map(compat.addresses_of, tensors))
 
     def __enter__(self) -> None:
         if not _loans:
@@ -79,7 +76,7 @@ def refuse_if_lent(action: str, tensors: Iterable[Tensor]) -> None:
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self._memory = compat._sharing(tensor.get_tensor())
+        self._memory = compat.sharing(tensor.get_tensor())
         self._values = compat.copied(tensor, tensor.place)
 
     def restore(self) -> None:
