@@ -2,8 +2,8 @@
 
 from .backends import get_num_threads, set_num_threads
 from .checkpoint.load import LoadReport
-from .launcher.as_stock import unpickle as _unpickle
 from .launcher.install import install
+from .launcher.take_over import unpickle as _unpickle
 from .optimizers.adam import Adam
 from .optimizers.adamw import AdamWCustom
 from .optimizers.adamw_mini import AdamWMini

@@ -4,54 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import paddle
 
 from ..checkpoint import save
+from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
-from ..optimizers.base import own_core
+from ..optimizers.base import FusedOptimizer, own_core
 from ..optimizers.core import Core
 from ..paddle_api import compat
 from ..paddle_api.optimizers import forget_our_state, give_accumulator
 from ..state.parameters import Slot
 from .stock_entries import Accumulator, key_of
-from .stock_groups import StockGroups
+from .stock_groups import StockGroups, groups_of
 from .stock_names import follow_renames
 
 
-def hand_back(optimizer: Any, cause: Unsupported) -> Any:
-    """Gives the optimizer its first class back, and returns stock's. With options, it raises.
+@contextlib.contextmanager
+def handing_back(optimizer: Any, stock_can_go_on: bool = True) -> Iterator[Any]:
+    """Hands the optimizer back if our work in the block is refused, which has changed nothing.
+
+    It yields stock's class, with which the code after the block then does that work.
+    """
+    engine = own_core(optimizer).engine
+    steps = engine.steps
+    try:
+        yield optimizer.stock_class
+    except Unsupported as refusal:
+        is_as_before = isinstance(optimizer, FusedOptimizer) and engine.steps == steps
+        if not (is_as_before and stock_can_go_on):
+            raise
+        hand_back(optimizer, refusal)
+
+
+def hand_back(optimizer: Any, cause: Unsupported) -> None:
+    """Gives the optimizer its first class back. With options, it raises.
 
     The optimizer then goes on as if it had never been ours.
     """
-    core, stock = own_core(optimizer), optimizer.stock_class
-    groups = cast(StockGroups, core.groups)
+    core, groups, stock = own_core(optimizer), groups_of(optimizer), optimizer.stock_class
     if not groups.is_plain:
         raise cause
     inventory, numbers = core.inventory, groups.key_numbers
     with contextlib.suppress(Unsupported):  # the present names may be what we cannot serve
         follow_renames(inventory)
-    with paddle.no_grad(), core.engine.lock, contextlib.ExitStack() as on_failure:
-        groups.keeps_last_resolved = True  # and so may the options
-        on_failure.callback(setattr, groups, "keeps_last_resolved", False)
+    with paddle.no_grad(), core.engine.lock, contextlib.ExitStack() as undo:
+        replace_attribute(undo, groups, "keeps_last_resolved", True)  # and so may the options
         core.loads.finish()
         slots = [slot for slot in inventory.registry.all_slots if slot.state]
         run = save.Run(inventory, slots, core.groups.resolve(), core.attributes.rate)
         state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
-        on_failure.pop_all()
     state = groups.entries.with_kept_tensors(core, state)
 
     if groups.entries.is_only_loaded:  # stock takes it up at its first step, and draws numbers then
-        forget_us(optimizer, core, groups)
+        forget_us(optimizer)
         stock.set_state_dict(optimizer, numbers.renumbered(state))
     else:
         numbers.draw(inventory)
-        forget_us(optimizer, core, groups)
+        forget_us(optimizer)
         for slot in slots:
             _give_tensors(optimizer, core, groups, slot, state)
     warn_of_stock(optimizer, cause)
-    return stock
 
 
 def _give_tensors(
@@ -82,8 +97,9 @@ def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
     )
 
 
-def forget_us(optimizer: Any, core: Core, groups: StockGroups) -> None:
+def forget_us(optimizer: Any) -> None:
     """Leaves the optimizer with its first class, stock's attributes, and no state."""
+    core, groups = own_core(optimizer), groups_of(optimizer)
     adapter = core.inventory.adapter
     if adapter.wrapper is not None:
         for name in adapter.takes_over:

@@ -24,8 +24,7 @@ from ..common.errors import Unsupported
 from ..trainers import main_grad
 from ..trainers.suite_calls import CALLS
 from .command import GRAD_FORMATS, MASTER_FORMATS, MOMENT_FORMATS, Options
-from .overrides import by_stocks_names, call_with
-from .replacements import installations, replacement_of
+from .replacements import construct, installations, replacement_of
 from .startup import paddle_opt_ext_process as process
 
 _NAMES = ("AdamW", "Adam", "Momentum", "Lamb", "SGD", "RMSProp")
@@ -36,7 +35,6 @@ class Installation:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.stocks_overrides = by_stocks_names(options.overrides)
         self._has_seen_any = False
         # Holds "mini" or "muon" until that option has met an AdamW.
         self._idle_options = {name for name in ("mini", "muon") if getattr(options, name)}
@@ -69,11 +67,12 @@ class Installation:
 
     def notice(self, optimizer: Any) -> None:
         """Takes over, if it can, an optimizer that Paddle's constructor has just built."""
+        from .as_stock import Launched
         from .take_over import take_over
 
         self._has_seen_any |= hasattr(optimizer, "stock_class")  # if that stays stock, it says why
-        if take_over(optimizer, self.options):
-            self._count(optimizer)
+        take_over(optimizer, self.options, self._idle_options)
+        self._has_seen_any |= isinstance(optimizer, Launched)  # as the supplied Muon is too
 
     def _supply_muon(self, name: str) -> type:
         """Is the `__getattr__` of paddle.optimizer."""
@@ -85,12 +84,7 @@ class Installation:
     def _muon(self) -> type:
         from .supplied_muon import muon_class
 
-        return muon_class(self.options, self._count)
-
-    def _count(self, optimizer: Any) -> None:
-        self._has_seen_any = True
-        process.call_off_warning()
-        optimizer._paddle_opt_ext_share(self._idle_options)
+        return muon_class(self.options, self._idle_options)
 
     def _fuse_averages(self, suite: ModuleType) -> None:
         from ..trainers.suite_averages import fuse_averages
@@ -124,9 +118,10 @@ def _noticing(constructor: Callable[..., None]) -> Callable[..., None]:
             return constructor(self, *arguments, **keywords)
         from ..trainers.subclasses import paddleformers_name
 
-        is_served = paddleformers_name(type(self)) is not None
-        overrides = installations[-1].stocks_overrides if is_served else {}
-        call_with(overrides, constructor, self, *arguments, **keywords)
+        if paddleformers_name(type(self)):
+            construct(constructor, self, *arguments, **keywords)
+        else:
+            constructor(self, *arguments, **keywords)
         installations[-1].notice(self)
 
     return initialize

@@ -9,11 +9,10 @@ from __future__ import annotations
 import abc
 import copyreg
 import functools
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
-
-from .overrides import call_with
 
 # The open ones, of which the last counts.
 installations: list[Any] = []
@@ -53,8 +52,7 @@ def replacement_of(stock: Any) -> type:
         if "_paddle_opt_ext" in vars(self):  # it is called again, and the class must change back
             super(cls, self).__init__(*arguments, **keywords)
         else:
-            overrides = installations[-1].stocks_overrides if installations else {}
-            call_with(overrides, stock.__init__, self, *arguments, **keywords)
+            construct(stock.__init__, self, *arguments, **keywords)
         if installations:
             installations[-1].notice(self)
 
@@ -70,6 +68,30 @@ def replacement_of(stock: Any) -> type:
             setattr(cls, name, _forwarding(cls, name))
     cls._as_made = dict(vars(cls))
     return cls
+
+
+def construct(constructor: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
+    """Runs stock's constructor with the `overrides` that it takes, also under Muon's names.
+
+    They go to it, and not to ours, since it deals them out to groups and parameters.
+    """
+    given = installations[-1].options.overrides if installations else {}
+    overrides = {name.removeprefix("adam_"): value for name, value in given.items()}
+    call_with(overrides, constructor, *arguments, **keywords)
+
+
+def call_with(
+    overrides: Mapping[str, Any], function: Callable[..., None], /, *arguments: Any, **keywords: Any
+) -> None:
+    """Calls the function with those overrides that it takes, also over positional arguments."""
+    if not overrides:
+        return function(*arguments, **keywords)
+    signature = inspect.signature(function)
+    call = signature.bind_partial(*arguments, **keywords)
+    call.arguments.update(
+        {name: overrides[name] for name in overrides.keys() & signature.parameters}
+    )
+    return function(*call.args, **call.kwargs)
 
 
 def patched_methods(replacement: type) -> set[str]:

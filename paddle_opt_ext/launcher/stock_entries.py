@@ -18,13 +18,16 @@ import paddle
 from paddle import Tensor
 
 from ..checkpoint import save
-from ..checkpoint.powers import Power, count_from
+from ..checkpoint.powers import Power, betas_of, count_from
+from ..checkpoint.read import Entry
+from ..common.errors import Unsupported
 from ..common.request import State
 from ..distributed import dist_tensors
 from ..optimizers.core import Core
 from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..state.parameters import Slot
+from .stock_names import KeyNumbers
 
 
 class Accumulator(NamedTuple):
@@ -99,7 +102,7 @@ class StockEntries:
         kept: dict[Accumulator, Tensor] = {}
         for powers in self._powers:
             kept.update(zip(powers.accumulators, powers.tensors))
-        for unused in unused_buffers(core):
+        for unused in _unused_buffers(core):
             made = entries.get(key_of(core, unused))
             if made is not None:
                 kept[unused] = self._unused.setdefault(unused, made)
@@ -213,7 +216,33 @@ def tensors_before_load(core: Core) -> dict[Slot, Mapping[str, Tensor]]:
     return {slot: holder(inventory.store.get(slot)) for slot in slots}
 
 
-def unused_buffers(core: Core) -> list[Accumulator]:
+def start_afresh(core: Core) -> None:
+    """Drops an earlier checkpoint for an empty one. Once it has stepped, stock raises instead."""
+    slots = [slot for slot in core.inventory.registry.all_slots if slot.state]
+    if not core.inventory.algorithm.declared:
+        return
+    if slots and (core.engine.steps or core.inventory.adapter.released()):
+        raise Unsupported("the checkpoint is empty: to start afresh, build a new optimizer")
+    core.loads.forget()
+    for slot in slots:
+        core.inventory.store.drop(slot)
+
+
+def check_all_was_taken(core: Core, numbers: KeyNumbers, state: Mapping[str, Any]) -> None:
+    """Raises after the load of a checkpoint of stock's, unless we hold all that it has."""
+    if core.inventory.algorithm.powers and core.loads.pending is None:
+        for slot, _, settings, steps in save.each_parameter(core.loads.current_run(), create=False):
+            for name, beta in betas_of(settings).items() if settings else ():
+                key = numbers.key(key_of(core, Accumulator(slot, f"{name}_pow_acc")))
+                if key in state:
+                    Entry(key, state[key]).as_power_of(beta).check_is_after(steps)
+    for unused in _unused_buffers(core):
+        key = numbers.key(key_of(core, unused))
+        if key in state and Entry(key, state[key]).numpy().any():
+            raise Unsupported(f"the checkpoint has a {unused.role}, which no option here uses")
+
+
+def _unused_buffers(core: Core) -> list[Accumulator]:
     """Returns those that stock keeps although no option needs them, and we do not."""
     inventory = core.inventory
     return [

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import paddle
 
@@ -12,6 +12,7 @@ from ..common import checks
 from ..common.errors import Unsupported
 from ..optimizers.adam import Adam
 from ..optimizers.adamw import AdamWCustom
+from ..optimizers.base import FusedOptimizer, own_core
 from ..optimizers.lamb import Lamb
 from ..optimizers.momentum import Momentum
 from ..optimizers.rmsprop import RMSProp
@@ -21,6 +22,7 @@ from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Algorithm, Group, Terms, WithBlocks, WithMatrices
 from ..state.groups import ParameterGroups, attribute_of
 from ..state.parameters import Registry
+from ..trainers.muon_arguments import ADAM_OPTIONS, with_muons_names
 from ..trainers.subclasses import LayerwiseRates
 from .stock_entries import StockEntries
 from .stock_names import KeyNumbers
@@ -34,7 +36,6 @@ class Served(NamedTuple):
     other_options: tuple[str, ...] = ()  # those that it reads only from its attributes
 
 
-ADAM_OPTIONS = ("beta1", "beta2", "epsilon")
 SERVED = {
     "AdamW": Served(
         AdamWCustom,
@@ -64,13 +65,6 @@ def without_rounding_error(rate: Any) -> Any:
     return rate
 
 
-def with_muons_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns AdamW's options as Muon calls them."""
-    renamed = {f"adam_{key}" if key in ADAM_OPTIONS else key: options[key] for key in options}
-    renamed.pop("lazy_mode", None)
-    return renamed
-
-
 class StockGroups(ParameterGroups):
     """The groups are the user's own dicts, which stock's constructor has already worked on."""
 
@@ -97,8 +91,6 @@ class StockGroups(ParameterGroups):
         self.entries = StockEntries()
         self.numbers_by_stem: dict[str, int] = {}  # these two are what a pickle keeps of the keys
         self.numbers_drawn_for: set[str] = set()
-        # Tells whether stock's result would differ from ours if a beta changed now.
-        self.betas_are_fixed: Callable[[], bool] = lambda: False
 
     @cached_property
     def key_numbers(self) -> KeyNumbers:
@@ -145,10 +137,10 @@ class StockGroups(ParameterGroups):
     def resolve(self, edited: Mapping[int, Any] | None = None) -> list[Group]:
         if self.keeps_last_resolved:
             return self.last_resolved
-        groups = super().resolve(edited)
+        groups, core = super().resolve(edited), self.attributes.get("_paddle_opt_ext")
         for old, new in zip(self.last_resolved, groups):
             changed = [key for key in _FIXED_OPTIONS if old.get(key) != new.get(key)]
-            if changed and self.betas_are_fixed():
+            if changed and self.is_plain and not core.inventory.is_fresh:
                 raise Unsupported(f"{changed[0]} was changed, after which stock's results differ")
         self.last_resolved = groups
         if not self.has_layerwise_rates:
@@ -168,6 +160,7 @@ class StockGroups(ParameterGroups):
                 own["exclude_from_layer_adaptation_fn"] = paddle.is_tensor  # as all of them are
         if self._runs_adamw_as_muon:
             own = with_muons_names(own)
+            own.pop("lazy_mode", None)
         # Stock's checkpoints have those buffers, and stock may yet take the run over.
         ours = {"clip_key": index, "keeps_gapless": self.is_plain}
         return super().resolve_one(index, own, {**defaults, **ours})
@@ -224,3 +217,7 @@ class StockGroups(ParameterGroups):
         if self.were_given:
             return group.get(option, self.stock_defaults.get(option))
         return self.attributes.get(attribute_of(option))
+
+
+def groups_of(optimizer: FusedOptimizer) -> StockGroups:
+    return cast(StockGroups, own_core(optimizer).groups)

@@ -38,6 +38,8 @@ class KeyNumbers:
 
     def take_from(self, state: Mapping[str, Any]) -> None:
         """Takes a loaded checkpoint's numbers, which stock keeps until its first step."""
+        if self.drawn_for:
+            return
         masters = state.get("master_weights") or {}
         names = [getattr(master, "name", "") for master in masters.values()]
         self.by_stem.clear()

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from ..optimizers.from_model import showing, shown_model
 from ..optimizers.muon import Muon
-from ..trainers.muon_arguments import with_exact_patterns
-from . import overrides
+from ..trainers.muon_arguments import with_exact_patterns, with_muons_names
 from .as_stock import Launched
 from .command import Options
-from .stock_groups import ADAM_OPTIONS
-from .take_over import announce, format_keywords, owner_of
+from .options import announce, keywords_for, owner_of
+from .replacements import call_with
 
 # Paddle's own Muon takes these.
 _HINTS = (  # on how to compute the same result
@@ -24,7 +22,7 @@ _HINTS = (  # on how to compute the same result
 )
 
 
-def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
+def muon_class(options: Options, idle_options: set[str]) -> type:
     """Returns our Muon with those options, and with the keywords and defaults of Paddle's."""
 
     class Supplied(Launched, Muon):
@@ -36,27 +34,15 @@ def muon_class(options: Options, count: Callable[[Muon], None]) -> type:
             if model is None:
                 lists = [one["params"] if isinstance(one, dict) else [one] for one in parameters]
                 model = owner_of([param for params in lists for param in params])
-            keywords = format_keywords(options) | _translated(keywords)
+            keywords = {key: value for key, value in keywords.items() if key not in _HINTS}
+            keywords = keywords_for(Muon, options) | with_exact_patterns(with_muons_names(keywords))
             arguments = learning_rate, parameters, *more
             if "muon_version" not in list(inspect.signature(Muon).parameters)[: len(arguments)]:
                 keywords.setdefault("muon_version", 1)
-            overrides.check_names(options.overrides, Muon)
             with showing(model):
-                overrides.call_with(options.overrides, super().__init__, *arguments, **keywords)
-            announce(self, options)
-            count(self)
+                call_with(options.overrides, super().__init__, *arguments, **keywords)
+            announce(self, options, idle_options)
 
     Supplied.__name__ = Supplied.__qualname__ = "Muon"
     Supplied.__module__ = "paddle.optimizer"
     return Supplied
-
-
-def _translated(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keywords that PaddleFormers gives Paddle's Muon, as ours takes them."""
-    ours = {}
-    for key, value in keywords.items():
-        if key in ADAM_OPTIONS:
-            ours[f"adam_{key}"] = value
-        elif key not in _HINTS:
-            ours[key] = value
-    return with_exact_patterns(ours)

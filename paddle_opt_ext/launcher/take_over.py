@@ -1,10 +1,13 @@
-"""Turning a stock optimizer that has just been built into one of ours."""
+"""Turning a stock optimizer that has just been built into one of ours.
+
+Stock's constructor has run, so its checks and its side effects on parameters stay. The object
+changes its class to one that also derives from ours, and our constructor runs on it.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
-import sys
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -16,36 +19,48 @@ from ..common.errors import Unsupported
 from ..optimizers import hooks
 from ..optimizers.adamw import AdamWCustom
 from ..optimizers.adamw_mini import AdamWMini
-from ..optimizers.base import FusedOptimizer, own_core
+from ..optimizers.base import FusedOptimizer
+from ..optimizers.core import ReadBy
 from ..optimizers.from_model import showing
 from ..optimizers.muon import Muon
-from ..paddle_api import compat, discovery
+from ..paddle_api import discovery
 from ..paddle_api.optimizers import PaddleAttributes, parameters_of
 from ..state import offloading
-from ..trainers import main_grad, subclasses, trainer
-from ..trainers.muon_arguments import muon_keywords
+from ..state.groups import attribute_of
+from ..trainers import subclasses, trainer
+from ..trainers.muon_arguments import muon_keywords, with_muons_names
 from ..trainers.subclasses import UPDATE_HOOK, LayerwiseRates
-from . import overrides
-from .as_stock import rebuild_as
+from .as_stock import AsStock
 from .command import Options
 from .hand_back import warn_of_stock
+from .options import announce, calling_trainer, devices_of, keywords_for, owner_of
 from .replacements import patched_methods, replacement_of
-from .stock_groups import SERVED
+from .stock_groups import SERVED, StockGroups, groups_of
 
 _OFFLOAD = "tensorwise_offload_optimizer"
 # Paddle's classes that derive from Optimizer, and yet leave the update to another one.
 _WRAPPER_MODULES = ("paddle.distributed.", "paddle.incubate.optimizer.modelaverage")
+# The attributes that our constructor sets, and that stock's values must not replace.
+_OURS_ALONE = {
+    "_accumulators",
+    "_master_weights",
+    "_grad_clip",
+    "_multi_precision",
+    "_parameter_list",
+    "_param_groups",
+}
 
 
-def take_over(optimizer: Any, options: Options) -> bool:
-    """Turns an optimizer into one of ours, and returns whether it has.
+def take_over(optimizer: Any, options: Options, idle_options: set[str]) -> None:
+    """Turns an optimizer into one of ours.
 
     What cannot be served stays as it is, with a warning. With options, it is an error.
     """
-    users_class, attributes = type(optimizer), dict(vars(optimizer))
+    users_class: type = type(optimizer)
+    attributes = dict(vars(optimizer))
     stock = getattr(users_class, "stock_class", None)  # which each replacement has
     if isinstance(optimizer, FusedOptimizer) or (stock is None and _is_wrapper(optimizer)):
-        return False
+        return
     is_plain = options == Options()
     try:
         stock = stock or _stock_class_of_unreplaced(users_class)
@@ -55,17 +70,19 @@ def take_over(optimizer: Any, options: Options) -> bool:
             _refuse_what_would_differ(optimizer)
         fused, layerwise = _fused_overrides(optimizer, stock, is_plain)
         ours, keywords, model = _choose_class(optimizer, stock, options)
+        optimizer.__class__ = _joined(users_class, ours, stock, frozenset(fused))
         with showing(model):
-            rebuild_as(ours, stock, optimizer, keywords, is_plain, fused, layerwise)
-        announce(optimizer, options)
+            _run_our_constructor(optimizer, ours, attributes, keywords)
+        groups = groups_of(optimizer)
+        groups.is_plain = is_plain
+        groups.layerwise, groups.has_layerwise_rates = layerwise, layerwise is not None
+        announce(optimizer, options, idle_options)
     except Unsupported as refusal:
         optimizer.__class__, optimizer.__dict__ = users_class, attributes
         if not is_plain:
             message = f"paddle_opt_ext cannot give this {users_class.__name__} its options"
             raise Unsupported(f"{message}: {refusal}") from None
         warn_of_stock(optimizer, refusal)
-        return False
-    return True
 
 
 def _is_wrapper(optimizer: Any) -> bool:
@@ -87,7 +104,7 @@ def _stock_class_of_unreplaced(cls: type) -> type:
 
 
 def _refuse_what_would_differ(optimizer: Any) -> None:
-    backends.choose("native", _devices_of(parameters_of(optimizer)))  # or it raises
+    backends.choose("native", devices_of(parameters_of(optimizer)))  # or it raises
     betas = map(PaddleAttributes(optimizer).get, ("_beta1", "_beta2"))
     if any(isinstance(beta, Tensor) for beta in betas):
         raise Unsupported("for a beta that is a tensor, stock has another bias correction")
@@ -140,94 +157,86 @@ def _choose_class(
     optimizer: Any, stock: type, options: Options
 ) -> tuple[type, dict[str, Any], paddle.nn.Layer | None]:
     """Returns the class of ours that serves, its keywords, and the model if it needs to see one."""
-    ours, keywords, model = SERVED[stock.__name__].ours, format_keywords(options), None
+    ours, keywords, model = SERVED[stock.__name__].ours, {}, None
+    attributes, args = PaddleAttributes(optimizer), getattr(calling_trainer(), "args", None)
     paddleformers = subclasses.paddleformers_name(type(optimizer))
     given = discovery.arguments_of_constructors(optimizer) if paddleformers else {}
-    amsgrad = PaddleAttributes(optimizer).get("_amsgrad")
-    if paddleformers and amsgrad:
+    if paddleformers and attributes.get("_amsgrad"):
         raise Unsupported("PaddleFormers' class ignores amsgrad")
     if given.get("accuracy_target"):
         raise Unsupported("with accuracy_target, it rounds as another framework does")
+    if attributes.get("_use_lowprecision_moment"):
+        raise Unsupported("stock's use_lowprecision_moment rounds in another way")
 
     if ours is AdamWCustom and options.muon:
-        if amsgrad or PaddleAttributes(optimizer).get("_lazy_mode"):
+        if attributes.get("_amsgrad") or attributes.get("_lazy_mode"):
             raise Unsupported("Muon has neither amsgrad nor lazy_mode")
-        ours, model = Muon, owner_of(parameters_of(optimizer))
-        keywords |= muon_keywords(getattr(_calling_trainer(), "args", None))
+        ours, keywords, model = Muon, muon_keywords(args), owner_of(attributes.parameters)
     elif ours is AdamWCustom and options.mini:
-        ours, model = AdamWMini, owner_of(parameters_of(optimizer))
+        ours, model = AdamWMini, owner_of(attributes.parameters)
     elif paddleformers == "AdamWMini":
-        ours = AdamWMini
-        keywords["partition"] = "tensor"
+        ours, keywords = AdamWMini, {"partition": "tensor"}
 
-    offloads = given.get(_OFFLOAD) or trainer.offloads(getattr(_calling_trainer(), "args", None))
     if ours is AdamWCustom:
+        offloads = given.get(_OFFLOAD) or trainer.offloads(args) or offloading.is_stock_patched()
         keywords["quantization_config"] = given.get("quantization_config")
-        keywords[_OFFLOAD] = bool(offloads or offloading.is_stock_patched())
-    elif offloads:
+        keywords[_OFFLOAD] = bool(offloads)
+    elif given.get(_OFFLOAD):
         raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
-    overrides.check_names(options.overrides, ours)
-    return ours, keywords | overrides.left_for_ours(options.overrides, stock), model
+    taken = inspect.signature(stock).parameters  # by stock's constructor: see `construct`
+    overrides = {k: v for k, v in options.overrides.items() if k.removeprefix("adam_") not in taken}
+    return ours, keywords_for(ours, options) | keywords | overrides, model
 
 
-def format_keywords(options: Options) -> dict[str, Any]:
-    """Returns the options that every constructor of ours takes."""
-    return {
-        "moment_format": options.moment_format,
-        "master_format": options.master_format,
-        "skip_nonfinite": options.skip_nonfinite,
-    }
+def _run_our_constructor(
+    optimizer: Any, ours: Any, before: dict[str, Any], keywords: dict[str, Any]
+) -> None:
+    """Runs it with stock's attributes from `before` and with those keywords."""
+    name, stocks = optimizer.stock_class.__name__, PaddleAttributes(optimizer)
+    options = [*SERVED[name].group_options, *SERVED[name].other_options, "name", "grad_clip"]
+    given = {key: before[attribute_of(key)] for key in options if attribute_of(key) in before}
+    if ours is Muon:
+        given = with_muons_names(given)
+    has_masters = stocks.multi_precision or keywords["master_format"] != "float32"
+    given |= {**keywords, "multi_precision": has_masters}
+    accepted = inspect.signature(ours).parameters
+    given = {key: value for key, value in given.items() if key in accepted}
+
+    parameters = ReadBy(functools.partial(StockGroups, name, before), stocks.param_groups)
+    ours.__init__(optimizer, stocks.rate, parameters=parameters, **given)
+    vars(optimizer).update({key: value for key, value in before.items() if key not in _OURS_ALONE})
 
 
-def announce(optimizer: FusedOptimizer, options: Options) -> None:
-    """Prints the launcher's line. Raises first for what would fail at the first step or save."""
-    core = own_core(optimizer)
-    inventory, groups = core.inventory, core.groups.resolve()
-    params = [slot.param for slot in inventory.registry.slots]
-    size = inventory.planned_bytes(groups)
-    backend = backends.choose("auto", _devices_of(params))
-    if options.grad_format == "bfloat16":
-        main_grad.watch(optimizer)
-    caller = _calling_trainer()
-    if caller is not None:
-        trainer.check_arguments(caller.args, {**format_keywords(options), **groups[0]})
-        if trainer.offloads(caller.args) and not inventory.config.offload:
-            raise Unsupported(f"{_OFFLOAD} works only with AdamW's rule")
-        trainer.adopt(caller)
+@functools.cache
+def _joined(users_class: type, ours: type, stock: type, fused: frozenset[str]) -> type:
+    """Returns the class of an optimizer that was taken over. The user's overrides come first.
 
-    elements = sum(int(param._numel()) for param in params)
-    place = " in host memory" if inventory.config.offload else ""
-    lines = [
-        f"paddle_opt_ext: {type(optimizer).__name__} runs as {inventory.algorithm.name}, "
-        f"{type(backend).__name__.lower()} backend, "
-        f"{elements:,} parameters in {len(params)} tensors, {size:,} bytes of state{place}"
-    ]
-    if isinstance(optimizer, Muon) and paddle.distributed.get_rank() == 0:
-        lines.append(optimizer.routing_summary())
-    print(*lines, sep="\n", file=sys.stderr, flush=True)
+    `fused` names those of them whose work our step does.
+    """
+
+    def reduce(self: Any, protocol: Any) -> Any:
+        return unpickle, (users_class, stock.__name__, ours, fused), self.__getstate__()
+
+    class Rebuilding(type(users_class)):  # type: ignore[misc]
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            """Makes `type(optimizer)(...)` start from the user's class."""
+            return users_class(*arguments, **keywords)
+
+    bases = (AsStock, ours) if issubclass(ours, stock) else (AsStock, ours, stock)
+    own = {"__module__": __name__, "stock_class": stock, "__reduce_ex__": reduce}
+    serving = type(stock.__name__, bases, own)
+    body = {name: getattr(serving, name) for name in fused}
+    body |= {"__module__": "paddle.optimizer", hooks.FUSED_METHODS: fused}
+    return Rebuilding(users_class.__name__, (users_class, serving), body)
 
 
-def _devices_of(params: list[Tensor]) -> set[tuple[int, int]]:
-    return {compat.device_of(compat.place_of(param)) for param in params}
+def unpickle(users_class: type, name: str, ours: type, fused: frozenset[str] = frozenset()) -> Any:
+    """Returns an optimizer without attributes, for a pickle to fill."""
+    stock = next(base for base in reversed(users_class.__mro__) if base.__name__ == name)
+    if users_class is stock:  # outside an installation
+        users_class = replacement_of(stock)
+    return object.__new__(_joined(users_class, ours, stock, fused))
 
 
-def _calling_trainer() -> Any:
-    """Returns the Trainer that is building its optimizer, or None."""
-    methods = ("create_optimizer", "create_optimizer_and_scheduler")  # a subclass may use either
-    callers = (caller for name in methods for caller in discovery.callers_running(name))
-    return next((caller for caller in callers if discovery.is_trainer(type(caller))), None)
-
-
-def owner_of(params: list[Tensor]) -> paddle.nn.Layer:
-    """Returns the outermost layers that have those parameters. Nobody shows us the model."""
-    wanted = set(map(id, params))
-    owners = discovery.models_of(params)
-    model = owners[0] if len(owners) == 1 else paddle.nn.LayerList(owners)
-    strays = wanted - set(map(id, model.parameters()))
-    if strays:
-        warnings.warn(
-            f"paddle_opt_ext could not find the layers of {len(strays)} of {len(wanted)} "
-            "parameters, and treats those by their generated names and shapes alone",
-            stacklevel=5,
-        )
-    return model
+# Pickles reach it from a public name, so that this module is free to move.
+unpickle.__module__, unpickle.__qualname__ = "paddle_opt_ext", "install.unpickle"

@@ -1,9 +1,10 @@
-"""The `muon_*` arguments of PaddleFormers' Trainer, as keywords of our Muon."""
+"""AdamW's options and the `muon_*` arguments of a Trainer, as keywords of our Muon."""
 
 from __future__ import annotations
 
 from typing import Any
 
+ADAM_OPTIONS = ("beta1", "beta2", "epsilon")
 # By the Trainer's name for it, Muon's keyword.
 _KEYWORDS = {
     "muon_momentum": "momentum",
@@ -16,6 +17,11 @@ _KEYWORDS = {
     "muon_ns_coeff_type": "ns_coeff_type",
     "muon_ns_coeffs": "ns_coeffs",
 }
+
+
+def with_muons_names(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns AdamW's options as Muon calls them."""
+    return {f"adam_{key}" if key in ADAM_OPTIONS else key: options[key] for key in options}
 
 
 def muon_keywords(args: object) -> dict[str, Any]:

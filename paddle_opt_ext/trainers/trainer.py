@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,8 @@ from ..optimizers.sgd import SGD
 from ..paddle_api import discovery
 from ..paddle_api.optimizers import innermost
 from . import main_grad
-from .muon_arguments import muon_keywords
+from .muon_arguments import ADAM_OPTIONS, muon_keywords, with_muons_names
 
-_ADAM_OPTIONS = ("beta1", "beta2", "epsilon")
 # Arguments of the Trainers.
 _NEED_ONE_BUFFER = ("enable_zero_cost_checkpoint", "fuse_optimizer_states")
 _NEED_FLOAT32_MASTERS = ("zcc_save_ema_coef", "sharded_model_from_ema")
@@ -51,7 +50,6 @@ def use_in_trainer(
         raise TypeError("optimizer_class must be one of the optimizers of paddle_opt_ext")
     if trainer.optimizer is not None:
         raise ValueError("this Trainer already has an optimizer")
-    check_arguments(trainer.args, keywords)
     _check_class(trainer.args, optimizer_class, keywords)
     has_bfloat16_grads = (
         checks.choice("grad_format", grad_format, ("float32", "bfloat16")) == "bfloat16"
@@ -69,14 +67,16 @@ def use_in_trainer(
                 main_grad.watch(trainer.optimizer)
         return trainer.optimizer
 
-    adopt(trainer)
+    adopt(trainer, optimizer_class, keywords)
     trainer.create_optimizer = create_optimizer
     if has_bfloat16_grads:
         trainer._wrap_model = main_grad.without_main_grad()(trainer._wrap_model)
 
 
-def check_arguments(args: Any, keywords: dict[str, Any]) -> None:
-    """Raises for what would otherwise fail at the first save. `keywords` are the optimizer's."""
+def _check_arguments(args: Any, optimizer_class: type, keywords: Mapping[str, Any]) -> None:
+    """Raises for what would otherwise fail at the first step or save."""
+    if offloads(args) and not issubclass(optimizer_class, AdamWCustom):
+        raise Unsupported("tensorwise_offload_optimizer works only with AdamW's rule")
     for name in _NEED_ONE_BUFFER:
         if _is_on(args, name):
             raise Unsupported(
@@ -144,8 +144,9 @@ def _merges_slices(args: Any) -> bool:
     )
 
 
-def adopt(trainer: Any) -> None:
-    """Prepares a Trainer's checks and checkpoints for one of our optimizers."""
+def adopt(trainer: Any, optimizer_class: type, keywords: Mapping[str, Any]) -> None:
+    """Prepares a Trainer's checks and checkpoints for one of our classes with those keywords."""
+    _check_arguments(trainer.args, optimizer_class, keywords)
     if getattr(trainer.args, "enable_auto_parallel", False):  # which may end in `fully_shard`
         trains = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
         if any("fully_shard" in inspect.unwrap(train).__code__.co_names for train in trains):
@@ -213,20 +214,17 @@ def _arguments(trainer: Any, optimizer_class: type[FusedOptimizer]) -> dict[str,
         "grad_clip": clip,
         **_decay_arguments(trainer, accepted),
     }
-    for prefix in ("", "adam_"):
-        adams = {prefix + name: getattr(args, f"adam_{name}") for name in _ADAM_OPTIONS}
-        if adams.keys() <= accepted:
-            arguments |= adams
+    adams = {name: getattr(args, f"adam_{name}") for name in ADAM_OPTIONS}
+    if adams.keys() <= accepted:
+        arguments |= adams
     if getattr(args, "use_lowprecision_moment", False) and "moment_format" in accepted:
         arguments["moment_format"] = "bfloat16"
     if issubclass(optimizer_class, Muon):
-        arguments |= muon_keywords(args)
+        arguments |= with_muons_names(adams) | muon_keywords(args)
     if issubclass(optimizer_class, AdamWCustom):
         config = getattr(trainer.model, "config", None)
         arguments["quantization_config"] = getattr(config, "quantization_config", None)
         arguments["tensorwise_offload_optimizer"] = offloads(args)
-    elif offloads(args):
-        raise Unsupported("tensorwise_offload_optimizer works only with AdamWCustom")
     return arguments
 
 

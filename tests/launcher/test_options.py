@@ -171,6 +171,22 @@ def test_an_override_of_no_keyword_is_an_error(stock):
         getattr(paddle.optimizer, stock)(parameters=Net().parameters())
 
 
+def test_overrides_outlast_a_second_call_of_the_constructor():
+    model, twin = Net(), Net()
+    with install(overrides={"beta1": 0.5}):
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        optimizer.__init__(parameters=model.parameters())
+    train(model, optimizer, range(3))
+    train(twin, paddle_opt_ext.AdamWCustom(beta1=0.5, parameters=twin.parameters()), range(3))
+    assert_same_weights(model, twin)
+
+
+def test_the_line_names_the_backend_that_an_override_chooses(capsys):
+    with install(overrides={"backend": "composite"}):
+        paddle.optimizer.AdamW(parameters=Net().parameters())
+    assert "composite backend" in capsys.readouterr().err
+
+
 def test_set_takes_json_or_else_text():
     words = ["run", "--set", "caution=true", "--set", "partition=factored", "--set", 'x=["a=b"]']
     found = dict(_parser().parse_args([*words, "--", "true"]).overrides)
