@@ -15,11 +15,14 @@ _LEAVES_STOCK = "without options, leaves Paddle's optimizers in place, since the
 
 
 def info(version: str) -> str:
-    backend, reasons = _chosen_backend()
+    with warnings.catch_warnings(record=True) as reasons:  # for the slow backend
+        warnings.simplefilter("always")
+        chosen = backends.choose("auto", [compat.device_of(compat.default_place())])
+    backend = type(chosen).__name__.lower()
     lines = {
         "paddle_opt_ext": version,
         "Paddle": f"{paddle.__version__} on {paddle.get_device()}",
-        "backend": " ".join([backend, *reasons]),
+        "backend": " ".join([backend, *(f"({reason.message})" for reason in reasons)]),
         "launcher": "replaces Paddle's optimizers" if backend == "native" else _LEAVES_STOCK,
         "CPU kernels": _cpu_kernels(),
         "threads": backends.get_num_threads(),
@@ -27,14 +30,6 @@ def info(version: str) -> str:
         "registered op": _registered_op(),
     }
     return "\n".join(f"{name:16}{value}" for name, value in lines.items())
-
-
-def _chosen_backend() -> tuple[str, list[str]]:
-    """Returns its name, and the reason if it is the slow one."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        backend = backends.choose("auto", [compat.device_of(compat.default_place())])
-    return type(backend).__name__.lower(), [f"({warning.message})" for warning in caught]
 
 
 def _cpu_kernels() -> str:

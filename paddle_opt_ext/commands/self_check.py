@@ -79,26 +79,26 @@ def format_checks(seed: int) -> Iterator[tuple[str, Callable[[], str | None]]]:
 def check_format(rule: Rule, weights: Weights, moment_format: str, seed: int = 0) -> None:
     """Holds each of three steps to the error of one, and then resumes from a saved file."""
     paddle.seed(seed)  # not NumPy's generator, whose import can crash beside Paddle 2.6
-    run = _Run(rule, [paddle.randn(shape) for shape in _SHAPES], weights, moment_format)
+    run = _OptimizerUnderTest(rule, _random_tensors(), weights, moment_format)
     before = [{"weight": _values(param)} for param in run.params]
     for t in (1, 2, 3):
-        grads = run.step(_random_gradients())
+        grads = run.step(_random_tensors())
         after = run.read()
         clip = min(1, _CLIP / math.hypot(*map(np.linalg.norm, grads)))
         for old, grad, new in zip(before, grads, after):
             run.check_step(old, grad * clip, t, new)
         before = after
 
-    resumed = _Run(rule, run.params, weights, moment_format)
+    resumed = _OptimizerUnderTest(rule, run.params, weights, moment_format)
     resumed.optimizer.set_state_dict(gpu_checks.through_a_file(run.optimizer.state_dict()))
-    last_gradients = _random_gradients()
+    last_gradients = _random_tensors()
     run.step(last_gradients)
     resumed.step(last_gradients)
     if run.stored_bits() != resumed.stored_bits():
         raise ValueError("a resumed run differs from the unbroken one")
 
 
-class _Run:
+class _OptimizerUnderTest:
     """An optimizer with parameters of its own."""
 
     def __init__(self, rule: Rule, start: list[Tensor], weights: Weights, moments: str) -> None:
@@ -178,7 +178,7 @@ class _Run:
         return {name: np.abs(above[name] - below[name]) for name in wanted}
 
 
-def _random_gradients() -> list[Tensor]:
+def _random_tensors() -> list[Tensor]:
     return [paddle.randn(shape) for shape in _SHAPES]
 
 

@@ -84,11 +84,8 @@ class LayerwiseRates:
         """Asks for this step's rates and decays."""
         function = _function_of(optimizer)
         ratios = {param.name: _ratio(function, param) for param in trained_by(optimizer)}
-        changes = {name: (ratio, 0.0) for name, ratio in ratios.items()}
-        if self._decaying:
-            for name, decay in self._extra_decays(optimizer, ratios).items():
-                changes[name] = ratios[name], decay
-        self._changes = changes
+        decays = self._extra_decays(optimizer, ratios) if self._decaying else {}
+        self._changes = {name: (ratio, decays.get(name, 0.0)) for name, ratio in ratios.items()}
 
     def adjusted(self, name: str, terms: Terms) -> Terms:
         """Returns a parameter's terms with the hook's share in them."""

@@ -27,7 +27,7 @@ from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 from ..common.request import Refused
 from ..paddle_api import compat
-from .suite_calls import CALLS, PROBE, Call, Entries
+from .suite_calls import CALLS, PROBE, Call, Entries, SomeEntries
 
 _UPDATES_BOTH_WAYS = 2  # PaddleDetection's first starts from zeros, which hides a part of the sum
 
@@ -59,20 +59,40 @@ def _rebind(suite: ModuleType, name: str, old: object, new: object) -> None:
             setattr(module, name, new)
 
 
-class Differs(Exception):
-    """The suite's update is not one that the kernels can take over."""
+class _Choice:
+    """Which of one owner's entries the kernels take, and what is remembered of their updates."""
 
-
-class _Progress:
-    """What is remembered of one owner from update to update."""
-
-    def __init__(self) -> None:
+    def __init__(self, call: Call) -> None:
+        self._keys = [*call.averages, *call.weights]
+        self.fused = _candidates(call)
+        while self.fused:
+            self.averager = Averager("native", call.averages[self.fused[0]])
+            try:
+                self.averager.check(self.columns(call))
+                break
+            except Refused as refusal:
+                del self.fused[refusal.index]
+        else:
+            raise Unsupported("it has no float32 averages")
+        fused = set(self.fused)
+        self.rest = [key for key in call.averages if key not in fused]
         self.matches = 0  # of updates that were taken both ways
-        self.averager: Averager | None = None
-        self.keys: list[str] = []  # of the averages and the weights, when these two were chosen:
-        self.fused: list[str] = []
-        self.rest: list[str] = []
         self.own: list[Tensor] = []  # the fused averages, if nobody else has been given them
+
+    def columns(self, call: Call) -> Columns:
+        averages = [call.averages[key] for key in self.fused]
+        weights = [call.weights[key] for key in self.fused]
+        return Columns(averages, weights, [None] * len(averages))
+
+    def fits(self, call: Call) -> bool:
+        """Returns False if there are other keys, or a tensor has another dtype, place or layout."""
+        if self._keys != [*call.averages, *call.weights]:
+            return False
+        try:
+            self.averager.check(self.columns(call))
+        except Refused:
+            return False
+        return True
 
 
 class FusedUpdate:
@@ -80,7 +100,7 @@ class FusedUpdate:
 
     def __init__(self, name: str, call_class: type[Call], update: Callable[..., Any]) -> None:
         self._name, self._call_class, self._update = name, call_class, update
-        self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+        self._choices: weakref.WeakKeyDictionary[Any, _Choice] = weakref.WeakKeyDictionary()
         self.is_on = True
         self._is_announced = self._is_updating = False
 
@@ -100,22 +120,26 @@ class FusedUpdate:
         return [compat.from_numpy(x, "float32", compat.host_place()) for x in ([1, 0], [0, 1])]
 
     def _take(self, /, *arguments: Any, **keywords: Any) -> Any:
-        def by_the_suite() -> Any:
-            return self._update(*arguments, **keywords)
-
         if not self.is_on:
-            return by_the_suite()
+            return self._update(*arguments, **keywords)
         try:
             call = self._call_class(*arguments, **keywords)
-            progress = self._progress.setdefault(call.owner, _Progress())
-            columns = _columns(call, progress)
-        except (AttributeError, KeyError, TypeError, Differs) as error:
-            result = by_the_suite()  # which raises if the fault is the caller's
-            self._give_up(str(error) if isinstance(error, Differs) else f"it has changed ({error})")
+            choice = self._choices.get(call.owner)
+            if choice is None or not choice.fits(call):
+                choice = self._choices[call.owner] = _Choice(call)
+            rehearsed = (
+                self._rehearse(call, choice) if choice.matches < _UPDATES_BOTH_WAYS else None
+            )
+        except Exception as error:  # also from a suite's code that wants more than a state dict
+            result = self._update(*arguments, **keywords)  # which raises for a fault of the caller
+            cause = error if isinstance(error, Unsupported) else f"it has changed ({error})"
+            self._give_up(cause)
             return result
-        if progress.matches < _UPDATES_BOTH_WAYS:
-            return self._take_both_ways(call, progress, columns, by_the_suite)
-        return self._take_fused(call, progress, columns)
+        if rehearsed is None:
+            return self._take_fused(call, choice)
+        result = self._update(*arguments, **keywords)  # the suite's result is the one that is kept
+        self._compare(call, choice, *rehearsed)
+        return result
 
     def hand_out(self, ema: Any) -> Entries:
         """Returns a ModelEMA's averages, and notes that they must no longer change in place.
@@ -124,98 +148,59 @@ class FusedUpdate:
         """
         if "state_dict" not in vars(ema):
             raise AttributeError("state_dict")
-        if not self._is_updating and ema in self._progress:
-            self._progress[ema].own = []
+        if not self._is_updating and ema in self._choices:
+            self._choices[ema].own = []
         return vars(ema)["state_dict"]
 
-    def _take_fused(self, call: Call, progress: _Progress, columns: Columns) -> Any:
-        assert progress.averager is not None
-        if call.rebinds:
-            columns = _with_own_averages(call, progress, columns)
-        averages = {key: call.averages[key] for key in progress.rest}
-        weights = {key: call.weights[key] for key in progress.rest if key in call.weights}
-        result, keep, take = self._run_with_probe(call, averages, weights)
-        call.averages.update(averages)
-        progress.averager.run(columns, keep, take)
+    def _take_fused(self, call: Call, choice: _Choice) -> Any:
+        columns = choice.columns(call)
+        if call.rebinds and list(map(id, columns.averages)) != list(map(id, choice.own)):
+            choice.own = [average.detach().clone() for average in columns.averages]
+            call.averages.update(zip(choice.fused, choice.own))  # others may hold the old ones
+            columns = columns._replace(averages=choice.own)
+        result, keep, take = self._run_with_probe(call, choice.rest)
+        choice.averager.run(columns, keep, take)
         if call.is_watched:
-            progress.own = []
+            choice.own = []
         return result
 
-    def _take_both_ways(
-        self, call: Call, progress: _Progress, columns: Columns, by_the_suite: Callable[[], Any]
-    ) -> Any:
-        """The suite's result is the one that is kept."""
-        assert progress.averager is not None
+    def _rehearse(self, call: Call, choice: _Choice) -> tuple[list[Tensor], float, float]:
+        """Returns what the kernels would make of the averages, and the two factors."""
+        columns = choice.columns(call)
         ours = [compat.copied(average, average.place) for average in columns.averages]
-        try:
-            _, keep, take = self._run_with_probe(call.rehearsal(), {}, {})
-        except Exception as error:  # from a suite's code that wants more than a state dict
-            result = by_the_suite()
-            self._give_up(f"it has changed ({error})")
-            return result
-        progress.averager.run(columns._replace(averages=ours), keep, take)
-        result = by_the_suite()
+        _, keep, take = self._run_with_probe(call.rehearsal(), [])
+        choice.averager.run(columns._replace(averages=ours), keep, take)
+        return ours, keep, take
 
+    def _compare(
+        self, call: Call, choice: _Choice, ours: list[Tensor], keep: float, take: float
+    ) -> None:
         theirs = call.averages
-        differing = [key for key, own in zip(progress.fused, ours) if not _same(own, theirs[key])]
+        differing = [key for key, own in zip(choice.fused, ours) if not _same(own, theirs[key])]
         if differing or not math.isclose(keep + take, 1, abs_tol=1e-6):
-            key = (differing or progress.fused)[0]
+            key = (differing or choice.fused)[0]
             self._give_up(f"its result for {key} is not d·e + (1−d)·w in float32")
         elif 0 < keep < 1:  # a copy, or no change, would match many other updates too
-            progress.matches += 1
-            if progress.matches == _UPDATES_BOTH_WAYS and not self._is_announced:
+            choice.matches += 1
+            if choice.matches == _UPDATES_BOTH_WAYS and not self._is_announced:
                 self._is_announced = True
-                counts = f"{len(progress.fused)} of {len(progress.fused + progress.rest)} tensors"
+                counts = f"{len(choice.fused)} of {len(choice.fused + choice.rest)} tensors"
                 line = f"paddle_opt_ext: {self._name} runs fused, {counts}"
                 print(line, file=sys.stderr, flush=True)
-        return result
 
-    def _run_with_probe(
-        self, call: Call, averages: Entries, weights: Entries
-    ) -> tuple[Any, float, float]:
-        """Returns the suite's result, and its factors on an average and on a weight."""
+    def _run_with_probe(self, call: Call, keys: list[str]) -> tuple[Any, float, float]:
+        """Has the suite update those entries. Returns its result, and the factors on e and on w."""
+        averages = SomeEntries({key: call.averages[key] for key in keys})
+        weights = SomeEntries({key: call.weights[key] for key in keys if key in call.weights})
         averages[PROBE], weights[PROBE] = (compat.copied(t, t.place) for t in self._probe)
         result = call.run_on(self._update, averages, weights)
         keep, take = averages.pop(PROBE).numpy().tolist()
+        call.averages.update(averages)
         return result, keep, take
 
-    def _give_up(self, cause: str) -> None:
+    def _give_up(self, cause: object) -> None:
         self.is_on = False
         warnings.warn(f"paddle_opt_ext leaves {self._name} to the suite: {cause}", stacklevel=2)
-
-
-def _columns(call: Call, progress: _Progress) -> Columns:
-    """Returns the entries that the kernels take, checked, and chooses them anew if need be."""
-
-    def chosen() -> Columns:
-        averages = [call.averages[key] for key in progress.fused]
-        weights = [call.weights[key] for key in progress.fused]
-        return Columns(averages, weights, [None] * len(averages))
-
-    keys = [*call.averages, *call.weights]
-    if progress.averager and keys == progress.keys:
-        try:
-            columns = chosen()
-            progress.averager.check(columns)
-            return columns
-        except Refused:
-            pass  # a tensor has changed its dtype, place or layout
-    progress.matches, progress.keys = 0, keys
-    progress.fused = _candidates(call)
-    while progress.fused:
-        columns = chosen()
-        try:
-            progress.averager = Averager("native", columns.averages[0])
-            progress.averager.check(columns)
-        except Refused as refusal:
-            del progress.fused[refusal.index]
-        except Unsupported as error:  # there are no kernels for the device
-            raise Differs(str(error)) from None
-        else:
-            fused = set(progress.fused)
-            progress.rest = [key for key in call.averages if key not in fused]
-            return columns
-    raise Differs("it has no float32 averages")
 
 
 def _candidates(call: Call) -> list[str]:
@@ -231,14 +216,6 @@ def _candidates(call: Call) -> list[str]:
         for key, average in usable.items()
         if compat.dtype_name(average) == "float32" and uses[average.data_ptr()] == 1
     ]
-
-
-def _with_own_averages(call: Call, progress: _Progress, columns: Columns) -> Columns:
-    """Replaces averages that others may hold by copies."""
-    if list(map(id, columns.averages)) != list(map(id, progress.own)):
-        progress.own = [average.detach().clone() for average in columns.averages]
-        call.averages.update(zip(progress.fused, progress.own))
-    return columns._replace(averages=progress.own)
 
 
 def _same(ours: Tensor, theirs: Tensor) -> bool:

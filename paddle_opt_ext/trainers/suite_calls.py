@@ -13,35 +13,43 @@ Entries = dict[str, Tensor]
 PROBE = "paddle_opt_ext.probe"  # the key of an entry that no model has
 
 
-class _SomeEntries:
-    """Stands in for a model, of which the suites' updates use only the state dict."""
-
-    def __init__(self, entries: Entries) -> None:
-        self._entries = entries
+class SomeEntries(Entries):
+    """A state dict that also stands in for a model, of which the suites' updates use no more."""
 
     def state_dict(self) -> Entries:
-        return dict(self._entries)
+        return dict(self)
 
     def set_state_dict(self, state: Entries) -> None:
         for key, value in state.items():
             if key == PROBE:
-                self._entries[key] = value
-            elif value is not self._entries[key]:
-                self._entries[key].set_value(value)
+                self[key] = value
+            elif value is not self[key]:
+                self[key].set_value(value)
 
 
 class Call:
-    """One call of a suite's update. A subclass's constructor takes that update's arguments."""
+    """One call of a suite's update, whose arguments the constructor takes.
 
-    owner: Any  # what holds the averages
-    averages: Entries
-    weights: Entries  # by the same keys
+    As it stands, it is that of ppdet's SimpleModelEMA.
+    """
+
+    attribute = "model"  # of the owner, with the averages or with a copy of the model that has them
     rebinds = False  # whether the suite makes new tensors, where the kernels write in place
     is_watched = False  # whether a program holds the dict of averages, and may read it unnoticed
 
+    def __init__(self, ema: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        self.owner, self._arguments, self._keywords = ema, arguments, keywords
+        self.averages: Entries = getattr(ema, self.attribute).state_dict()
+        self.weights: Entries = model.state_dict()  # by the same keys
+
     def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
         """Runs the suite's update on these entries alone, and leaves its results in `averages`."""
-        raise NotImplementedError
+        whole = getattr(self.owner, self.attribute)
+        setattr(self.owner, self.attribute, averages)
+        try:
+            return update(self.owner, weights, *self._arguments, **self._keywords)
+        finally:
+            setattr(self.owner, self.attribute, whole)
 
     def rehearsal(self) -> Call:
         """Returns the same call on a copy of the owner, whose counters may advance."""
@@ -51,13 +59,15 @@ class Call:
 
 
 class DetectionCall(Call):
-    """ppdet's ModelEMA.update, whose averages are in the attribute `state_dict`."""
+    """ppdet's ModelEMA.update."""
 
+    attribute = "state_dict"
     rebinds = True
 
     def __init__(self, ema: Any, model: Any = None) -> None:
         self.is_watched = sys.getrefcount(ema.state_dict) > 2  # the attribute, and this argument
-        self.owner, self.averages = ema, ema.state_dict
+        self.owner, self._arguments, self._keywords = ema, (), {}
+        self.averages = ema.state_dict
         if model is None:
             weights = {key: reference() for key, reference in ema._model_state.items()}
         else:
@@ -65,40 +75,8 @@ class DetectionCall(Call):
         skipped = ema.ema_black_list
         self.weights = {key: value for key, value in weights.items() if key not in skipped}
 
-    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
-        whole, self.owner.state_dict = self.owner.state_dict, averages
-        try:
-            return update(self.owner, _SomeEntries(weights))
-        finally:
-            self.owner.state_dict = whole
 
-
-class _CallWithCopy(Call):
-    """An update whose averages are in a copy of the model, in an attribute of the owner."""
-
-    attribute: str
-
-    def __init__(self, ema: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        self.owner, self._arguments, self._keywords = ema, arguments, keywords
-        self.averages = getattr(ema, self.attribute).state_dict()
-        self.weights = model.state_dict()
-
-    def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
-        whole = getattr(self.owner, self.attribute)
-        setattr(self.owner, self.attribute, _SomeEntries(averages))
-        try:
-            return update(self.owner, _SomeEntries(weights), *self._arguments, **self._keywords)
-        finally:
-            setattr(self.owner, self.attribute, whole)
-
-
-class SimpleDetectionCall(_CallWithCopy):
-    """ppdet's SimpleModelEMA.update."""
-
-    attribute = "model"
-
-
-class ClasCall(_CallWithCopy):
+class ClasCall(Call):
     """ppcls's ExponentialMovingAverage.update, which pairs the entries by position."""
 
     attribute = "module"
@@ -116,16 +94,12 @@ class SegCall(Call):
         self.averages, self.weights = ema_model.state_dict(), model.state_dict()
 
     def run_on(self, update: Callable[..., Any], averages: Entries, weights: Entries) -> Any:
-        models = _SomeEntries(averages), _SomeEntries(weights)
-        return update(*models, *self._arguments, **self._keywords)
-
-    def rehearsal(self) -> Call:
-        return self  # the function keeps no state
+        return update(averages, weights, *self._arguments, **self._keywords)
 
 
 # By a suite's module: its classes with a method `update`, or its function.
 CALLS: dict[str, dict[str, type[Call]]] = {
-    "ppdet.optimizer.ema": {"ModelEMA": DetectionCall, "SimpleModelEMA": SimpleDetectionCall},
+    "ppdet.optimizer.ema": {"ModelEMA": DetectionCall, "SimpleModelEMA": Call},
     "ppcls.utils.ema": {"ExponentialMovingAverage": ClasCall},
     "paddleclas.ppcls.utils.ema": {"ExponentialMovingAverage": ClasCall},
     "paddleseg.utils.ema": {"update_ema_model": SegCall},
