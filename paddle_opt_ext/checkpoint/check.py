@@ -20,7 +20,9 @@ from ..state.parameters import Slot
 from . import powers
 from .legacy import checkpoints as legacy
 from .read import Entry, Saved
-from .save import Run
+from .save import RankView
+
+_ONE_BLOCK = Blocks(by_column=False, lines=1)
 
 
 class Checked(NamedTuple):
@@ -30,44 +32,42 @@ class Checked(NamedTuple):
     settings: Settings  # of the parameter
     steps: int
     betas: powers.Betas  # that the moments were made with
+    blocks: Blocks | None = None  # of the saved second moment, unless it is for each element
 
 
 def check(
-    run: Run, found: Mapping[Slot, Saved], strict: bool
+    view: RankView, found: Mapping[Slot, Saved], strict: bool
 ) -> tuple[dict[Slot, Checked], dict[str, str]]:
     """Returns the state that can become its parameter's, and by label why the rest cannot.
 
-    A strict check raises at the first fault.
+    A strict check raises for the first fault.
     """
-    algorithm = run.inventory.algorithm
+    algorithm = view.inventory.algorithm
     slots = [slot for slot, saved in found.items() if saved.entries]
     for slot in slots:
         if not (slot.adapter.group or compat.has_storage(slot.param)):
             raise Unsupported(
                 f"parameter {slot.label} has no storage: initialize it before loading"
             )
-    settings = dict(zip(slots, run.inventory.settings_of(slots, run.groups)))
-    checked, mismatched = {}, {}
-    for slot in slots:
+    checked, faults = {}, {}
+    for slot, settings in zip(slots, view.inventory.settings_of(slots, view.groups)):
         try:
-            checked[slot] = _check_one(algorithm, found[slot], slot, settings[slot])
+            checked[slot] = _check_one(algorithm, found[slot], slot, settings)
         except Unsupported as refusal:
-            if strict:
-                raise
-            mismatched[slot.label] = str(refusal)
-
-    faults, has_second_moment = _check_values({slot: found[slot] for slot in checked}, settings)
-    for slot, fault in faults.items():
-        if strict:
-            raise fault
-        del checked[slot]
-        mismatched[slot.label] = str(fault)
+            faults[slot] = str(refusal)
+    faults |= _faults_in_values(checked)
+    if strict and faults:
+        raise Unsupported(next(iter(faults.values())))
+    checked = {slot: each for slot, each in checked.items() if slot not in faults}
 
     counted = {slot: each for slot, each in checked.items() if each.steps and each.betas}
     has_records = any(each.saved.record for each in counted.values())
-    if counted and not has_second_moment and legacy.must_restart(has_records):
+    has_codes = any(scale_role("moment2") in each.saved.entries for each in counted.values())
+    host = compat.host_place()
+    second_moments = (each.saved.parts("moment2", host, whole=False) for each in counted.values())
+    if counted and not has_codes and legacy.must_restart(second_moments, has_records):
         checked |= {slot: each._replace(steps=0) for slot, each in counted.items()}
-    return checked, mismatched
+    return checked, {slot.label: fault for slot, fault in faults.items()}
 
 
 # One parameter's entries.
@@ -79,7 +79,8 @@ def _check_one(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Setting
         if not (saved.record and role.endswith("_pow_acc")):  # ours has the count itself
             entry.check_present()
     _check_fit(algorithm, saved, slot, settings)
-    _check_specs(saved, slot, settings, _checked_blocks(algorithm, saved, slot, settings))
+    blocks = _checked_blocks(algorithm, saved, slot, settings)
+    _check_specs(saved, slot, settings, blocks)
     if settings.buffers:
         check_dtype(saved.record, saved.entries[settings.buffers[0].name])
 
@@ -90,14 +91,14 @@ def _check_one(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Setting
         if not 0 <= steps < 2**53:
             expected = "a count from 0 up" if steps < 0 else "a count below 2**53"
             raise saved.entries["step"].mismatch(expected, steps)
-        if steps or not {f"{name}_pow_acc" for name in betas} <= set(saved.roles_with_values):
-            return Checked(saved, settings, steps, betas)
+        if steps or not {f"{name}_pow_acc" for name in betas} <= set(saved.filled_roles):
+            return Checked(saved, settings, steps, betas, blocks)
 
     # Only the powers tell stock's count, also if dist.load_state_dict has put it into our entries.
     found = {name: saved.entries[f"{name}_pow_acc"].as_power_of(betas[name]) for name in betas}
     steps = powers.count_from(list(found.values())) if found else 0
     betas = {name: power.saved_beta(steps) for name, power in found.items()}
-    return Checked(saved, settings, steps, betas)
+    return Checked(saved, settings, steps, betas, blocks)
 
 
 def _leave_out_unused(saved: Saved, settings: Settings) -> None:
@@ -139,30 +140,21 @@ def _check_fit(algorithm: Algorithm, saved: Saved, slot: Slot, settings: Setting
             raise saved.first.mismatch(f"state without {buffer.name}{hint}", "state with")
 
 
-def saved_blocks(saved: Saved, algorithm: Algorithm, shape: list[int]) -> Blocks | None:
-    """Returns the blocks of the saved second moment, or None if it has a value for each element."""
-    if saved.record:
-        return Blocks(*saved.record["blocks"]) if saved.record["blocks"] else None
-    for buffer in algorithm.declared:
-        if not buffer.signed and buffer.name in saved.entries:
-            # PaddleFormers' AdamWMini keeps one scalar for each tensor.
-            is_scalar = saved.entries[buffer.name].shape == [1] and shape != [1]
-            return Blocks(by_column=False, lines=1) if is_scalar else None
-    return None
-
-
 def _checked_blocks(
     algorithm: Algorithm, saved: Saved, slot: Slot, settings: Settings
 ) -> Blocks | None:
     """Returns the saved blocks, if they are the parameter's or can be turned into them."""
-    blocks = saved_blocks(saved, algorithm, slot.piece.state_shape)
+    blocks = Blocks(*saved.record["blocks"]) if saved.record.get("blocks") else None
+    second = next((saved.entries[each.name] for each in settings.buffers if not each.signed), None)
+    if not saved.record and second and second.shape == [1] and slot.piece.state_shape != [1]:
+        blocks = _ONE_BLOCK  # PaddleFormers' AdamWMini keeps one scalar for each tensor
     is_foreign = saved.record.get("rule") != algorithm.name
     can_be_averaged = blocks is None and is_foreign  # into any blocks
     if blocks == settings.blocks or can_be_averaged:
         return blocks
     entry = saved.entries[settings.buffers[-1].name] if settings.buffers else saved.first
     found = f"shape {entry.shape} for {blocks or 'elements'}"
-    if blocks == Blocks(by_column=False, lines=1):
+    if blocks == _ONE_BLOCK:
         found += ' (it needs AdamWMini with partition="tensor")'
     if blocks and blocks.rows:
         found += ' (it needs AdamWMini with partition="factored")'
@@ -205,41 +197,37 @@ def check_dtype(facts: Mapping[str, Any], first_buffer: Entry) -> None:
 # The values of all parameters.
 
 
-def _check_values(
-    saved: Mapping[Slot, Saved], settings: Mapping[Slot, Settings]
-) -> tuple[dict[Slot, Unsupported], bool]:
-    """Returns the faults in buffers and float32 masters, and whether any moment2 may not be zero.
+def _faults_in_values(checked: Mapping[Slot, Checked]) -> dict[Slot, str]:
+    """Returns what is wrong in the buffers and the float32 masters.
 
     Entries of one role and dtype are screened together, in parts of a bounded size. Only if that
     finds something is each one looked at, to name it.
     """
-    alike = defaultdict(list)
-    for slot, each in saved.items():
-        for buffer in settings[slot].buffers:
-            alike[buffer.name, buffer.signed, each.entries[buffer.name].dtype].append(slot)
-        if "master" in each.entries and each.entries["master"].dtype == "float32":
-            alike["master", True, "float32"].append(slot)
+    alike: dict[tuple[str, bool, str], dict[Slot, Saved]] = defaultdict(dict)
+    for slot, (saved, settings, *_) in checked.items():
+        for buffer in settings.buffers:
+            alike[buffer.name, buffer.signed, saved.entries[buffer.name].dtype][slot] = saved
+        if "master" in saved.entries and saved.entries["master"].dtype == "float32":
+            alike["master", True, "float32"][slot] = saved
 
-    faults: dict[Slot, Unsupported] = {}
-    has_second_moment = False
-    for (role, signed, _), slots in alike.items():
-        is_sound, has_nonzero = _screen([saved[slot] for slot in slots], role, signed)
-        has_second_moment |= role == "moment2" and has_nonzero
-        for slot in [] if is_sound else slots:
-            parts = saved[slot].parts(role, compat.default_place(), whole=False)
+    faults: dict[Slot, str] = {}
+    for (role, signed, _), members in alike.items():
+        if _are_surely_sound(list(members.values()), role, signed):
+            continue
+        for slot, saved in members.items():
+            parts = saved.parts(role, compat.default_place(), whole=False)
             if not all(compat.item(_are_sound(part, signed)) for part in parts):
                 expected = "finite values" if signed else "values from 0 up"
-                fault = saved[slot].entries[role].mismatch(expected, "others, or NaN")
-                faults.setdefault(slot, fault)
-    return faults, has_second_moment
+                fault = saved.entries[role].mismatch(expected, "others, or NaN")
+                faults.setdefault(slot, str(fault))
+    return faults
 
 
-def _screen(members: list[Saved], role: str, signed: bool) -> tuple[bool, bool]:
-    """Returns whether all values of that role are surely sound, and whether any may not be zero."""
+def _are_surely_sound(members: list[Saved], role: str, signed: bool) -> bool:
     stored_as = formats.moment_format_storing(members[0].entries[role].dtype)
     is_coded = stored_as.group_size > 1
     if is_coded and any(each.has_old_code for each in members):
-        return False, True
+        return False
     # The scales alone tell which values codes can stand for, and they are few.
     screened = scale_role(role) if is_coded else role
     sources = [each.entries[screened].source(whole=is_coded) for each in members]
@@ -249,15 +237,9 @@ def _screen(members: list[Saved], role: str, signed: bool) -> tuple[bool, bool]:
         place = compat.host_place()
     parts = convert.joined_parts(sources, place)
     if is_coded:
-        return all(stored_as.allow_only_sound_values(part, signed) for part in parts), True
-
-    is_sound = compat.full([], True, "bool", place)
-    has_nonzero = compat.full([], False, "bool", place)
-    for part in parts:
-        values = stored_as.decode(part, None)
-        is_sound = is_sound & _are_sound(values, signed)
-        has_nonzero = has_nonzero | values.astype("bool").any()
-    return compat.item(is_sound), compat.item(has_nonzero)
+        return all(stored_as.allow_only_sound_values(part, signed) for part in parts)
+    verdicts = [_are_sound(stored_as.decode(part, None), signed) for part in parts]
+    return all(map(compat.item, verdicts))
 
 
 def _are_sound(values: Tensor, signed: bool) -> Tensor:

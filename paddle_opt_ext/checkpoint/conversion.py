@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -20,27 +21,25 @@ from ..state.parameters import Slot
 from ..state.settings import lines_of
 from ..state.store import decoded_parts
 from . import powers
-from .check import Checked, saved_blocks
+from .check import Checked
 from .read import Saved
 
 _BETA_OF_MOMENT = {"moment1": "beta1", "moment2": "beta2", "moment2_max": "beta2"}
 
 
 def converted(
-    inventory: Inventory, checked: Mapping[Slot, Checked], is_foreign: bool
+    inventory: Inventory, checked: Mapping[Slot, Checked], facts: Mapping[str, Any], is_stock: bool
 ) -> dict[Slot, State]:
-    """Returns the tensors that each of those parameters is to have.
-
-    `is_foreign` says, on every rank alike, that another optimizer saved the state. It may then have
-    a number for each element where this one keeps one for each block.
-    """
+    """Returns the tensors that each of those parameters is to have. `facts` is any record."""
     if inventory.is_fresh and not inventory.config.capturable:
         for slot in checked:
             if compat.has_storage(slot.weight):
                 inventory.store.drop(slot)  # it is still all zeros, and would only take room
+    # Another optimizer may have a number for each element where this one has one for each block.
+    is_foreign = is_stock or facts.get("rule") not in (None, inventory.algorithm.name)
     means = _block_means(inventory, checked) if is_foreign else {}
     states = {}
-    for slot, (saved, settings, steps, _) in checked.items():
+    for slot, (saved, settings, steps, *_) in checked.items():
         place = compat.place_of(slot.weight)
         specs = settings.specs(slot.piece.state_shape)
         state = {"step": compat.full([1], steps, "int64", place)}
@@ -64,11 +63,11 @@ def converted(
 
 def rescaled(
     inventory: Inventory, groups: list[Group], saved_betas: Mapping[Slot, powers.Betas]
-) -> tuple[dict[Slot, Checked], dict[Slot, State]]:
-    """Returns the parameters whose moments were made with other betas, and their new tensors."""
+) -> tuple[dict[Slot, State], dict[Slot, powers.Betas]]:
+    """Returns new tensors for parameters whose betas are not the saved ones, and those betas."""
     store = inventory.store
     slots = [slot for slot in saved_betas if slot.state]
-    checked, states = {}, {}
+    states, new_betas = {}, {}
     for slot, settings in zip(slots, inventory.settings_of(slots, groups)):
         betas, saved = powers.betas_of(settings), saved_betas[slot]
         if betas == saved:
@@ -83,27 +82,21 @@ def rescaled(
                 state[role], scales = convert.encoded(parts, shape, dtype, place)
                 if scales is not None:
                     state[scale_role(role)] = scales
-        checked[slot] = Checked(Saved(slot.name), settings, steps, betas)
+        new_betas[slot] = betas
         states[slot] = store.put_in_place(slot, settings, state)
-    return checked, states
+    return states, new_betas
 
 
 def _block_means(
     inventory: Inventory, checked: Mapping[Slot, Checked]
 ) -> dict[tuple[Slot, str], Tensor]:
     """Returns, by slot and buffer, the block means of what was saved for each element."""
-    algorithm = inventory.algorithm
-    by_element = {
-        slot: each
-        for slot, each in checked.items()
-        if each.settings.blocks and not saved_blocks(each.saved, algorithm, slot.piece.state_shape)
-    }
     means = {}
-    for name in (buffer.name for buffer in algorithm.declared if buffer.for_blocks):
+    for name in (buffer.name for buffer in inventory.algorithm.declared if buffer.for_blocks):
         own_shares = {
             slot: _share_of_means(slot, each.settings, each.saved, name)
-            for slot, each in by_element.items()
-            if name in each.saved.entries
+            for slot, each in checked.items()
+            if each.settings.blocks and not each.blocks and name in each.saved.entries
         }
         for slot, total in _added_over_ranks(inventory, own_shares).items():
             means[slot, name] = total.astype(checked[slot].settings.real).clone()

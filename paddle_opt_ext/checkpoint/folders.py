@@ -16,14 +16,11 @@ from ..common.errors import Unsupported
 from ..common.request import Settings, State
 from ..paddle_api import compat
 from ..state.parameters import Slot
-from . import record
-from .loans import Part
-from .save import Run
+from .entry_links import RECORD
+from .save import RankView
 
 Folder = Union[str, os.PathLike]
 Metadata = dict[str, list[Any]]  # by key, Paddle's description of each saved part
-
-RECORD = "record_0"
 
 
 def read_metadata(folder: Folder, unique_id: int | None = None) -> Metadata | None:
@@ -38,6 +35,14 @@ def read_metadata(folder: Folder, unique_id: int | None = None) -> Metadata | No
     return paddle.load(str(latest)).state_dict_metadata
 
 
+def saved_entries(folder: Folder) -> Metadata:
+    """Returns what the checkpoint in `folder` says of its entries, without reading their values."""
+    saved = read_metadata(folder)
+    if saved is None:
+        raise Unsupported(f"there is no sharded checkpoint in {folder}")
+    return saved
+
+
 def set_metadata_aside(folder: Folder, unique_id: int | None) -> None:
     """Makes a save over an earlier checkpoint describe its own files.
 
@@ -48,23 +53,11 @@ def set_metadata_aside(folder: Folder, unique_id: int | None) -> None:
         metadata.replace(metadata.with_suffix(".earlier"))
 
 
-def read_records(folder: Folder, records: Metadata) -> dict[str, dict[str, Any]]:
-    """Returns the folder's records by key. Every rank must call it."""
-    entries = {}
-    for key, parts in records.items():
-        text = compat.zeros(list(parts[0].local_shape), "uint8", compat.host_place())
-        entries[key] = Part.replicated(text).as_entry(key, text)
-    # Paddle reads whole files, which without `offload` would land on the device.
-    paddle.distributed.load_state_dict(dict(entries), str(folder), offload=True)
-    return {
-        key: record.decode(key, compat.to_numpy(entry.local_tensor), ["rule"])
-        for key, entry in entries.items()
-    }
-
-
-def saved_buffers(run: Run, keys: Mapping[Slot, str], saved: Metadata) -> dict[Slot, list[str]]:
+def saved_buffers(
+    view: RankView, keys: Mapping[Slot, str], saved: Metadata
+) -> dict[Slot, list[str]]:
     """Returns the buffers of each parameter that has any there. `keys` are those of the model."""
-    algorithm = run.inventory.algorithm
+    algorithm = view.inventory.algorithm
     names = [each.name for each in algorithm.declared]
     names = [name for name in names if name not in algorithm.saved_when_unused]
     buffers = {}
@@ -75,11 +68,11 @@ def saved_buffers(run: Run, keys: Mapping[Slot, str], saved: Metadata) -> dict[S
     return buffers
 
 
-def check_buffers(run: Run, buffers: Mapping[Slot, list[str]]) -> None:
+def check_buffers(view: RankView, buffers: Mapping[Slot, list[str]]) -> None:
     """Raises if a parameter's saved buffers are those of another rule, or of other options."""
-    algorithm = run.inventory.algorithm
+    algorithm = view.inventory.algorithm
     for slot, found in buffers.items():
-        needed = run.inventory.route(slot).rule.buffers(run.groups[slot.group])
+        needed = view.inventory.route(slot).rule.buffers(view.groups[slot.group])
         expected = [each.name for each in needed if each.name not in algorithm.saved_when_unused]
         if found != expected:
             raise Unsupported(
@@ -90,11 +83,11 @@ def check_buffers(run: Run, buffers: Mapping[Slot, list[str]]) -> None:
 
 
 def check_frozen(
-    run: Run, keys: Mapping[Slot, str], saved: Metadata, asked: Collection[str]
+    view: RankView, keys: Mapping[Slot, str], saved: Metadata, asked: Collection[str]
 ) -> None:
     """Raises if a load of the `asked` keys would leave the state of a frozen parameter behind."""
-    frozen = {slot: keys[slot] for slot in run.slots if slot.param.stop_gradient and slot in keys}
-    for slot, (first, *_) in saved_buffers(run, frozen, saved).items():
+    frozen = {slot: keys[slot] for slot in view.slots if slot.param.stop_gradient and slot in keys}
+    for slot, (first, *_) in saved_buffers(view, frozen, saved).items():
         if not slot.state and _key_of_buffer(saved, keys[slot], first) not in asked:
             raise Unsupported(
                 f"the checkpoint has state for the frozen parameter {slot.label}, which this load "
@@ -115,19 +108,19 @@ def check_shapes(entries: Mapping[str, Any], saved: Metadata) -> None:
             )
 
 
-def other_settings(run: Run, slot: Slot, key: str, saved: Metadata) -> Settings | None:
+def other_settings(view: RankView, slot: Slot, key: str, saved: Metadata) -> Settings | None:
     """Returns the settings that the parameter was saved with, if its formats were others.
 
     `key` is how the keys of its entries begin.
     """
     if f"{key}.step_0" not in saved:
         return None
-    own = run.settings(slot)
+    own = view.settings(slot)
     options = _moment_options(own, key, saved)
-    if slot.name not in run.inventory.config.quantized:
+    if slot.name not in view.inventory.config.quantized:
         options |= _master_options(key, saved)
-    groups = [{**group, **options} for group in run.groups]
-    theirs = run.inventory.settings(slot, groups)
+    groups = [{**group, **options} for group in view.groups]
+    theirs = view.inventory.settings(slot, groups)
     if theirs.blocks and _has_no_blocks(key, saved, theirs.blocks.number):
         buffers = tuple(buffer._replace(for_blocks=False) for buffer in theirs.buffers)
         theirs = dataclasses.replace(theirs, buffers=buffers, blocks=None)
@@ -135,11 +128,11 @@ def other_settings(run: Run, slot: Slot, key: str, saved: Metadata) -> Settings 
     return None if theirs.specs(shape) == own.specs(shape) else theirs
 
 
-def blank_state(run: Run, slot: Slot, settings: Settings) -> State:
+def blank_state(view: RankView, slot: Slot, settings: Settings) -> State:
     """Returns state in those formats for a load to fill."""
-    store, place = run.inventory.store, compat.place_of(slot.weight)
+    store, place = view.inventory.store, compat.place_of(slot.weight)
     specs = settings.specs(slot.piece.state_shape)
-    if slot.name in run.inventory.config.quantized:
+    if slot.name in view.inventory.config.quantized:
         specs["master"] = ("float32", slot.piece.state_shape)
     state = {role: compat.zeros(shape, dtype, place) for role, (dtype, shape) in specs.items()}
     return store.put_in_place(slot, settings, state)

@@ -9,7 +9,7 @@ import copy
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle.optimizer.lr import LRScheduler
 
@@ -17,14 +17,14 @@ from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import State
 from ..state.parameters import Slot
-from . import muon_version, record
+from . import record
 from .check import Checked, check
 from .conversion import converted
 from .legacy import checkpoints as legacy
+from .legacy.routes import following_saved_routes
 from .match import match
 from .read import Entry, read
-from .routes import following_saved_routes
-from .save import Run
+from .save import RankView
 
 
 @dataclass
@@ -45,71 +45,73 @@ class LoadReport:
     mismatched: dict[str, str] = field(default_factory=dict)
 
 
-class Rate(NamedTuple):
-    """What a load does to the learning rate. None leaves a part as it is."""
+class DefaultVersion(int):
+    """A `muon_version` that the program has not chosen, and that a checkpoint may replace."""
 
-    scheduler_state: dict[str, Any] | None = None
-    constant: float | None = None
-    peak: float | None = None  # the default of corrected decay at a constant rate
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)  # a pickle holds plain data
 
 
-class Loaded(NamedTuple):
+@dataclass
+class Loaded:
     """A checkpoint that is checked and converted, but not yet in the optimizer."""
 
-    report: LoadReport
-    checked: Mapping[Slot, Checked]
     states: dict[Slot, State]  # an empty one resets its parameter
-    rate: Rate = Rate()
+    checked: Mapping[Slot, Checked] = field(default_factory=dict)
+    # For each of these four, None leaves the optimizer's as it is.
+    constant_rate: float | None = None
+    peak_rate: float | None = None  # the default of corrected decay at a constant rate
     muon_version: int | None = None
+    scheduler_state: dict[str, Any] | None = None
     gaps: Sequence[Slot] = ()  # which the next step must not have a gradient for
+    report: LoadReport = field(default_factory=LoadReport)
 
 
-def prepare(run: Run, state: Mapping[str, Any], strict: bool) -> Loaded:
+def prepare(view: RankView, state: Mapping[str, Any], strict: bool) -> Loaded:
     """Returns the checkpoint ready to commit, or raises and leaves the optimizer as it was.
 
     The caller must commit it, because the router already follows the checkpoint's layouts.
     """
-    inventory, algorithm = run.inventory, run.inventory.algorithm
-    saved, unused_keys = read(run, state, strict)
-    found, strays = match(run, saved, strict)
+    saved, unused_keys = read(view, state, strict)
+    found, strays = match(view, saved, strict)
     report = LoadReport(unexpected=unused_keys + strays)
-    facts = saved[0].record if saved else {}  # every record names the rule and the rate
-    state_facts = next((each.record for each in saved if each.entries), {})
+    # Every record names the rule and the rate, and those with state tell of kept routes.
+    records = [each.record for each in saved if each.entries] or [each.record for each in saved]
+    facts = records[0] if records else {}
+    # A rank without parameters must agree on this too.
+    is_stock = not facts and "format_version" not in state
 
-    # Of a sliced parameter, not every rank's file has a record, and all ranks must agree.
-    records = {slot: each.record for slot, each in found.items() if not slot.piece.slice}
-    buffers = {slot: found[slot].roles_with_values for slot in records if not records[slot]}
-    with following_saved_routes(inventory, records, buffers, state_facts):
-        checked, report.mismatched = check(run, found, strict)
-        rate = resumed_rate(run, state, facts, strict, report)
-        gaps = _check_is_complete(run, found, not facts, strict, report)
-        version = _muon_version(run, state, state_facts) if checked else None
-        # A rank without parameters must agree on this too.
-        is_foreign = facts["rule"] != algorithm.name if facts else "format_version" not in state
-        states = converted(inventory, checked, is_foreign)
+    routes = {slot: each.record or {"entries": each.filled_roles} for slot, each in found.items()}
+    with following_saved_routes(view.inventory, routes, facts):
+        checked, report.mismatched = check(view, found, strict)
+        scheduler_state = _scheduler_state(view.rate, state.get("LR_Scheduler"), strict, report)
+        gaps = _check_is_complete(view, found, not facts, strict, report)
+        rates = resumed_rates(view, state, facts)
+        version = resumed_muon_version(view, state, facts) if checked else None
+        states = converted(view.inventory, checked, facts, is_stock)
 
     states |= {slot: {} for slot, each in found.items() if not each.entries}
     if strict:
-        states |= {slot: {} for slot in run.slots if slot not in found}
-    return Loaded(report, checked, states, rate, version, gaps)
+        states |= {slot: {} for slot in view.slots if slot not in found}
+    return Loaded(states, checked, *rates, version, scheduler_state, gaps, report)
 
 
 def _check_is_complete(
-    run: Run, found: Collection[Slot], is_stock: bool, strict: bool, report: LoadReport
+    view: RankView, found: Collection[Slot], is_stock: bool, strict: bool, report: LoadReport
 ) -> list[Slot]:
     """Reports the parameters that have no saved state, or raises for all that a strict load must.
 
     Stock Paddle saves nothing for a parameter that has had no gradient. It lets those after the
     last saved one join in at once, and refuses a step of the others. Those others are returned.
     """
-    unsaved = [slot for slot in run.slots if slot not in found and not slot.param.stop_gradient]
+    unsaved = [slot for slot in view.slots if slot not in found and not slot.param.stop_gradient]
     labels = [slot.label for slot in unsaved]
     missing = report.missing if is_stock else labels + report.missing
     faults = [f"entry {key!r} belongs to no parameter" for key in report.unexpected[:3]]
     faults += [f"there is no entry for {label}" for label in missing[:3]]
     if strict and faults:
         raise Unsupported(f"the checkpoint does not fit: {'; '.join(faults)}. See strict=False.")
-    if is_stock and not run.inventory.algorithm.declared:  # so there was nothing to save
+    if is_stock and not view.inventory.algorithm.declared:  # so there was nothing to save
         return []
     report.missing[:0] = labels
     if not strict:
@@ -126,62 +128,73 @@ def _check_is_complete(
     return [slot for slot in unsaved if slot.position < last]
 
 
-def _muon_version(run: Run, state: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
-    key = muon_version.KEY
-    if key in state:
-        facts = {key: Entry(key, state[key]).number()}
-    return muon_version.to_resume_with(run.inventory, facts)
+# What a run takes over beside the state. `facts` is any record of the checkpoint.
 
 
-# The learning rate.
+def resumed_muon_version(
+    view: RankView, state: Mapping[str, Any], facts: Mapping[str, Any]
+) -> int | None:
+    """Returns the checkpoint's version if it is to replace the default.
+
+    At one rate, the steps of versions 1 and 3 differ by the root of a layer's width, so a program
+    that relies on the default has to keep the version that it was trained with.
+    """
+    key = record.MUON_VERSION
+    is_muon = key in view.inventory.algorithm.options
+    if not (is_muon and isinstance(view.own_muon_version, DefaultVersion)):
+        return None
+    if key not in state and key not in facts:
+        return legacy.unnamed_muon_version(view.inventory, facts)
+    saved = Entry(key, state[key]).number() if key in state else facts[key]
+    return checks.whole_number(f"the checkpoint's {key}", saved, low=1, high=3)
 
 
-def resumed_rate(
-    run: Run, state: Mapping[str, Any], facts: Mapping[str, Any], strict: bool, report: LoadReport
-) -> Rate:
-    """Returns the rate that the run goes on with. `facts` is any record of the checkpoint."""
-    try:
-        scheduler_state = _checked_scheduler_state(run.rate, state.get("LR_Scheduler"))
-    except Unsupported as refusal:
-        if strict:
-            raise
-        report.mismatched["LR_Scheduler"] = str(refusal)
-        return Rate()
-    if isinstance(run.rate, LRScheduler):
-        if scheduler_state is None:
-            report.missing.append("LR_Scheduler")
-        return Rate(scheduler_state)
-
+def resumed_rates(
+    view: RankView, state: Mapping[str, Any], facts: Mapping[str, Any]
+) -> tuple[float | None, float | None]:
+    """Returns the constant rate that the run goes on with, and the peak for corrected decay."""
+    if isinstance(view.rate, LRScheduler):
+        return None, None
     rates = {name: float(facts[name]) for name in ("rate", "given_rate") if facts.get(name)}
     peak = max(rates.values(), default=None)
     if state.get(record.PEAK_RATE) is not None:
         entry = Entry(record.PEAK_RATE, state[record.PEAK_RATE])
         peak = checks.number(f"checkpoint entry {entry.key!r}", entry.number())
     if "rate" not in rates:
-        return Rate(peak=peak)
+        return None, peak
     constant = checks.number("the checkpoint's learning rate", rates["rate"])
     if "given_rate" not in facts:
-        legacy.warn_of_replaced_rate(constant, run.rate)
-    elif rates.get("given_rate") != run.given_rate or constant == run.given_rate:
-        return Rate(peak=peak)  # the program has another rate now, or `set_lr` had chosen none
-    return Rate(constant=constant, peak=peak)
+        legacy.warn_of_replaced_rate(constant, view.rate)
+    elif rates.get("given_rate") != view.given_rate or constant == view.given_rate:
+        return None, peak  # the program has another rate now, or `set_lr` had chosen none
+    return constant, peak
 
 
-def _checked_scheduler_state(rate: float | LRScheduler, saved: Any) -> dict[str, Any] | None:
+def _scheduler_state(
+    rate: float | LRScheduler, saved: Any, strict: bool, report: LoadReport
+) -> dict[str, Any] | None:
     """Returns a copy of the saved state, if there is one for this rate, after trying it."""
     entry = Entry("LR_Scheduler", None)
     if saved is not None and not isinstance(saved, Mapping):
-        raise entry.mismatch("a dict", type(saved).__name__)
-    if not saved:
+        fault = entry.mismatch("a dict", type(saved).__name__)
+    elif not isinstance(rate, LRScheduler):
+        if saved:
+            warnings.warn("the saved scheduler is ignored: this rate is constant", stacklevel=2)
         return None
-    if not isinstance(rate, LRScheduler):
-        warnings.warn("the saved scheduler is ignored: this rate is constant", stacklevel=2)
+    elif not saved:
+        report.missing.append(entry.key)
         return None
-    try:
-        _twin(rate).set_state_dict(dict(saved))
-    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
-        raise entry.mismatch(f"the state of {type(rate).__name__}", list(saved)) from error
-    return copy.deepcopy(dict(saved))
+    else:
+        try:
+            _twin(rate).set_state_dict(dict(saved))
+            return copy.deepcopy(dict(saved))
+        except (AssertionError, KeyError, RuntimeError, TypeError) as error:
+            fault = entry.mismatch(f"the state of {type(rate).__name__}", list(saved))
+            fault.__cause__ = error
+    if strict:
+        raise fault
+    report.mismatched[entry.key] = str(fault)
+    return None
 
 
 def _twin(scheduler: LRScheduler) -> LRScheduler:

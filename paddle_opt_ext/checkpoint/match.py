@@ -9,24 +9,26 @@ from collections.abc import Collection, Mapping, Sequence
 from ..common.errors import Unsupported
 from ..state.parameters import Slot
 from .read import Saved
-from .save import Run
+from .save import RankView
 
 Owners = dict[Saved, Slot]
 
 
-def match(run: Run, saved: Sequence[Saved], strict: bool) -> tuple[dict[Slot, Saved], list[str]]:
+def match(
+    view: RankView, saved: Sequence[Saved], strict: bool
+) -> tuple[dict[Slot, Saved], list[str]]:
     """Returns the saved state of each local parameter that has any, and the labels of the strays.
 
     It matches by structured name, else by generated name if all agree, else by position.
     """
     # Under sharding, the entries of other ranks' parameters are known, and passed over.
-    own = {slot.whole for slot in run.slots}
-    of_other_ranks = [slot for slot in run.inventory.registry.slots if slot not in own]
+    own = {slot.whole for slot in view.slots}
+    of_other_ranks = [slot for slot in view.inventory.registry.slots if slot not in own]
     for slot in of_other_ranks:
-        run.inventory.refresh_slot(slot)
+        view.inventory.refresh_slot(slot)
     if not saved:
         return {}, []
-    slots = sorted(run.slots + of_other_ranks, key=lambda slot: slot.position)
+    slots = sorted(view.slots + of_other_ranks, key=lambda slot: slot.position)
 
     saved_names = {each: _unwrapped(each.record.get("name")) for each in saved}
     own_names = {slot: _unwrapped(slot.structured_name) for slot in slots}
@@ -44,8 +46,8 @@ def match(run: Run, saved: Sequence[Saved], strict: bool) -> tuple[dict[Slot, Sa
             "parameter of that name in its place. See strict=False. If the layers were only "
             "renamed, pass model.parameters(), which are matched by position."
         )
-    local = set(run.slots)
-    found = {slot: each for each, slot in owners.items() if slot in local}
+    here = set(view.slots)
+    found = {slot: each for each, slot in owners.items() if slot in here}
     return found, [each.label for each in strays]
 
 

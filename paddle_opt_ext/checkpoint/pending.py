@@ -19,7 +19,7 @@ from ..paddle_api import compat
 from ..state.groups import ParameterGroups
 from ..state.parameters import Slot
 from ..step.run import Engine
-from . import conversion, load, muon_version, record, save
+from . import conversion, load, record, save
 from .powers import Betas
 
 
@@ -47,7 +47,7 @@ class EarlyLoad(NamedTuple):
         return True
 
     def prepare(self, loads: Loads) -> load.Loaded:
-        return load.prepare(loads.current_run(), self.state, self.strict)
+        return load.prepare(loads.view(), self.state, self.strict)
 
 
 class _InitialEntries(NamedTuple):
@@ -63,8 +63,8 @@ class _InitialEntries(NamedTuple):
     def prepare(self, loads: Loads) -> load.Loaded | None:
         if not self.has_arrived():
             return None
-        run = loads.current_run()
-        return load.prepare(run, save.with_extras(dict(self.entries), {}, run.rate), strict=True)
+        view = loads.view()
+        return load.prepare(view, save.with_extras(dict(self.entries), {}, view.rate), strict=True)
 
 
 class Loads:
@@ -82,18 +82,18 @@ class Loads:
         self._saved_betas: dict[Slot, Betas] = {}
         self._gaps: set[Slot] = set()
 
-    def current_run(self) -> save.Run:
+    def view(self) -> save.RankView:
         """Returns what a checkpoint would be of now, without finishing a pending load."""
         attributes = self.groups.attributes
         slots = self.inventory.local_slots(attributes.parameters)
         groups = self.groups.resolve()
-        return save.Run(self.inventory, slots, groups, attributes.rate, self.given_rate)
+        return save.RankView(self.inventory, slots, groups, attributes.rate, self.given_rate)
 
     # Saves.
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[save.Run]:
-        """Yields the run with any pending load finished, and keeps other threads from stepping."""
+    def settled(self) -> Iterator[save.RankView]:
+        """Yields this rank's part once any load is finished, and keeps threads from stepping it."""
         if not paddle.in_dynamic_mode():
             raise Unsupported(
                 "in a static graph the state is in the program: use paddle.static.save"
@@ -101,7 +101,7 @@ class Loads:
         with paddle.no_grad(), self.lock:
             compat.wait_for_gpu(compat.default_place())  # Paddle's reads ignore stream_guard
             self.finish_so_far()
-            yield self.current_run()
+            yield self.view()
             compat.wait_for_gpu(compat.default_place())
 
     def initial_state_dict(self) -> dict[str, Any]:
@@ -111,8 +111,8 @@ class Loads:
         """
         pending = self.pending
         if not (isinstance(pending, _InitialEntries) and pending.made_from == self._sources()):
-            with self.saving() as run:
-                entries = save.state_dict(run, self.groups.first_rate)
+            with self.settled() as view:
+                entries = save.state_dict(view, self.groups.first_rate)
                 self.pending = pending = _InitialEntries(entries, self._sources())
         masters = dict(pending.entries.get("master_weights", {}))
         return save.with_extras(dict(pending.entries), masters, self.groups.attributes.rate)
@@ -157,25 +157,26 @@ class Loads:
                 inventory.store.replace(slot, self._in_lasting_storage(slot, state))
                 self._saved_betas.pop(slot, None)
             noise_keys = {}
-            for slot, (saved, _, _, betas) in loaded.checked.items():
-                self._saved_betas[slot] = betas
-                if saved.record:
-                    noise_keys[slot] = saved.record["noise_key"]
+            for slot, each in loaded.checked.items():
+                self._saved_betas[slot] = each.betas
+                if each.saved.record:
+                    noise_keys[slot] = each.saved.record["noise_key"]
             inventory.set_noise_keys(noise_keys)
-            muon_version.take(inventory, loaded.muon_version)
             if loaded.checked:
                 inventory.is_half_stepped = False
             earlier_gaps = self._gaps - loaded.states.keys() if keep_gaps else set()
             self._gaps = earlier_gaps | set(loaded.gaps)
             self.pending = None
 
-            scheduler_state, constant, peak = loaded.rate
-            if scheduler_state is not None and isinstance(attributes.rate, LRScheduler):
-                attributes.rate.set_state_dict(scheduler_state)
-            if constant is not None:
-                attributes.set_rate(constant)
-            if peak is not None:
-                self.groups.first_rate = max(peak, attributes.current_rate())
+            if loaded.scheduler_state is not None and isinstance(attributes.rate, LRScheduler):
+                attributes.rate.set_state_dict(loaded.scheduler_state)
+            if loaded.constant_rate is not None:
+                attributes.set_rate(loaded.constant_rate)
+            if loaded.peak_rate is not None:
+                self.groups.first_rate = max(loaded.peak_rate, attributes.current_rate())
+            if loaded.muon_version is not None:
+                version = load.DefaultVersion(loaded.muon_version)
+                self.groups.set_default(record.MUON_VERSION, version)
 
     def _in_lasting_storage(self, slot: Slot, new: State) -> State:
         """Returns the state to store, after filling the tensors that a wrapper or graph holds."""
@@ -209,9 +210,10 @@ class Loads:
             # Not earlier, since a program may set its betas after the load.
             if self._saved_betas:
                 groups = self.groups.resolve()
-                checked, states = conversion.rescaled(self.inventory, groups, self._saved_betas)
+                states, betas = conversion.rescaled(self.inventory, groups, self._saved_betas)
                 if states:
-                    self.commit(load.Loaded(load.LoadReport(), checked, states), keep_gaps=True)
+                    self.commit(load.Loaded(states), keep_gaps=True)
+                    self._saved_betas |= betas
 
     def finish_so_far(self) -> None:
         """Finishes the load for a reader of the state, and goes on watching if none has shown."""

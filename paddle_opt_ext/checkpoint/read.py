@@ -17,17 +17,17 @@ from ..distributed import dist_tensors
 from ..formats import convert
 from ..paddle_api import compat
 from ..rules.base import Algorithm
-from . import muon_version, record
+from . import record
 from .legacy import checkpoints as legacy
 from .powers import Power
-from .save import Run
+from .save import RankView
 
 _NOT_STATE = (
     "LR_Scheduler",
     "master_weights",
     "format_version",
     record.PEAK_RATE,
-    muon_version.KEY,
+    record.MUON_VERSION,
     "StructuredToParameterName@@",
 )
 
@@ -88,14 +88,6 @@ class Entry:
             return self.value
         return dist_tensors.whole(self.value) if whole else dist_tensors.local(self.value)
 
-    def copy_to(self, place: compat.Place) -> paddle.Tensor:
-        if isinstance(self.value, np.ndarray):
-            native = self.value.astype(self.value.dtype.newbyteorder("="), "C", copy=False)
-            return compat.from_numpy(native, None, place)
-        if self.value.is_dist():
-            return dist_tensors.copy_as(self.value, self.dtype)
-        return compat.copied(self.value, place)
-
 
 @dataclass(eq=False)
 class Saved:
@@ -120,7 +112,7 @@ class Saved:
         return self.record["shape"] if self.record else self.first.shape
 
     @property
-    def roles_with_values(self) -> list[str]:
+    def filled_roles(self) -> list[str]:
         return [role for role, entry in self.entries.items() if entry.value is not None]
 
     @property
@@ -130,8 +122,15 @@ class Saved:
 
     def tensor(self, role: str, place: compat.Place) -> paddle.Tensor:
         """Returns an entry's values in a tensor that the optimizer may keep."""
-        entry = self.entries[role]
-        return entry.value if self.is_lent else entry.copy_to(place)
+        value = self.entries[role].value
+        if self.is_lent:
+            return value
+        if isinstance(value, np.ndarray):
+            native = value.astype(value.dtype.newbyteorder("="), "C", copy=False)
+            return compat.from_numpy(native, None, place)
+        if value.is_dist():
+            return dist_tensors.copy_as(value, self.entries[role].dtype)
+        return compat.copied(value, place)
 
     def parts(self, role: str, place: compat.Place, whole: bool = True) -> Iterator[paddle.Tensor]:
         """Yields a buffer's values, a part at a time."""
@@ -141,9 +140,9 @@ class Saved:
         return convert.decoded_parts(source, scales.source() if scales else None, place, decode)
 
 
-def read(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[list[Saved], list[str]]:
+def read(view: RankView, state: Mapping[str, Any], strict: bool) -> tuple[list[Saved], list[str]]:
     """Returns the saved parameters in their order, and the keys that belong to none of them."""
-    algorithm = run.inventory.algorithm
+    algorithm = view.inventory.algorithm
     if "format_version" in state:
         version = Entry("format_version", state["format_version"])
         record.check_version(version.number(), version.key)
@@ -156,11 +155,11 @@ def read(run: Run, state: Mapping[str, Any], strict: bool) -> tuple[list[Saved],
         saved = [_read_ours(state, masters, key, algorithm) for key in record_keys]
         saved.sort(key=lambda each: each.record["position"])
     else:
-        saved = _read_stock(state, masters, run.inventory.store.prefix, algorithm)
-    if strict and not saved and run.slots and algorithm.declared:  # else stock saves nothing either
+        saved = _read_stock(state, masters, view.inventory.store.prefix, algorithm)
+    if strict and not saved and view.slots and algorithm.declared:  # else stock saves none either
         raise Unsupported(
             f"the checkpoint has no optimizer state: expected entries such as "
-            f"'{run.slots[0].name}_{algorithm.declared[0].name}_0', "
+            f"'{view.slots[0].name}_{algorithm.declared[0].name}_0', "
             f"found {list(state)[:3] or 'an empty dict'}"
         )
 

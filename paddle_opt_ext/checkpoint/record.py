@@ -18,8 +18,9 @@ from ..common.request import Blocks
 VERSION = 4
 SUFFIX = "_record_0"
 PEAK_RATE = "peak_learning_rate"  # the entry for corrected weight decay at a constant rate
+MUON_VERSION = "muon_version"  # the option, its field in a record, and its entry in an export
 
-_RATE = r"-?\d\.\d+e[+-]\d+"
+_RATE = re.compile(r"-?\d\.\d+e[+-]\d+")
 _as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _from_json = json.JSONDecoder().raw_decode
 
@@ -75,7 +76,7 @@ def _are_entries(value: Any) -> bool:
 
 
 def _is_rate(value: Any) -> bool:
-    return value is None or bool(isinstance(value, str) and re.fullmatch(_RATE, value))
+    return value is None or bool(isinstance(value, str) and _RATE.fullmatch(value))
 
 
 def _is_beta(value: Any) -> bool:
@@ -97,11 +98,6 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     "noise_key": _is_count,
     "entries": _are_entries,
 }
-
-
-def rate_as_text(rate: object) -> str | None:
-    """Returns a constant rate in a fixed length, so that a record keeps its shape."""
-    return f"{rate:.17e}" if isinstance(rate, (int, float)) else None
 
 
 def listed(blocks: Blocks | None) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,15 +19,18 @@ from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Group
 from ..rules.blocks import spread_blocks
+from ..state.groups import attribute_of
 from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from ..state.settings import lines_of
 from ..state.store import decoded_parts
-from . import muon_version, powers, record
+from . import powers, record
+from .legacy.routes import kept_fact
+from .record import MUON_VERSION
 
 
-class Run(NamedTuple):
-    """The training run that a checkpoint is of: this rank's part of an optimizer, as it is now."""
+class RankView(NamedTuple):
+    """What a checkpoint is of: this rank's part of an optimizer, as it is now."""
 
     inventory: Inventory
     slots: list[Slot]  # whose state belongs on this rank
@@ -40,33 +43,43 @@ class Run(NamedTuple):
         return [s for s in self.slots if s.dtype in FLOAT_DTYPES and not s.param.stop_gradient]
 
     @property
-    def rate_facts(self) -> dict[str, str | None]:
-        """What a record says of a constant rate."""
-        rates = {"rate": self.rate, "given_rate": self.given_rate}
-        return {name: record.rate_as_text(rate) for name, rate in rates.items()}
+    def facts(self) -> dict[str, Any]:
+        """What every record says of a constant rate, and of Muon's version."""
+        facts: dict[str, Any] = {}
+        for name, rate in (("rate", self.rate), ("given_rate", self.given_rate)):
+            # As text of a fixed length, so that a record keeps its shape.
+            facts[name] = f"{rate:.17e}" if isinstance(rate, (int, float)) else None
+        if MUON_VERSION in self.inventory.algorithm.options:
+            facts[MUON_VERSION] = int(self.own_muon_version or self.groups[0][MUON_VERSION])
+        return facts
+
+    @property
+    def own_muon_version(self) -> int | None:
+        """The optimizer's attribute, which the launcher does not set."""
+        return self.inventory.store.attributes.get(attribute_of(MUON_VERSION))
 
     def settings(self, slot: Slot) -> Settings:
         return self.inventory.settings(slot, self.groups)
 
 
-def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
+def state_dict(view: RankView, peak_rate: Any) -> dict[str, Any]:
     """Returns the checkpoint in our format. The state's tensors are not copied."""
-    inventory, rates, host = run.inventory, run.rate_facts, compat.host_place()
+    inventory, common_facts, host = view.inventory, view.facts, compat.host_place()
     entries: dict[str, Any] = {}
     masters: State = {}
     small = SmallEntries()
-    version = muon_version.facts(inventory, run.groups)
-    for slot, state, settings, steps in each_parameter(run):
+    started = started_parameters(view)
+    for slot in view.slots:
         facts: dict[str, Any] = {
             "rule": inventory.algorithm.name,  # the optimizer's, so "muon" for its AdamW part too
             "name": slot.structured_name,
             "position": slot.position,
             "shape": slot.piece.state_shape,
             **({"location": slot.piece.location} if slot.piece.location else {}),
-            **rates,
-            **version,
+            **common_facts,
         }
-        if settings is not None:
+        if slot in started:
+            state, settings, steps = started[slot]
             keys = {}
             for role, tensor in (state | kept_by_wrapper(slot)).items():
                 if role == "master" and formats.is_plain_master(tensor):
@@ -87,13 +100,13 @@ def state_dict(run: Run, peak_rate: Any) -> dict[str, Any]:
         small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
     small.add("format_version", np.int64(record.VERSION).tobytes(), "int64")
-    if rates["rate"] and any(group.get("corrected_weight_decay") for group in run.groups):
+    if common_facts["rate"] and any(group.get("corrected_weight_decay") for group in view.groups):
         small.add(record.PEAK_RATE, np.float64(peak_rate).tobytes(), "float64")
-    return with_extras(entries | small.tensors(), masters, run.rate)
+    return with_extras(entries | small.tensors(), masters, view.rate)
 
 
 def stock_state_dict(
-    run: Run, copy: bool, create: bool = True, keep_blocks: bool = False
+    view: RankView, copy: bool, create: bool = True, keep_blocks: bool = False
 ) -> dict[str, Any]:
     """Returns the checkpoint as stock Paddle would have saved it.
 
@@ -104,25 +117,20 @@ def stock_state_dict(
     entries: dict[str, Any] = {}
     masters: State = {}
     small = SmallEntries()
-    host = compat.host_place()
-    for slot, state, settings, steps in each_parameter(run, create):
-        if settings is None:
-            continue
-        place = compat.place_of(slot.weight) if copy else host
-        plain = as_stock(slot, settings, state, place, keep_blocks)
-        if copy:
-            plain = _detached_from(state, plain, slot, settings, place)
+    for slot, (state, settings, steps) in started_parameters(view, create).items():
+        place = compat.place_of(slot.weight) if copy else compat.host_place()
+        plain = as_stock(slot, settings, state, place, keep_blocks, copy)
         owner = slot.alias
         if "master" in plain:
             masters[slot.alias] = master = plain.pop("master")
             owner = master.name = f"{slot.alias}_fp32_master_0"
-        prefix = f"{owner}_{run.inventory.store.prefix}"
+        prefix = f"{owner}_{view.inventory.store.prefix}"
         entries |= _named(plain, prefix)
         small.add_powers(settings, steps, prefix)
-    if copy:  # the Trainers, which take none, would stumble over another key
-        for key, value in muon_version.facts(run.inventory, run.groups).items():
-            small.add(key, np.int64(value).tobytes(), "int64")
-    return with_extras(entries | small.tensors(), masters, run.rate)
+    version = view.facts.get(MUON_VERSION)
+    if version and copy:  # the Trainers, which take none, would stumble over another key
+        small.add(MUON_VERSION, np.int64(version).tobytes(), "int64")
+    return with_extras(entries | small.tensors(), masters, view.rate)
 
 
 def kept_by_wrapper(slot: Slot) -> State:
@@ -147,22 +155,34 @@ def carried_facts(inventory: Inventory, settings: Settings, state: State) -> dic
     if settings.buffers:
         facts["dtype"] = compat.dtype_name(state[settings.buffers[0].name])
     if inventory.router.kept:  # in every record, since a rank has only some of them
-        facts["kept"] = inventory.router.kept_fact()
+        facts["kept"] = kept_fact(inventory.router)
     return facts
 
 
 def as_stock(
-    slot: Slot, settings: Settings, state: State, place: compat.Place, keep_blocks: bool = False
+    slot: Slot,
+    settings: Settings,
+    state: State,
+    place: compat.Place,
+    keep_blocks: bool = False,
+    copy: bool = False,
 ) -> State:
     """Returns the master and the buffers as plain numbers, one for each element.
 
-    Those that are stored so already are not copied. The others are made on `place`.
+    Those that are stored so already are copied only with `copy`. New ones are made on `place`.
     """
+
+    def as_it_is(tensor: Tensor) -> Tensor:
+        return compat.copied(dist_tensors.whole(tensor), place) if copy else tensor
+
     plain = {}
     master = state.get("master")
-    if formats.is_plain_master(master):
-        plain["master"] = master
-    elif master is not None or formats.weight_format(settings.weights).adds_precision:
+    adds_precision = formats.weight_format(settings.weights).adds_precision
+    # A copy follows a weight that has been set since the last step.
+    follows_weight = copy and adds_precision and compat.has_storage(slot.weight)
+    if formats.is_plain_master(master) and not follows_weight:
+        plain["master"] = as_it_is(master)
+    elif master is not None or adds_precision:
         plain["master"] = _float32_master(slot, master, place)
 
     for buffer in settings.buffers:
@@ -172,37 +192,35 @@ def as_stock(
         if buffer.for_blocks and not keep_blocks:
             plain[buffer.name] = _for_each_element(stored, slot, settings, place)
         elif formats.moment_format_storing(compat.dtype_name(stored)).is_plain:
-            plain[buffer.name] = stored
+            plain[buffer.name] = as_it_is(stored)
         else:
             parts = decoded_parts(state, buffer.name, compat.place_of(slot.weight))
             plain[buffer.name], _ = convert.encoded(parts, slot.piece.state_shape, "float32", place)
     return plain | _unused_buffers(slot, settings, state, place)
 
 
-def each_parameter(
-    run: Run, create: bool = True
-) -> Iterator[tuple[Slot, State, Settings | None, int]]:
-    """Yields each local parameter with its state, and with its settings and steps if it has any.
+def started_parameters(
+    view: RankView, create: bool = True
+) -> dict[Slot, tuple[State, Settings, int]]:
+    """Returns the state, the settings and the step count of each local parameter that has state.
 
     State that no step has created yet is created here, since `dist.load_state_dict` fills only
     the entries that exist. So only a parameter that was always frozen has none.
     """
-    inventory = run.inventory
+    inventory = view.inventory
     if inventory.config.offload:
         compat.synchronize()  # the GPU may still be writing to host memory
-    for slot in run.trained if create else ():
+    for slot in view.trained if create else ():
         if not slot.state and compat.has_storage(slot.weight):
-            inventory.ensure_state(slot, run.groups)
-    started = [slot for slot in run.slots if slot.state]
-    settings = dict(zip(started, inventory.settings_of(started, run.groups)))
-    steps = dict(zip(started, read_counts([slot.state["step"] for slot in started])))
-    for slot in run.slots:
-        if slot not in settings:
-            yield slot, {}, None, 0
-            continue
-        roles = settings[slot].roles  # without a buffer whose option was turned off during the run
+            inventory.ensure_state(slot, view.groups)
+    slots = [slot for slot in view.slots if slot.state]
+    counts = read_counts([slot.state["step"] for slot in slots])
+    started = {}
+    for slot, settings, steps in zip(slots, inventory.settings_of(slots, view.groups), counts):
+        roles = settings.roles  # without a buffer whose option was turned off during the run
         state = {role: each for role, each in inventory.store.get(slot).items() if role in roles}
-        yield slot, state, settings[slot], steps[slot]
+        started[slot] = state, settings, steps
+    return started
 
 
 def _unused_buffers(slot: Slot, settings: Settings, state: State, place: compat.Place) -> State:
@@ -240,22 +258,6 @@ def _float32_master(slot: Slot, master: Tensor | None, place: compat.Place) -> T
     if not formats.is_plain_master(master):
         weight = compat.cast(weight, "bfloat16")  # the model may be float32 for a moment
     return convert.master(weight, dist_tensors.whole(master), "float32", place)
-
-
-def _detached_from(
-    state: State, plain: State, slot: Slot, settings: Settings, place: compat.Place
-) -> State:
-    """Returns `plain` with a copy in place of each tensor that is the state's own."""
-    follows_weight = formats.weight_format(settings.weights).adds_precision
-    copies = dict(plain)
-    for role, tensor in plain.items():
-        if tensor is not state.get(role):
-            continue
-        if role == "master" and follows_weight and compat.has_storage(slot.weight):
-            copies[role] = _float32_master(slot, tensor, place)  # the weight may have been set
-        else:
-            copies[role] = compat.copied(dist_tensors.whole(tensor), place)
-    return copies
 
 
 class SmallEntries:

@@ -54,8 +54,8 @@ def hand_back(optimizer: Any, cause: Unsupported) -> None:
         replace_attribute(undo, groups, "keeps_last_resolved", True)  # and so may the options
         core.loads.finish()
         slots = [slot for slot in inventory.registry.all_slots if slot.state]
-        run = save.Run(inventory, slots, core.groups.resolve(), core.attributes.rate)
-        state = save.stock_state_dict(run, False, keep_blocks=groups.keeps_blocks)
+        view = save.RankView(inventory, slots, core.groups.resolve(), core.attributes.rate)
+        state = save.stock_state_dict(view, False, keep_blocks=groups.keeps_blocks)
     state = groups.entries.with_kept_tensors(core, state)
 
     if groups.entries.is_only_loaded:  # stock takes it up at its first step, and draws numbers then

@@ -90,9 +90,9 @@ class StockEntries:
 
     def state_dict(self, core: Core, keep_blocks: bool) -> dict[str, Any]:
         """Returns stock's checkpoint, with keys that all end in 0."""
-        with core.loads.saving() as run:
-            entries = save.stock_state_dict(run, False, create=False, keep_blocks=keep_blocks)
-            self._add_powers(core, [slot for slot in run.slots if slot.state])
+        with core.loads.settled() as view:
+            entries = save.stock_state_dict(view, False, create=False, keep_blocks=keep_blocks)
+            self._add_powers(core, [slot for slot in view.slots if slot.state])
             self.read_counts(core)
         self._has_shown_loaded = self.is_only_loaded
         return self.with_kept_tensors(core, entries)
@@ -231,8 +231,9 @@ def start_afresh(core: Core) -> None:
 def check_all_was_taken(core: Core, numbers: KeyNumbers, state: Mapping[str, Any]) -> None:
     """Raises after the load of a checkpoint of stock's, unless we hold all that it has."""
     if core.inventory.algorithm.powers and core.loads.pending is None:
-        for slot, _, settings, steps in save.each_parameter(core.loads.current_run(), create=False):
-            for name, beta in betas_of(settings).items() if settings else ():
+        started = save.started_parameters(core.loads.view(), create=False)
+        for slot, (_, settings, steps) in started.items():
+            for name, beta in betas_of(settings).items():
                 key = numbers.key(key_of(core, Accumulator(slot, f"{name}_pow_acc")))
                 if key in state:
                     Entry(key, state[key]).as_power_of(beta).check_is_after(steps)

@@ -15,9 +15,9 @@ from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
 from ..checkpoint import load, pickles, record, save, sharded
+from ..checkpoint.entry_links import WatchedEntry
 from ..checkpoint.legacy import pickles as old_pickles
 from ..checkpoint.load import LoadReport
-from ..checkpoint.loans import WatchedEntry
 from ..checkpoint.pending import EarlyLoad
 from ..checkpoint.sharded_load import ShardedLoad, refuse_skipped_weights
 from ..common import checks
@@ -177,11 +177,11 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         is_for_trainer = discovery.is_asked_by_a_trainer()
         if core.inventory.is_fresh and paddle.in_dynamic_mode() and not is_for_trainer:
             return core.loads.initial_state_dict()
-        with core.loads.saving() as run:
+        with core.loads.settled() as view:
             if is_for_trainer:
-                refuse_skipped_weights(run)
-                return save.stock_state_dict(run, copy=False)
-            return save.state_dict(run, core.groups.first_rate)
+                refuse_skipped_weights(view)
+                return save.stock_state_dict(view, copy=False)
+            return save.state_dict(view, core.groups.first_rate)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> LoadReport:
         """Copies a checkpoint in, or raises and changes nothing.
@@ -206,7 +206,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             state_dict = loads.without_initial_entries(state_dict)
             if not strict:  # what this load leaves out keeps the values of the earlier one
                 loads.finish()
-            loaded = load.prepare(loads.current_run(), state_dict, strict)
+            loaded = load.prepare(loads.view(), state_dict, strict)
             loads.commit(loaded)  # nothing can fail from here on
         return loaded.report
 
@@ -226,16 +226,16 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         and other formats are converted. If the masters lie in a second folder, give a list of both.
         """
         loads, model = self._paddle_opt_ext.loads, model_sharded_state_dict
-        with loads.saving() as run:
-            entries = sharded.hand_out(run, model, stock_keys, saved_at)
+        with loads.settled() as view:
+            entries = sharded.hand_out(view, model, stock_keys, saved_at)
             pending = ShardedLoad(loads, model, entries)
-            loads.pending = pending if entries.loans else None
-        return {key: WatchedEntry(loan, pending.on_use) for key, loan in entries.loans.items()}
+            loads.pending = pending if entries.links else None
+        return {key: WatchedEntry(link, pending.on_use) for key, link in entries.links.items()}
 
     def export_float32_state(self) -> dict[str, Any]:
         """Returns a plain float32 copy of the state, as the stock optimizer would have saved it."""
-        with self._paddle_opt_ext.loads.saving() as run:
-            return save.stock_state_dict(run, copy=True)
+        with self._paddle_opt_ext.loads.settled() as view:
+            return save.stock_state_dict(view, copy=True)
 
     def __getstate__(self) -> dict[str, Any]:
         own = pickles.as_data(self._paddle_opt_ext.loads)

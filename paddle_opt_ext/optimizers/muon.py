@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 import paddle
 from paddle import Tensor
 
-from ..checkpoint.muon_version import Default
+from ..checkpoint.load import DefaultVersion
 from ..common import checks
 from ..common.errors import Unsupported
 from ..common.request import Matrices
@@ -24,7 +24,7 @@ from .base import FusedOptimizer, own_core
 from .from_model import as_table, built_from_model, shown_model, with_shown_model
 
 _LARGE_SHARE = 0.1  # of the elements that are trained
-_DEFAULT_VERSION = Default(3)
+_DEFAULT_VERSION = DefaultVersion(3)
 _QKV_MODES = ("split_head", "split_qkv", "fused_qkv")
 
 
@@ -127,7 +127,7 @@ class Muon(FusedOptimizer):
         }
         given = {**locals(), "caution": False}
         super().__init__(with_shown_model(Arguments.of(MUON, given, routing=routing)))
-        if isinstance(muon_version, Default):  # which the checks have made a plain number
+        if isinstance(muon_version, DefaultVersion):  # which the checks have made a plain number
             own_core(self).groups.set_default("muon_version", muon_version)
 
         inventory = own_core(self).inventory

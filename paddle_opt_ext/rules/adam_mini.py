@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from paddle import Tensor
 
@@ -69,11 +68,6 @@ class BlockRouter(Router):
     kinds: dict[str, str] = field(default_factory=dict)  # of partition, as the user chose them
     guesses: dict[str, str] = field(default_factory=dict)  # our own, dropped if they do not fit
 
-    kept_warning = (
-        "keep the Adam-mini blocks of their checkpoint, which differ from those of a new run. "
-        "See partition_summary()."
-    )
-
     def route(self, named: Named, shape: list[int]) -> Route:
         if named.name in self.kept:
             saved = self.kept[named.name]
@@ -90,18 +84,6 @@ class BlockRouter(Router):
         if blocks is None:
             return Route(by_element)
         return Route(factored if blocks.rows else by_block, blocks)
-
-    def is_guess(self, named: Named) -> bool:
-        self.kind_of(named)
-        return named.name in self.guesses
-
-    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
-        """A run goes on with the blocks that format 1 guessed, also after its next checkpoint."""
-        if record["version"] > 1 and not record.get("kept"):
-            return
-        saved = Blocks(*record["blocks"]) if record["blocks"] else None
-        if _fits(saved, shape) and saved != self.route(named, shape).blocks:
-            self.kept[named.name] = tuple(saved) if saved else None
 
     def kind_of(self, named: Named) -> str:
         """Returns the user's kind of partition, or else a guess that may not fit the shape."""
@@ -144,12 +126,6 @@ class BlockRouter(Router):
                 n_heads=self.n_heads, n_kv_heads=None, head_dim=None, head_shards=1
             )
         return layer._replace(n_kv_heads=self.n_kv_heads or layer.n_kv_heads)
-
-
-def _fits(blocks: Blocks | None, shape: list[int]) -> bool:
-    if blocks is None or blocks.lines == 1:
-        return True
-    return blocks.lines == math.prod(shape[1:] if blocks.by_column else shape[:1])
 
 
 ADAM_MINI = dataclasses.replace(

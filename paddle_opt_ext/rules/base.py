@@ -6,7 +6,7 @@ Algorithm names them both, with the options that the optimizer takes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -121,10 +121,8 @@ class Router:
     """
 
     rules: tuple[Rule, ...]
-    # By generated name, the layouts that were taken over from a checkpoint of an earlier release.
+    # By generated name, the routes of an earlier release. checkpoint/legacy/routes.py enters them.
     kept: dict[str, Any] = field(default_factory=dict)
-
-    kept_warning: ClassVar[str] = ""  # says what such parameters keep
 
     def route(self, named: Named, shape: list[int]) -> Route:
         """Returns the parameter's route. `shape` spans all shards."""
@@ -132,27 +130,6 @@ class Router:
 
     def meet(self, params: Sequence[Tensor]) -> None:
         """Learns what it can of parameters that the optimizer has just been given."""
-
-    def is_guess(self, named: Named) -> bool:
-        """Returns whether the route is the router's own choice, which yields to a checkpoint's."""
-        return False
-
-    def kept_fact(self) -> int:
-        """Returns what a checkpoint says of the layouts in `kept`, if there are any."""
-        return True
-
-    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
-        """Enters the layout of a checkpoint's record in `kept`, if it is to replace a guess."""
-
-    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
-        """Does the same by the record of any other parameter, and returns whether one is kept."""
-        return False
-
-    def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
-        """Does the same for a checkpoint without records, which shows only its buffers."""
-
-    def keep_pickled_layouts(self, parameters: Sequence[Named]) -> None:
-        """Enters in `kept` what an earlier release, which pickled this router, chose otherwise."""
 
     def as_data(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[1:]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
@@ -15,25 +15,20 @@ from ..common.errors import Unsupported
 from ..common.request import Matrices
 from ..paddle_api import discovery
 from .base import Named, Route, Router
-from .layers import LayerInfo, Role, outputs_first, read_model, role_of, with_hidden_layers_marked
+from .layers import LayerInfo, Role, outputs_first, read_model, role_of
 from .partition import fused_widths
 from .structure import heads_and_adapters
 
 _LEFT_TO_ADAMW = ("bias", "norm", "embedding", "head", "router", "adapter")
 _CLASSIFIER = r"(^|\.)(head|classifier)\.weight$|^(_layers?\.)*(fc|output|score)\.weight$"
 _QKV = ("qkv_interleaved", "qkv_concatenated")
-_TODAY = 4  # the checkpoint format, by which the routings of the releases are numbered
 
 Explained = tuple[str, Optional[Matrices]]  # the reason for a route, and its matrices under Muon
 
 
 @dataclass
 class MuonRouter(Router):
-    """Gives hidden matrices to Muon, and all else to AdamW.
-
-    `kept` has, for a parameter that an earlier release routed otherwise, that release's checkpoint
-    format, and whether the saved state is Muon's, if that is known.
-    """
+    """Gives hidden matrices to Muon, and all else to AdamW."""
 
     muon_exclude_patterns: tuple[str, ...] = ()
     in_float32: bool = False
@@ -46,15 +41,6 @@ class MuonRouter(Router):
     # By generated name, what `look_at` has found.
     model_names: dict[str, str] = field(default_factory=dict)
     roles_for_adamw: dict[str, str] = field(default_factory=dict)
-
-    kept_warning = (
-        "keep the routing of the run that saved them, which differs from that of a new run. See "
-        "routing_summary()."
-    )
-
-    def __post_init__(self) -> None:
-        # A pickle of version 0.3.0 has True for the routing of 0.2.0.
-        self.kept = {name: (2, None) if each is True else each for name, each in self.kept.items()}
 
     def meet(self, params: Sequence[Tensor]) -> None:
         """Looks for the parameters' models, since a head is known only by its place in one."""
@@ -76,7 +62,7 @@ class MuonRouter(Router):
             if id(param) not in wanted:
                 continue
             self.model_names[param.name] = path
-            role, _ = _role_and_order(param.name, path, list(param.shape), layers[param.name])
+            role, _ = self.role_and_order(param.name, path, list(param.shape), layers[param.name])
             if role in _LEFT_TO_ADAMW or param.name in roles:
                 self.roles_for_adamw[param.name] = roles.get(param.name, role)
 
@@ -90,22 +76,13 @@ class MuonRouter(Router):
 
     def explain(self, named: Named, shape: list[int]) -> Explained:
         """Returns the reason for the parameter's route, and its matrices if it goes to Muon."""
-        return self._explain(named, shape, *self.kept.get(named.name, ()))
-
-    def _explain(
-        self, named: Named, shape: list[int], release: int = _TODAY, saved_rule: bool | None = None
-    ) -> Explained:
+        if named.name in self.kept:
+            return self.kept[named.name].explain(self, named, shape)
         layer = LayerInfo(*self.layers.get(named.name, ()))
-        if release <= 2:
-            layer = layer._replace(is_hidden=False)
-        role, by_row = _role_and_order(named.name, named.structured_name, shape, layer)
-        if role == "other" and _has_a_matrix_for_each_expert(shape, layer) and release > 2:
-            role = "experts"
-        reason = self.roles_for_adamw.get(named.name, role) if release == _TODAY else role
+        role, by_row = self.role_and_order(named.name, named.structured_name, shape, layer)
+        reason = self.roles_for_adamw.get(named.name, role)
 
-        wanted, split = self._order_for(named, release)
-        if saved_rule is not None:
-            wanted = saved_rule
+        wanted, split = self.order_for(named)
         if wanted is False or 0 in shape:
             return "excluded", None
         if wanted and len(shape) < 2:
@@ -123,30 +100,40 @@ class MuonRouter(Router):
         if fused_role == "gate_up":  # each tensor-parallel rank has its gate, then its up
             outputs //= _output_shards(named, shape, by_row, layer)
         layout = Matrices(sizes, by_row, fused_widths(fused_role, outputs, layer))
-        if release > 2:
-            layout = _with_output_gates_apart(layout, role, outputs, layer)
-        if release == _TODAY:
-            layout = self._split_as_asked(layout, fused_role, _both_names(named), outputs, layer)
-        return role, layout
+        return role, self.split_as_asked(layout, fused_role, _both_names(named), outputs, layer)
 
-    def _order_for(
-        self, named: Named, release: int
-    ) -> tuple[bool | None, Callable[..., Any] | None]:
+    def role_and_order(
+        self, name: str, path: str | None, shape: list[int], layer: LayerInfo
+    ) -> tuple[Role, bool]:
+        """Returns the role, with a classifier as a head, and whether the outputs come first."""
+        role = role_of(name, path, shape, layer)
+        by_row = outputs_first(role, name, shape, layer)
+        gives_classes = role in ("matrix", "conv") and shape[0 if by_row else 1] == layer.n_classes
+        is_named_so = len(shape) == 2 and re.search(_CLASSIFIER, path or "")
+        if is_named_so or (gives_classes and not layer.is_hidden):
+            return "head", by_row
+        is_stack = role == "other" and len(shape) == 3 and min(shape) > 1
+        if is_stack and layer.layer != "bilinear" and shape[0] == layer.n_experts:
+            return "experts", by_row
+        return role, by_row
+
+    def order_for(self, named: Named) -> tuple[bool | None, Callable[..., Any] | None]:
         """Returns whether the user wants Muon here, if they said, and their splitting function."""
         order = self.orders.get(named.name) or self.orders.get(named.structured_name or "")
         if order:
             return order[0], order[1]
         names = _both_names(named)
-        if not named.structured_name and release == _TODAY:
+        if not named.structured_name:
             names += self.model_names.get(named.name, "").lower()
         if any(text.lower() in names for text in self.muon_exclude_patterns):
             return False, None
         return None, None
 
-    def _split_as_asked(
+    def split_as_asked(
         self, layout: Matrices, role: Role, names: str, outputs: int, layer: LayerInfo
     ) -> Matrices:
         """Follows `muon_qkv_update_mode` and `muon_ffn_split`, as PaddleFormers' models do."""
+        layout = _with_output_gates_apart(layout, role, outputs, layer)
         whole = Matrices(layout.shape, layout.outputs_first)
         if role == "gate_up":
             return layout if self.splits_ffn else whole
@@ -158,78 +145,9 @@ class MuonRouter(Router):
             return whole
         return layout
 
-    # Going on with the routes of a checkpoint.
-
-    def is_guess(self, named: Named) -> bool:
-        return True  # even under use_muon, the parts of a fused weight are
-
-    def kept_fact(self) -> int:
-        return min(release for release, _ in self.kept.values())
-
-    def keep_saved_layout(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> None:
-        """A run goes on with the routing of its release, also after its next checkpoint."""
-        release = _release_of(record)
-        if release == _TODAY:
-            self.keep_saved_rule(named, shape, record["entries"])
-        else:
-            self._keep_if_changed(named, shape, release, not _are_adamws(record["entries"]))
-
-    def keep_layout_of_run(self, named: Named, shape: list[int], record: Mapping[str, Any]) -> bool:
-        self.kept.pop(named.name, None)
-        self._keep_if_changed(named, shape, _release_of(record))
-        return named.name in self.kept
-
-    def keep_saved_rule(self, named: Named, shape: list[int], buffers: Collection[str]) -> None:
-        """Follows the buffers only if some release chose so, since AdamW's own look the same."""
-        is_adamws = _are_adamws(buffers)
-        if (self.explain(named, shape)[1] is None) == is_adamws:
-            return
-        for release in (_TODAY, 3, 2):
-            if (self._explain(named, shape, release)[1] is None) == is_adamws:
-                self.kept.pop(named.name, None)
-                self._keep_if_changed(named, shape, release)
-                return
-
-    def keep_pickled_layouts(self, parameters: Sequence[Named]) -> None:
-        layers = {name: LayerInfo(*fields) for name, fields in self.layers.items()}
-        shapes = {named.name: list(named.param.shape) for named in parameters}
-        marked = with_hidden_layers_marked(layers, shapes)
-        self.layers = {name: tuple(layer) for name, layer in marked.items()}
-        for named in parameters:
-            self._keep_if_changed(named, shapes[named.name], release=2)
-
-    def _keep_if_changed(
-        self, named: Named, shape: list[int], release: int, saved_rule: bool | None = None
-    ) -> None:
-        _, released = self._explain(named, shape, release, saved_rule)
-        _, present = self._explain(named, shape)
-        if released != present:
-            self.kept[named.name] = release, saved_rule
-
-
-def _release_of(record: Mapping[str, Any]) -> int:
-    """Returns the format of the release whose routing the run had. Format 3 says True for 2."""
-    kept = record.get("kept")
-    return 2 if kept is True else kept or record["version"]
-
-
-def _are_adamws(entries: Collection[str]) -> bool:
-    return any(name.startswith("moment2") for name in entries)
-
 
 def _both_names(named: Named) -> str:
     return f"{named.name} {named.structured_name or ''}".lower()
-
-
-def _role_and_order(
-    name: str, path: str | None, shape: list[int], layer: LayerInfo
-) -> tuple[Role, bool]:
-    """Returns the role, with a classifier as a head, and whether the outputs come first."""
-    role = role_of(name, path, shape, layer)
-    by_row = outputs_first(role, name, shape, layer)
-    gives_classes = role in ("matrix", "conv") and shape[0 if by_row else 1] == layer.n_classes
-    is_named_so = len(shape) == 2 and re.search(_CLASSIFIER, path or "")
-    return "head" if is_named_so or (gives_classes and not layer.is_hidden) else role, by_row
 
 
 def _widths_of_a_head(role: Role, names: str, outputs: int, layer: LayerInfo) -> tuple[int, ...]:
@@ -255,11 +173,6 @@ def _widths_of_a_head(role: Role, names: str, outputs: int, layer: LayerInfo) ->
     else:
         return ()
     return () if outputs % heads else (outputs // heads,)
-
-
-def _has_a_matrix_for_each_expert(shape: list[int], layer: LayerInfo) -> bool:
-    is_stack = len(shape) == 3 and min(shape) > 1 and layer.layer != "bilinear"
-    return is_stack and shape[0] == layer.n_experts
 
 
 def _output_shards(named: Named, shape: list[int], by_row: bool, layer: LayerInfo) -> int:

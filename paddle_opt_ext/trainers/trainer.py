@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from ..checkpoint import sharded
+from ..checkpoint import folders, sharded
 from ..common import checks
 from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
@@ -170,9 +170,9 @@ def _wrap_model(trainer: Any, wrap: Callable[..., Any], /, *arguments: Any, **ke
         # The Trainer's own version knows only pinned memory, and syncs a copy of what is there.
         vars(trainer.optimizer).pop("_insert_sync", None)
     if core is not None and core.inventory.adapter.is_ready:
-        run = core.loads.current_run()
-        for slot in run.trained:
-            settings = run.settings(slot)  # it raises for what cannot be stepped
+        view = core.loads.view()
+        for slot in view.trained:
+            settings = view.settings(slot)  # it raises for what cannot be stepped
             if _saves_as(args, "flex_checkpoint") and args.save_strategy != "no":
                 sharded.check_supported(slot, settings)
     return model
@@ -195,7 +195,7 @@ def _load_flex_checkpoint(trainer: Any, load: Callable[[str], None], folder: str
             method = functools.partial(innermost(optimizer).sharded_state_dict, saved_at=saved_at)
             replace_attribute(undo, optimizer, "sharded_state_dict", method)
         # Stock Paddle's zero-cost checkpoints have no weights.
-        saved = sharded.saved_entries(weights) if weights.exists() else {}
+        saved = folders.saved_entries(weights) if weights.exists() else {}
         if any(parts[0].dtype == "bfloat16" for parts in saved.values()):
             # With this flag the Trainer would skip them, and make them from float32 masters.
             replace_attribute(undo, args, "bf16", False)

@@ -16,7 +16,7 @@ from op_counts import ops_issued_by
 from programs import NAMES, through_a_file
 
 from paddle_opt_ext import install, step_in_backward
-from paddle_opt_ext.checkpoint.read import Entry
+from paddle_opt_ext.checkpoint.read import Saved
 from paddle_opt_ext.optimizers.base import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The input state dict is empty")
@@ -227,13 +227,13 @@ def test_a_load_frees_state_that_is_still_zeros_before_it_makes_the_new(monkeypa
         model, optimizer = build("AdamW")
     optimizer._create_accumulators(None, model.parameters())  # as the Trainers do
     zeros = weakref.ref(optimizer.state_dict()["linear_0.w_0_moment1_0"])
-    were_alive, convert = [zeros() is not None], Entry.copy_to
+    were_alive, convert = [zeros() is not None], Saved.tensor
 
     def watched(*arguments, **keywords):
         were_alive.append(zeros() is not None)
         return convert(*arguments, **keywords)
 
-    monkeypatch.setattr(Entry, "copy_to", watched)
+    monkeypatch.setattr(Saved, "tensor", watched)
     optimizer.set_state_dict(source[1].state_dict())
     assert were_alive[:2] == [True, False]
 

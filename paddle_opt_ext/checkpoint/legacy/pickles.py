@@ -17,8 +17,8 @@ from ...rules import ALGORITHMS
 from ...state.inventory import Inventory
 from ...state.parameters import NAMESAKE
 from ...state.quantization import read_config
-from ..routes import follow_pickled_routes
 from .checkpoints import decode_moment
+from .routes import follow_pickled_routes
 
 ATTRIBUTE = "_paddle_opt_ext"  # on which an optimizer's own parts hang today
 _GONE_FROM_SLOTS = ("fields", "origin", "dtype", "shard", "settings", "settings_key")
@@ -48,8 +48,7 @@ def upgraded(state: dict[str, Any], cls: type) -> dict[str, Any]:
 
 def upgrade_state(inventory: Inventory, version: int) -> None:
     """Keeps the routes of the release that pickled it, and recodes format 1's 8-bit buffers."""
-    if version < 3:
-        follow_pickled_routes(inventory)
+    follow_pickled_routes(inventory, version)
     for slot in inventory.registry.all_slots if version == 1 else ():
         state = inventory.store.get(slot)
         coded = [role for role in state if scale_role(role) in state]

@@ -1,4 +1,4 @@
-"""The entries of a sharded checkpoint that are lent to Paddle, and where each lies in it."""
+"""The entries of a sharded checkpoint that Paddle is handed, and where each lies in it."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..common.request import FLOAT_DTYPES, GROUP, Settings, is_scale_role
+from ..common.request import FLOAT_DTYPES, GROUP, Settings, State, is_scale_role
 from ..distributed import dist_tensors
 from ..distributed.pieces import Piece
 from ..paddle_api import compat
+from ..state.parameters import Slot
 
 Shape = tuple[int, ...]
 
+RECORD = "record_0"  # how the key of a parameter's record ends
 _ShardedWeight: Any = getattr(dist, "ShardedWeight", object)  # which came with Paddle 3.2
 
 
@@ -96,7 +98,7 @@ def _without_padding(tensor: Tensor, held: range | None) -> Tensor:
     return tensor if held is None else compat.flat_view(tensor, 0, len(held))
 
 
-class Loan:
+class EntryLink:
     """An entry that was handed to Paddle, and the tensor of ours that it stands for.
 
     A load writes into the entry's memory, or else gives it new memory, on any device. So an entry
@@ -131,8 +133,8 @@ class Loan:
         self.entry.local_tensor = compat.zeros([length], "uint8", compat.host_place())
         self.entry.local_shape = self.entry.global_shape = (length,)
 
-    def take_place_of(self, earlier: Loan) -> None:
-        """Makes the entry of an earlier loan this one's, for the user who still has it."""
+    def take_place_of(self, earlier: EntryLink) -> None:
+        """Makes the entry of an earlier link this one's, for the user who still has it."""
         vars(earlier.entry).update(vars(self.entry))
         self.entry = earlier.entry
 
@@ -146,17 +148,17 @@ class Loan:
 
 
 class WatchedEntry(_ShardedWeight):
-    """A loan's entry as the user gets it. It calls `on_use` before anyone reads its tensor.
+    """A link's entry as the user gets it. It calls `on_use` before anyone reads its tensor.
 
-    It shares its attributes with the loan's own entry. Were it that entry itself, `on_use` would
+    It shares its attributes with the link's own entry. Were it that entry itself, `on_use` would
     close a cycle of references, and every save would leave its copies to the garbage collector.
     """
 
     __slots__ = ("first_key", "on_use")
 
-    def __init__(self, loan: Loan, on_use: Callable[[str], None]) -> None:
-        self.__dict__ = vars(loan.entry)  # type: ignore[misc]
-        self.first_key = loan.key  # a program may give it another
+    def __init__(self, link: EntryLink, on_use: Callable[[str], None]) -> None:
+        self.__dict__ = vars(link.entry)  # type: ignore[misc]
+        self.first_key = link.key  # a program may give it another
         self.on_use = on_use
 
     @property
@@ -171,3 +173,32 @@ class WatchedEntry(_ShardedWeight):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Makes a copy or a pickle a plain entry."""
         return object.__new__, (_ShardedWeight,), vars(self)
+
+
+class HandedOut(NamedTuple):
+    """One parameter's entries, which a load may have filled since they were handed out."""
+
+    slot: Slot
+    settings: Settings  # its own, or those of the saved formats
+    state: State  # its own, or what stands for it under stock's keys or in the saved formats
+    links: dict[str, EntryLink]  # by the ends of their keys
+    facts: dict[str, Any]  # of the record, which stock's keys leave out
+    witnesses: dict[str, bytes]  # of the small entries that only a load into these can change
+
+    @property
+    def was_filled(self) -> bool:
+        """Whether a load has reached any of the witnesses."""
+        links = self.links
+        if any(links[name].asked_from is not None for name in self.witnesses):
+            return True
+        return any(links[name].present_bytes() != was for name, was in self.witnesses.items())
+
+
+class Entries(NamedTuple):
+    """All that one `sharded_state_dict()` has handed out."""
+
+    handed_out: list[HandedOut]
+    links: dict[str, EntryLink]  # all of theirs, by key
+    keys: dict[Slot, str]  # each parameter's in the model's sharded state dict
+    has_stock_keys: bool
+    fit_a_folder: bool  # whether they were made for the one in `saved_at`
