@@ -45,7 +45,7 @@ def hand_back(optimizer: Any, cause: Unsupported) -> None:
     The optimizer then goes on as if it had never been ours.
     """
     core, groups, stock = own_core(optimizer), groups_of(optimizer), optimizer.stock_class
-    if not groups.is_plain:
+    if not groups.is_plain or core.is_in_backward:  # that block would go on stepping beside stock
         raise cause
     inventory, numbers = core.inventory, groups.key_numbers
     with contextlib.suppress(Unsupported):  # the present names may be what we cannot serve
@@ -93,7 +93,7 @@ def _give_tensors(
 def warn_of_stock(optimizer: object, cause: Unsupported) -> None:
     warnings.warn(
         f"paddle_opt_ext leaves this {type(optimizer).__name__} to stock Paddle: {cause}",
-        stacklevel=4,
+        stacklevel=5,
     )
 
 

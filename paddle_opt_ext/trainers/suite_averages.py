@@ -127,9 +127,8 @@ class FusedUpdate:
             choice = self._choices.get(call.owner)
             if choice is None or not choice.fits(call):
                 choice = self._choices[call.owner] = _Choice(call)
-            rehearsed = (
-                self._rehearse(call, choice) if choice.matches < _UPDATES_BOTH_WAYS else None
-            )
+            is_proven = choice.matches >= _UPDATES_BOTH_WAYS
+            rehearsed = None if is_proven else self._rehearse(call, choice)
         except Exception as error:  # also from a suite's code that wants more than a state dict
             result = self._update(*arguments, **keywords)  # which raises for a fault of the caller
             cause = error if isinstance(error, Unsupported) else f"it has changed ({error})"

@@ -440,6 +440,15 @@ def test_what_stock_accepts_after_a_step_does_not_raise(edit, left_because):
     assert_as_stock(edited_program(edit, epsilon=1e-4), left_because)
 
 
+def test_a_step_inside_step_in_backward_is_refused_and_not_left_to_stock():
+    with install():
+        optimizer = paddle.optimizer.AdamW(parameters=(model := Net()).parameters())
+    with pytest.raises(ValueError, match="inside step_in_backward"), step_in_backward(optimizer):
+        optimizer.step()
+    train(model, optimizer, [0])
+    assert core_of(optimizer).engine.steps == 1
+
+
 def test_momentums_l1_decay_reaches_a_group_without_decay():
     def program():
         model = fresh_model()
