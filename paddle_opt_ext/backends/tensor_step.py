@@ -12,7 +12,7 @@ from paddle import Tensor
 from .. import formats, rules
 from ..common.request import Batch, ClipKind, Stage, State, TensorSum, Update, scale_role
 from ..formats.bits import Noise
-from ..formats.convert import decode_moment
+from ..formats.moments import decode_moment, encode_moment
 from ..paddle_api import compat
 from ..paddle_api.compat import scalar_like, scaled
 from ..rules.base import Scalars, WithBlocks, WithTrustRatio
@@ -244,8 +244,7 @@ class TensorStep:
             target = self.stored[buffer.name]
             dtype = compat.dtype_name(target)
             flat = values[buffer.name].reshape([-1])
-            encode = formats.moment_format_storing(dtype).encode
-            stored, scales = encode(flat, dtype, self._noise, stream)
+            stored, scales = encode_moment(flat, dtype, self._noise, stream)
             compat.overwrite(target, stored)
             if scales is not None:
                 compat.overwrite(self.stored[scale_role(buffer.name)], scales)

@@ -12,7 +12,7 @@ from paddle import Tensor
 from .. import formats
 from ..common.errors import Unsupported
 from ..common.request import FLOAT_DTYPES, Blocks, Moments, Settings, scale_role
-from ..formats import convert
+from ..formats import convert, int8
 from ..paddle_api import compat
 from ..rules import rule_numbered
 from ..rules.base import Algorithm
@@ -224,8 +224,7 @@ def _faults_in_values(checked: Mapping[Slot, Checked]) -> dict[Slot, str]:
 
 
 def _are_surely_sound(members: list[Saved], role: str, signed: bool) -> bool:
-    stored_as = formats.moment_format_storing(members[0].entries[role].dtype)
-    is_coded = stored_as.group_size > 1
+    is_coded = formats.moment_format_storing(members[0].entries[role].dtype).group_size > 1
     if is_coded and any(each.has_old_code for each in members):
         return False
     # The scales alone tell which values codes can stand for, and they are few.
@@ -237,8 +236,8 @@ def _are_surely_sound(members: list[Saved], role: str, signed: bool) -> bool:
         place = compat.host_place()
     parts = convert.joined_parts(sources, place)
     if is_coded:
-        return all(stored_as.allow_only_sound_values(part, signed) for part in parts)
-    verdicts = [_are_sound(stored_as.decode(part, None), signed) for part in parts]
+        return all(compat.item(int8.allow_only_sound_values(part, signed)) for part in parts)
+    verdicts = [_are_sound(convert.decode_moment(part, None), signed) for part in parts]
     return all(map(compat.item, verdicts))
 
 

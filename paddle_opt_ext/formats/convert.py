@@ -13,17 +13,13 @@ from paddle import Tensor
 
 from ..common.request import GROUP, scales_spec
 from ..paddle_api import compat
-from .moments import moment_format_storing
+from .moments import decode_moment, encode_moment, moment_format_storing
 from .weights import converted_master
 
 PART = 1 << 19  # elements
 
 Source = Union[Tensor, np.ndarray]  # dense; NumPy holds bfloat16 as uint16
 Decoder = Callable[[Tensor, Optional[Tensor]], Tensor]
-
-
-def decode_moment(stored: Tensor, scales: Tensor | None) -> Tensor:
-    return moment_format_storing(compat.dtype_name(stored)).decode(stored, scales)
 
 
 def decoded_parts(
@@ -60,14 +56,13 @@ def encoded(
     parts: Iterator[Tensor], shape: list[int], dtype: str, place: compat.Place
 ) -> tuple[Tensor, Tensor | None]:
     """Returns a new buffer of `dtype` with the values of those parts, and its scales if any."""
-    target = moment_format_storing(dtype)
     stored = compat.zeros(shape, dtype, place)
     scales = None
-    if target.group_size > 1:
+    if moment_format_storing(dtype).group_size > 1:
         scales_dtype, scales_shape = scales_spec(shape)
         scales = compat.zeros(scales_shape, scales_dtype, place)
     for number, values in enumerate(parts):
-        part, part_scales = target.encode(values, dtype)
+        part, part_scales = encode_moment(values, dtype)
         _write_part(stored, number * PART, part)
         if part_scales is not None:
             _write_part(scales, number * PART // GROUP, part_scales)
