@@ -9,7 +9,7 @@ CXX_FILES := $(shell find custom_ops tests/kernels/simulator -type f) \
 PIP = bin/python -m pip install --quiet --no-compile
 UV_INSTALL = .venv/bin/uv pip install --quiet --system-certs
 PYTEST = bin/pytest -q
-TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist setuptools tqdm
+TEST_TOOLS := hypothesis matplotlib pytest pytest-timeout pytest-xdist setuptools tqdm
 # PyPI's torch brings CUDA. For a small one, add PyTorch's own CPU index to this.
 TORCH ?= torch==2.13.0
 export PADDLE_OPT_EXT_CACHE := $(CURDIR)/build/op

@@ -56,8 +56,11 @@ def torch_steps(data):
 def float32_steps(data):
     """Every rule with decoupled decay, but for Muon, which has a benchmark of its own."""
     named = paddle_parameters(data)
+    tracked = AdamWCustom(parameters=named)
+    tracked.track_norms = True
     steps = {
         "AdamWCustom": AdamWCustom(parameters=named).step,
+        "AdamWCustom, tracked and read": lambda: (tracked.step(), tracked.last_step),
         "AdamWCustom, clip": AdamWCustom(parameters=named, grad_clip=clip()).step,
         "AdamWMini": AdamWMini(parameters=named, n_heads=4).step,
     }

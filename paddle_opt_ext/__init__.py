@@ -35,6 +35,7 @@ __all__ = [
     "LoadReport",
     "Momentum",
     "Muon",
+    "Norms",
     "OptimizerLogger",
     "PerChannelInt8",
     "QuantizedWeight",

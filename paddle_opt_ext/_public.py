@@ -14,6 +14,7 @@ from .optimizers.muon import Muon
 from .optimizers.rmsprop import RMSProp
 from .optimizers.sgd import SGD
 from .state.quantization import PerChannelInt8, QuantizedWeight, WeightCodec
+from .step.norms import Norms
 from .step.report import StepReport
 from .trainers.trainer import use_in_trainer
 from .training.align import _patch_grads_for_step, patch_grads_for_step

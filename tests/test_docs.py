@@ -100,8 +100,12 @@ def test_the_model_fit_example_learns(monkeypatch, capsys):
 
 def test_the_demo_trains_on_a_users_text(tmp_path, monkeypatch, capsys):
     (text := tmp_path / "text").write_text("飞桨 says hello.\r\n" * 400, "utf-16")
-    run_example("demo.py", monkeypatch, "--text", text, "--steps", 4)
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-8:-2]]
+    chart = tmp_path / "new folder/chart.svg"
+    run_example("demo.py", monkeypatch, "--text", text, "--steps", 5, "--chart", chart)
+    # Each optimizer has a line of losses, and each but stock's two lines of norms.
+    lines = re.findall(r"\nL [^>]*clip-path[^>]*stroke: #", chart.read_text("utf-8"))
+    assert len(lines) == 6 + 2 * 5
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-9:-3]]
     losses = [float(row[-6]) for row in rows]
     assert [float(row[-1]) for row in rows] == pytest.approx([8, 8, 2.1, 4, 8, 4.6], abs=0.06)
     assert losses[0] == pytest.approx(losses[1], abs=0.002) and max(losses) < 5.5

@@ -70,12 +70,12 @@ PyObject* run(PyObject* arguments) {
   PyObject *sums, *workspace, *rate, *found_inf, *loss_scale;
   long long clip_groups;
   unsigned long long stream;
-  int measure, skip_nonfinite, has_table, is_paddle;
+  int measure, skip_nonfinite, tracks, has_table, is_paddle;
   Request request{};
-  if (!PyArg_ParseTuple(arguments, "(OOp)YO!SLOOdOOOppiipK", &describe, &capsule, &is_paddle, &memo,
-                        &PyList_Type, &tensors, &settings, &clip_groups, &sums, &workspace,
+  if (!PyArg_ParseTuple(arguments, "(OOp)YO!SLOOdOOOpppiipK", &describe, &capsule, &is_paddle,
+                        &memo, &PyList_Type, &tensors, &settings, &clip_groups, &sums, &workspace,
                         &request.rate, &rate, &found_inf, &loss_scale, &measure, &skip_nonfinite,
-                        &request.first_stage, &request.last_stage, &has_table, &stream)) {
+                        &tracks, &request.first_stage, &request.last_stage, &has_table, &stream)) {
     return nullptr;
   }
   const Viewer view(describe, capsule, is_paddle, sums);
@@ -90,6 +90,7 @@ PyObject* run(PyObject* arguments) {
   request.loss_scale = view(loss_scale);
   request.measure = measure;
   request.skip_nonfinite = skip_nonfinite;
+  request.tracks = tracks;
   request.has_table = has_table;
   request.stream = reinterpret_cast<void*>(static_cast<uintptr_t>(stream));
 

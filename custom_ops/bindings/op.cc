@@ -16,7 +16,7 @@ Entry kernels = nullptr;
 // A tensor is named by its index in `written` followed by `read`; -1 means absent.
 struct Preamble {
   int64_t sums, device_rate, found_inf, loss_scale;
-  int64_t clip_groups, measure, skip_nonfinite, first_stage, last_stage;
+  int64_t clip_groups, measure, skip_nonfinite, tracks, first_stage, last_stage;
   double rate;
 };
 
@@ -95,6 +95,7 @@ void fused_step(std::vector<paddle::Tensor>& written, const std::vector<paddle::
   request.loss_scale = view(preamble.loss_scale);
   request.measure = preamble.measure;
   request.skip_nonfinite = preamble.skip_nonfinite;
+  request.tracks = preamble.tracks;
   request.first_stage = preamble.first_stage;
   request.last_stage = preamble.last_stage;
   const paddle::Tensor& sums = written.at(preamble.sums);

@@ -242,6 +242,7 @@ void check_view(const View& view, const Expected& expected, const View& home, in
 void check_request(const Request& request) {
   Checker checker{request.sums, -1};
   if (request.clip_groups < 1) checker.refuse("number of clip groups", "is below 1");
+  if (request.tracks && !request.measure) checker.refuse("step", "tracks without measuring");
   checker.expect(
       request.sums, [] { return "buffer for sums"; }, Dtype::kFloat64, request.sums.size);
   checker.expect_if_there(request.workspace, "workspace", Dtype::kUint8, request.workspace.size);

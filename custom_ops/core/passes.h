@@ -109,6 +109,24 @@ struct MeasureGradients {
   }
 };
 
+// For tracking. Its sum lies beside the gradient's, and is there also if the step is then skipped.
+struct MeasureWeights {
+  static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kNoElements;  // tracking has no kernels for single formats
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    const Operands<Real> tensor(item);
+    SquareSum<Real> squares;
+    do {
+      squares.restart();
+      tensor.sweep(item.begin(), item.end(), team(),
+                   [&](auto at) OPTEXT_LAMBDA { squares.add(tensor.weight(at)); });
+    } while (squares.retry());
+    item.report(1, squares.total());
+  }
+};
+
 template <class Rule>
 struct CountAgreeing {
   static constexpr Domain kOver = kChunks;

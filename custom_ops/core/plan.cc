@@ -34,11 +34,13 @@ Kind kind_of(const Update& update, const Request& request) {
   for (int i = rule.required; i < kMostBuffers; ++i) kind.has_optional[i] = in_use.has[i];
   kind.adapt = s.adapt != 0;
   kind.stacked = s.stack_size != 0 && rule.needs == kBlockMeans;
+  kind.tracks = request.tracks;
   if (rule.needs == kOrthogonal) kind.direction = update.views[kDirection].dtype;
   // The same u must come from the stored state alone: so no rounding of it, and no caution, which
-  // needs g. And a step taken in stages may be abandoned between them.
+  // needs g. A step taken in stages may be abandoned between them, and ApplyStored does not track.
   kind.stores_early = kind.adapt && s.moments == Moments::kFull && s.buffers == rule.required &&
-                      !kind.caution && request.first_stage <= kNorm && request.last_stage == kApply;
+                      !kind.caution && !kind.tracks && request.first_stage <= kNorm &&
+                      request.last_stage == kApply;
   return kind;
 }
 

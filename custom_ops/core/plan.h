@@ -41,15 +41,16 @@ struct Kind {
   bool has_optional[kMostBuffers];  // for each buffer that the rule does not require
   bool adapt;
   bool stacked;
+  bool tracks;        // the pass that writes the weights also sums the squares of their changes
   Dtype direction;    // of a rule that hands it out
   bool stores_early;  // the pass for layer norms stores the state, so the next needs no gradient
 
   // An optional third buffer, such as AMSGrad's, is one of them.
   OPTEXT_SHARED bool has_rare_option() const {
-    return l1 || clips_values || caution || has_optional[2] || stacked;
+    return l1 || clips_values || caution || has_optional[2] || stacked || tracks;
   }
   OPTEXT_SHARED void drop_rare_options() {
-    l1 = clips_values = caution = has_optional[2] = stacked = false;
+    l1 = clips_values = caution = has_optional[2] = stacked = tracks = false;
   }
 };
 

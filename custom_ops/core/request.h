@@ -129,6 +129,10 @@ enum TensorSum {
   kWeightSquares,
   kUpdateSquares,
   kTrustRatio,
+  // For tracking. No pass reads these, so they stay this shard's own between the stages.
+  kTrackedGradient,
+  kTrackedWeight,
+  kTrackedChange,
   kTensorSums
 };
 
@@ -144,6 +148,7 @@ struct Request {
   View loss_scale;
   bool measure;  // whether to take the gradients' norms
   bool skip_nonfinite;
+  bool tracks;  // whether to sum the squares of each gradient, weight and change; needs `measure`
   int32_t first_stage, last_stage;
   bool has_table;  // an earlier stage of this step has left its table in this workspace
   void* stream;

@@ -16,14 +16,17 @@
 namespace optext {
 namespace {
 
+template <class Pass, class... Passes>
+constexpr bool is_one_of = (std::is_same_v<Pass, Passes> || ...);
+
 // Runs the `number`th item that a pass has in the context's run.
 template <class Pass, class Real>
 OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
   if constexpr (Pass::kOver == kOnce) {
     Pass::run(context);
   } else {
-    constexpr bool kBeforeDecision =
-        std::is_same_v<Pass, MeasureGradients> || std::is_same_v<Pass, FoldChunks<kGradSquares, 1>>;
+    constexpr bool kBeforeDecision = is_one_of<Pass, MeasureGradients, FoldChunks<kGradSquares, 1>,
+                                               MeasureWeights, FoldChunks<kTrackedGradient, 2>>;
     if (!kBeforeDecision && context.skipped()) return;
     const Turn* turns = context.turns;
     int64_t low = context.run.first, high = context.run.last;
@@ -42,8 +45,8 @@ OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
   }
 }
 
-// A step in two halves. `launch(Pass{}, run)` runs the pass on those tensors, and finishes before
-// the next. The first half needs all tensors.
+// A step in three parts. `launch(Pass{}, run)` runs the pass on those tensors, and finishes before
+// the next. The first part needs all tensors.
 template <class Launch>
 void decide_step(const Plan& plan, Launch launch) {
   const Request& request = plan.request;
@@ -51,6 +54,9 @@ void decide_step(const Plan& plan, Launch launch) {
     for (const Run& run : plan.runs) {
       launch(MeasureGradients{}, run);
       launch(FoldChunks<kGradSquares, 1>{}, run);
+      if (!request.tracks) continue;
+      launch(MeasureWeights{}, run);
+      launch(FoldChunks<kTrackedGradient, 2>{}, run);
     }
     launch(TotalClipGroups{}, Run{});
   }
@@ -115,7 +121,7 @@ void run_directed(const Request& request, const Run& run, Launch launch) {
   }
 }
 
-// The second half may be taken for a few tensors at a time.
+// The second part may be taken for a few tensors at a time.
 template <class Launch>
 void take_step(const Plan& plan, const Run& run, Launch launch) {
   Rules::with(run.kind.rule, [&](auto rule) {
@@ -126,6 +132,13 @@ void take_step(const Plan& plan, const Run& run, Launch launch) {
       run_rule<Rule>(plan.request, run, launch);
     }
   });
+}
+
+// The last part adds up the changes, once all chunks of each tensor have been written.
+template <class Launch>
+void close_step(const Plan& plan, Launch launch) {
+  if (!plan.request.tracks || plan.request.last_stage != kApply) return;
+  for (const Run& run : plan.runs) launch(FoldChunks<kTrackedChange, 1>{}, run);
 }
 
 }  // namespace

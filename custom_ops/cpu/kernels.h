@@ -124,6 +124,7 @@ void run_waves(const Plan& plan) {
       run_wave(plan, wave);
     }
   }
+  close_step(plan, Launcher{plan});
 }
 
 }  // namespace

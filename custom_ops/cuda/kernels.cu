@@ -21,12 +21,17 @@ namespace optext {
 namespace {
 
 template <class Rule, class Real, class Body>
-OPTEXT_INLINE void sweep_chunk(const Item& item, Access, uint64_t, Body body) {
+OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t, Body body) {
+  const bool tracks = item.kind.tracks && access.writes_weight;
+  ChangeSum changes;
   // The addresses are read anew for each pack, from cache. Keeping them would take 14 registers.
   Operands<Real>(item).sweep(item.begin(), item.end(), team(), [&](auto at) {
     const Operands<Real> tensor(item);
+    const auto before = tracks ? tensor.weight(at) : Pack<Real, decltype(at)>{};
     body(tensor, at);
+    if (tracks) changes.add(before, tensor.weight(at));
   });
+  if (tracks) item.report(0, changes.total());
 }
 
 // Three blocks on a multiprocessor hide the memory's latency, and leave a thread 80 registers.
@@ -104,6 +109,7 @@ std::vector<Launch> launches_of(const Plan& plan) {
   };
   decide_step(plan, add);
   for (const Run& run : plan.runs) take_step(plan, run, add);
+  close_step(plan, add);
   return launches;
 }
 

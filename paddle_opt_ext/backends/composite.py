@@ -7,6 +7,7 @@ together with the step counts, and decides whether to go on. All else stays on t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import paddle
@@ -15,7 +16,14 @@ from paddle import Tensor
 from ..common.request import Batch, ClipKind, Stage, TensorSum, Update
 from ..paddle_api import compat
 from .base import Backend
-from .tensor_step import HostNumbers, TensorStep, sum_of_squares, without_padding, write_sums
+from .tensor_step import (
+    HostNumbers,
+    TensorStep,
+    full_weight,
+    sum_of_squares,
+    without_padding,
+    write_sums,
+)
 
 
 class Composite(Backend):
@@ -46,9 +54,13 @@ class Composite(Backend):
 
 def _measure(batch: Batch, sums: Tensor) -> None:
     """Writes each gradient's sum of squares, and the total of each global clip."""
-    squares = [compat.moved(_gradient_squares(update), sums.place) for update in batch.updates]
-    if not squares:
+    if not batch.updates:
         return
+    squares = [_squares(update, _raw_gradient, sums.place) for update in batch.updates]
+    if batch.tracks:
+        of_weights = [_squares(update, full_weight, sums.place) for update in batch.updates]
+        tracked = paddle.stack(squares + of_weights)
+        write_sums(sums, batch.index_of(TensorSum.TRACKED_GRADIENT), tracked)
     write_sums(sums, batch.index_of(TensorSum.GRAD_SQUARES), paddle.stack(squares))
     by_clip: dict[int, list[Tensor]] = {}
     for update, own in zip(batch.updates, squares):
@@ -57,11 +69,15 @@ def _measure(batch: Batch, sums: Tensor) -> None:
         write_sums(sums, Batch.CLIP_TOTALS + clip_group, compat.ordered_sum(paddle.stack(members)))
 
 
-def _gradient_squares(update: Update) -> Tensor:
-    grad = without_padding(update).grad
-    if 0 in grad.shape:
-        return compat.zeros([], "float64", compat.place_of(grad))
-    return sum_of_squares(compat.cast(grad, update.settings.real))
+def _squares(update: Update, values_of: Callable[[Update], Tensor], place: compat.Place) -> Tensor:
+    update = without_padding(update)
+    if 0 in update.param.shape:
+        return compat.zeros([], "float64", place)
+    return compat.moved(sum_of_squares(values_of(update)), place)
+
+
+def _raw_gradient(update: Update) -> Tensor:
+    return compat.cast(update.grad, update.settings.real)
 
 
 def _decide(batch: Batch, sums: Tensor) -> dict[int, HostNumbers]:

@@ -75,6 +75,7 @@ class Native(Fused):
                 batch.loss_scale,
                 batch.measure,
                 batch.skip_nonfinite,
+                batch.tracks,
                 first,
                 last,
                 has_table,

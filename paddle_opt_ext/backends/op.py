@@ -27,8 +27,8 @@ def op_arguments(
     def positions_of(*tensors: Tensor | None) -> list[int]:
         return [-1 if tensor is None else positions[id(tensor)] for tensor in tensors]
 
-    flags = (batch.clip_groups, batch.measure, batch.skip_nonfinite, first, last)
-    parts = [struct.pack("9qd", *positions_of(sums, *scalars), *flags, batch.rate)]
+    flags = (batch.clip_groups, batch.measure, batch.skip_nonfinite, batch.tracks, first, last)
+    parts = [struct.pack("10qd", *positions_of(sums, *scalars), *flags, batch.rate)]
     for param, grad, state, settings in batch.updates:
         row = positions_of(param, grad, *map(state.get, settings.roles))
         parts += [struct.pack("10q", *row), settings.packed]

@@ -42,6 +42,14 @@ def without_padding(update: Update) -> Update:
     )
 
 
+def full_weight(update: Update) -> Tensor:
+    """Returns the weight at the precision of the arithmetic."""
+    param, master = update.param.detach(), update.state.get("master")
+    flat_master = None if master is None else compat.moved(master, param.place).reshape([-1])
+    flat = formats.weight_format(update.settings.weights).decode(param.reshape([-1]), flat_master)
+    return flat.reshape(param.shape)
+
+
 def sum_of_squares(x: Tensor) -> Tensor:
     """Returns it as a float64 scalar, scaled by the peak so that float32 does not overflow."""
     peak = x.abs().max()
@@ -68,7 +76,8 @@ class TensorStep:
         self.row = row
         self.block_sums_at = block_sums_at
         self.numbers = numbers
-        self.param, self.grad, self.stored, self.settings = without_padding(batch.updates[row])
+        self.update = without_padding(batch.updates[row])
+        self.param, self.grad, self.stored, self.settings = self.update
         self.rule = rules.rule_numbered(self.settings.rule)
         self.weight_format = formats.weight_format(self.settings.weights)
         own_rate = numbers.rate * self.settings.rate_scale
@@ -131,11 +140,7 @@ class TensorStep:
 
     @cached_property
     def w(self) -> Tensor:
-        """The weight at full precision."""
-        master = self._fetch("master")
-        flat_master = None if master is None else master.reshape([-1])
-        flat = self.weight_format.decode(self.param.detach().reshape([-1]), flat_master)
-        return flat.reshape(self.param.shape)
+        return full_weight(self.update)
 
     @cached_property
     def g(self) -> Tensor:
@@ -254,6 +259,9 @@ class TensorStep:
         if change is not None:
             flat = (self.w - change).reshape([-1])
             param, master = self.weight_format.encode(flat, self._noise)
+            if self.batch.tracks:
+                kept = self.weight_format.decode(param, master) - self.w.reshape([-1])
+                self._write(TensorSum.TRACKED_CHANGE, sum_of_squares(kept))
             compat.overwrite(self.param, param)
             if master is not None:
                 compat.overwrite(self.stored["master"], master)

@@ -140,6 +140,10 @@ class TensorSum(IntEnum):
     WEIGHT_SQUARES = 2
     UPDATE_SQUARES = 3
     TRUST_RATIO = 4
+    # Sums of squares for `track_norms`, which no stage reads.
+    TRACKED_GRADIENT = 5
+    TRACKED_WEIGHT = 6
+    TRACKED_CHANGE = 7
 
 
 class Blocks(NamedTuple):
@@ -360,6 +364,7 @@ class Batch:
     rate: float
     clips: Sequence[Clip]  # of all parameters, also those of other ranks
     skip_nonfinite: bool = False
+    tracks: bool = False  # whether it finds the tracked sums
     device_rate: Tensor | None = None
     found_inf: Tensor | None = None
     loss_scale: Tensor | None = None
@@ -378,7 +383,8 @@ class Batch:
     def measure(self) -> bool:
         """Whether the step takes the gradients' norms."""
         by_norm = (ClipKind.GLOBAL_NORM, ClipKind.NORM)
-        return self.skip_nonfinite or any(clip.kind in by_norm for clip in self.clips)
+        has_clip_by_norm = any(clip.kind in by_norm for clip in self.clips)
+        return has_clip_by_norm or self.skip_nonfinite or self.tracks
 
     @cached_property
     def updates(self) -> list[Update]:

@@ -1,7 +1,7 @@
-"""Two places where Paddle sends tensors, extended to those of ours that NCCL would reject.
+"""Extensions of Paddle's distributed code, where it offers no hook.
 
-Paddle makes these calls itself, and offers no hook. Each patch is applied only once an optimizer
-needs it, and passes on unchanged every call that worked without it.
+Each patch is applied only once an optimizer needs it, and passes on unchanged every call that
+worked without it.
 """
 
 from __future__ import annotations
@@ -15,9 +15,32 @@ from typing import Any
 
 import paddle.distributed as dist
 from paddle import Tensor
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 from ..paddle_api import compat
+from ..paddle_api.optimizers import innermost
 from . import dist_tensors
+
+
+@functools.cache
+def let_wrappers_pass_on_tracking() -> None:
+    """Makes `wrapper.track_norms = True` reach the optimizer, and its `last_step` come back."""
+    track_norms = property(
+        lambda wrapper: innermost(wrapper).track_norms,
+        lambda wrapper, value: setattr(innermost(wrapper), "track_norms", value),
+    )
+    last_step = property(lambda wrapper: innermost(wrapper).last_step)
+    for wrapper_class in (
+        dist.fleet.meta_optimizers.HybridParallelOptimizer,
+        dist.fleet.meta_optimizers.HeterParallelOptimizer,
+        dygraph_sharding_optimizer.DygraphShardingOptimizer,
+        dygraph_sharding_optimizer.DygraphShardingOptimizerV2,
+        group_sharded_optimizer_stage2.GroupShardedOptimizerStage2,
+        mix_precision_utils.MixPrecisionOptimizer,
+    ):
+        wrapper_class.track_norms, wrapper_class.last_step = track_norms, last_step
 
 
 @functools.cache

@@ -46,6 +46,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
     private name here is one of Paddle's, or begins with `_paddle_opt_ext`.
     """
 
+    track_norms = False  # while it is true, on all ranks alike, a step fills `last_step.norms`
     _paddle_opt_ext: Core
     # Or `fully_shard` on a mesh would replace `_finish_update`, in which a queued step is taken.
     _has_sharded_accumulators = True

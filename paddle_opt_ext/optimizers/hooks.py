@@ -153,6 +153,11 @@ def take_queue(
     if not hides_clip(core):  # so Paddle has applied it
         if any("grad_clip" in group for group in core.groups.dicts):
             raise Unsupported("this wrapper applies one clip to all; a group has its own")
+        if optimizer.track_norms and core.attributes.clip is not None:
+            raise Unsupported(
+                "track_norms needs the raw gradients, but this wrapper has clipped them. Use one "
+                "of Paddle's three clips, and no tensor fusion or auto-parallel data parallelism."
+            )
         groups = _without_clips(groups)
     if isinstance(all_pairs, list) and not core.attributes.found_inf:
         # The pass leaves out the parameters of other ranks, which count on us all the same.

@@ -52,6 +52,7 @@ class Inventory:
         self.is_validated = False  # whether a step may hand the state to the kernels as it is
         self.layout_revision = 0  # changes whenever a slot's dtype, piece, route or noise does
         self._has_checked_decay_function = False
+        patches.let_wrappers_pass_on_tracking()
         if config.offload:
             patches.let_fleet_sync_offloaded_state()
         if dist.get_world_size() > 1:  # whatever the options are, a checkpoint may have int16

@@ -12,6 +12,7 @@ from paddle import Tensor
 from ..common.request import Batch
 from ..paddle_api import compat
 from ..state.parameters import Slot
+from .norms import Norms, PendingNorms
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,17 @@ class StepReport:
 
     Attributes:
         grad_norm: The L2 norm of all gradients before clipping. None unless the step took it,
-            which it does for a fused clip by norm, for `skip_nonfinite` and for our GradScaler.
-            None also if the step had to call a clip or a regularizer of your own.
+            which it does for `track_norms`, a fused clip by norm, `skip_nonfinite` and our
+            GradScaler. None also if the step had to call a clip or a regularizer of your own.
         skipped: Whether the step changed nothing because of an overflow.
         trust_ratios: Lamb's ratio for each updated parameter, by name. None for the other rules.
+        norms: The norms of each parameter that had a gradient, by name. None without `track_norms`.
     """
 
     grad_norm: float | None = None
     skipped: bool = False
     trust_ratios: dict[str, float] | None = None
+    norms: dict[str, Norms] | None = None
 
 
 class PendingReport(NamedTuple):
@@ -40,7 +43,9 @@ class PendingReport(NamedTuple):
     slots: Sequence[Slot] = ()
 
 
-def read_report(parts: Sequence[PendingReport], with_trust_ratios: bool) -> StepReport:
+def read_report(
+    parts: Sequence[PendingReport], tracked: PendingNorms | None, with_trust_ratios: bool
+) -> StepReport:
     """Waits for the device, and returns the report. A step has one part, or one for each bucket."""
     skipped = False
     norms: list[float] = []
@@ -54,4 +59,5 @@ def read_report(parts: Sequence[PendingReport], with_trust_ratios: bool) -> Step
             names = [slot.structured_name or slot.name for slot in part.slots]
             ratios.update(zip(names, sums[part.trust_ratios_at :].tolist()))
     grad_norm = math.hypot(*norms) if norms and len(norms) == len(parts) else None
-    return StepReport(grad_norm, skipped, ratios if with_trust_ratios else None)
+    trust_ratios = ratios if with_trust_ratios else None
+    return StepReport(grad_norm, skipped, trust_ratios, tracked.read(skipped) if tracked else None)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import paddle
@@ -21,7 +22,7 @@ from paddle import Tensor
 from .. import backends
 from ..common.errors import Unsupported
 from ..common.interrupts import holding_back_interrupts
-from ..common.request import Batch, Refused, Table, TensorSum
+from ..common.request import NO_CLIP, Batch, Refused, Stage, Table, TensorSum
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
 from ..paddle_api import compat
@@ -32,6 +33,7 @@ from ..state.settings import SettingsKey, attributes_of, read_key
 from . import clips
 from .cut_waves import has_cut_matrices
 from .gradients import ParamsGrads
+from .norms import PendingNorms, Tracker
 from .plan import Gathered, Planner, StepPlan
 from .report import PendingReport, StepReport, read_report
 from .staging import Stager
@@ -45,6 +47,7 @@ class _Conditions(NamedTuple):
     loss_scale: Tensor | None = None  # by which the gradients are still multiplied
     skip_nonfinite: bool = False
     has_raw_gradients: bool = True  # whether no clip or regularizer has been called on them
+    is_whole: bool = True  # or else a bucket, or a parameter that a subclass's hook steps
 
 
 class Engine:
@@ -56,14 +59,16 @@ class Engine:
         self.steps = 0  # skipped ones too
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self.reports: list[PendingReport] = []  # of the last step, or of each of its buckets
+        self.tracker = Tracker(inventory)
+        self._norms: PendingNorms | None = None  # of the last step
         self._attributes = attributes
         self._config = inventory.config
         self._planner = Planner(inventory, with_other_ranks=True)
         # The nth bucket of every step has the same parameters, so its plan lasts.
         self._bucket_planners: list[Planner] = []
-        self._backend: backends.Backend | None = None
+        self._backend = backends.Backend()  # until a step has chosen one for its devices
         self._devices: set[tuple[int, int]] = set()
-        self._place: compat.Place = None
+        self._place = compat.host_place()
         self._device_rate: Tensor | None = None
         self._rate_there: float | None = None
 
@@ -89,11 +94,14 @@ class Engine:
             planner = self._planner
             gathered, conditions = self._gather_whole_step(params, grads, rate)
         else:
-            gathered, conditions = planner.gather(params, grads), _Conditions(rate)
+            gathered, conditions = planner.gather(params, grads), _Conditions(rate, is_whole=False)
 
         fused = clips.fused_clips(groups, inventory.adapter)
         key = read_key(algorithm, gathered.slots, gathered.attributes, groups, fused)
-        if None in fused or None in key.penalties.values():  # the kernels do not know one
+        is_unfused = None in fused or None in key.penalties.values()  # the kernels do not know one
+        if self.tracker.is_on and (is_unfused or any(group.get("lazy_mode") for group in groups)):
+            self._track_ahead(gathered, groups, conditions)
+        if is_unfused:
             scale, keep_overflow = conditions.loss_scale, conditions.skip_nonfinite
             grads, fused = clips.call_unfused(gathered, key, scale, keep_overflow)
             gathered = planner.gather(gathered.params, grads)
@@ -123,6 +131,7 @@ class Engine:
             inventory.look_again()
         adapter = inventory.adapter
         gathered = self._planner.gather(*adapter.to_update(params, grads))
+        self.begin_step()
         if adapter.releases_weights and (released := adapter.released()):
             for slot, param in zip(gathered.slots, gathered.params):
                 if slot.name in released:
@@ -138,10 +147,8 @@ class Engine:
     def _run(self, plan: StepPlan, table: Table, conditions: _Conditions) -> None:
         """Runs the backend's stages and Muon's waves, and keeps the sums for the report."""
         backend, place = self._backend, self._place
-        assert backend is not None
-        batch = Batch(
-            table, conditions.rate, plan.clips, conditions.skip_nonfinite, exchange=plan.exchange
-        )
+        batch = Batch(table, conditions.rate, plan.clips, conditions.skip_nonfinite)
+        batch.tracks, batch.exchange = self.tracker.is_on, plan.exchange
         if self._config.capturable:
             batch.device_rate = self._rate_on_device(backend, conditions.rate)
         elif backend.is_capturing(place):
@@ -162,16 +169,48 @@ class Engine:
             if self._config.offload:
                 self._guard_pinned_state(backend, table)
 
+            if batch.tracks:
+                self.tracker.note(plan.key.slots, batch, sums, has_changes=True)
             has_norm = batch.measure and conditions.has_raw_gradients
             ratios_at = batch.index_of(TensorSum.TRUST_RATIO)
-            self.end_step([PendingReport(sums, has_norm, ratios_at, plan.key.slots)])
+            report = PendingReport(sums, has_norm, ratios_at, plan.key.slots)
+            self.end_step([report], conditions.is_whole)
             clips.show_norms(plan.key.groups, batch, sums)
 
     @paddle.no_grad()
     def _validate_and_run(
         self, planner: Planner, gathered: Gathered, key: SettingsKey, conditions: _Conditions
     ) -> None:
-        """Creates or converts the state, makes unusual tensors dense, and then runs the step."""
+        """Runs the step on staged tensors, and writes back what it has changed in copies."""
+        with self._staged(gathered, key) as (stager, key, table):
+            plan = planner.plan_for(key, self._place, table.settings)  # staging may change them
+            self._run(plan, Table(table.columns, plan.settings), conditions)
+        stager.finish(was_skipped=lambda: _is_set(self.skipped()))
+        self.inventory.is_validated = self._backend.checks_cheaply and not stager.was_needed
+
+    @paddle.no_grad()
+    def _track_ahead(
+        self, gathered: Gathered, groups: list[Group], conditions: _Conditions
+    ) -> None:
+        """Measures the raw gradients and the whole weights, where the step will see neither."""
+        groups = [{**group, "lazy_mode": False} for group in groups]
+        no_clips = [NO_CLIP] * len(groups)
+        key = read_key(
+            self._config.algorithm, gathered.slots, gathered.attributes, groups, no_clips
+        )
+        with self._staged(gathered, key) as (_, key, table):
+            batch = Batch(table, 0.0, no_clips, tracks=True)
+            if conditions.loss_scale is not None:
+                batch.loss_scale = compat.moved(conditions.loss_scale, self._place)
+            sums = self._backend.sums_for(batch, self._place)
+            self._backend.run_stages(batch, sums, Stage.MEASURE, Stage.MEASURE)
+        self.tracker.note(key.slots, batch, sums, has_changes=False)
+
+    @contextlib.contextmanager
+    def _staged(
+        self, gathered: Gathered, key: SettingsKey
+    ) -> Iterator[tuple[Stager, SettingsKey, Table]]:
+        """Creates or converts the state, and makes unusual tensors dense. It explains a refusal."""
         inventory = self.inventory
         stager = Stager(self._config, gathered)
         slots = stager.slots
@@ -187,16 +226,11 @@ class Engine:
         for slot, settings in zip(slots, inventory.settings_for(key)):
             state = inventory.store.ensure(slot, settings)
             updates.append(stager.stage(slot, state, settings, key.groups[slot.group]))
-        table = Table.of(updates)
-
         try:
-            plan = planner.plan_for(key, self._place, table.settings)  # staging may change them
-            self._run(plan, Table(table.columns, plan.settings), conditions)
+            yield stager, key, Table.of(updates)
         except Refused as refusal:
             where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
             raise Unsupported(where + refusal.reason) from None
-        stager.finish(was_skipped=lambda: _is_set(self.skipped()))
-        inventory.is_validated = backend.checks_cheaply and not stager.was_needed
 
     # Steps that are taken in parts.
 
@@ -216,7 +250,7 @@ class Engine:
     def steps_in_one_call(self) -> bool:
         """Whether the next step is known to update all its parameters or none."""
         has_waves = self._config.algorithm.has(WithMatrices)
-        return self._backend is not None and self._backend.checks_cheaply and not has_waves
+        return self._backend.checks_cheaply and not has_waves
 
     def clip_ahead(
         self, params: list[Tensor], grads: list[Tensor | None], groups: list[Group]
@@ -235,6 +269,8 @@ class Engine:
                 "cannot add up blocks, trust ratios or caution across ranks, nor join matrices"
             )
 
+        if self.tracker.is_on:
+            self._track_ahead(gathered, groups, conditions)
         scale, keep_overflow = conditions.loss_scale, conditions.skip_nonfinite
         grads = clips.call_clips(gathered, groups, [None] * len(groups), scale, keep_overflow)
         pairs = [(param, grad) for param, grad in zip(gathered.params, grads) if grad is not None]
@@ -246,14 +282,18 @@ class Engine:
 
     # What the last step found.
 
-    def end_step(self, reports: list[PendingReport]) -> None:
+    def begin_step(self) -> None:
+        self.tracker.begin(bool(self._attributes.get("track_norms")))
+
+    def end_step(self, reports: list[PendingReport], is_whole: bool = True) -> None:
         self.reports = reports
         self.steps += 1
+        self._norms = self.tracker.finish(self._place) if is_whole else None
 
     def report(self) -> StepReport | None:
         if not self.steps:
             return None
-        return read_report(self.reports, self._config.algorithm.has(WithTrustRatio))
+        return read_report(self.reports, self._norms, self._config.algorithm.has(WithTrustRatio))
 
     def skipped(self) -> Tensor:
         """Returns whether the last step was skipped, as a flag that stays on the device."""
@@ -261,7 +301,7 @@ class Engine:
 
     def workspace_bytes(self) -> int:
         plans = [planner.plan for planner in (self._planner, *self._bucket_planners)]
-        of_backend = self._backend.buffer_bytes() if self._backend else 0
+        of_backend = self._backend.buffer_bytes()
         return of_backend + sum(plan.waves.scratch_bytes() for plan in plans if plan and plan.waves)
 
     # Devices.
@@ -269,11 +309,11 @@ class Engine:
     def _choose_backend(self, params: list[Tensor]) -> backends.Backend:
         config = self._config
         places = [param.place for param in params if param._is_initialized()]
-        if not places and self._backend is not None:
+        if not places and self._devices:
             return self._backend
         places = places or [compat.default_place()]
         devices = {compat.device_of(place) for place in places}
-        if self._backend is None or devices != self._devices:
+        if devices != self._devices:
             backend = backends.choose(config.backend, devices, config.offload)
             if config.capturable and isinstance(backend, backends.Composite):
                 raise Unsupported("capturable=True needs the fused kernels, which cannot run here")

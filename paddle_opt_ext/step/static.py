@@ -52,7 +52,7 @@ def append_step(
             device_rate=attributes.rate_in_graph().astype("float64"),
             found_inf=attributes.found_inf,
         )
-        sums = _persistent_zeros("paddle_opt_ext_sums", "float64", [batch.sums_size])
+        sums = paddle.zeros([batch.sums_size], "float64")
         written, read, plan = op.op_arguments(batch, sums, Stage.MEASURE, Stage.APPLY)
         compat.run_custom_op(op_library.OP_NAME, written, read, plan)
     return main.global_block().ops[first_new:]

@@ -79,6 +79,10 @@ class Passes:
         columns[direction_column] = [*directions]
         batch = dataclasses.replace(self._batch, table=Table(columns, rows.settings), exchange=None)
         self._backend.run_stages(batch, self._own_sums, stage, stage)
+        if batch.tracks and stage is Stage.APPLY:
+            for own_row, row in enumerate(rows.numbers):
+                change = _change_in(self._own_sums, batch, own_row)
+                compat.overwrite(_change_in(self._sums, self._batch, row), change)
 
 
 class Wave(Protocol):
@@ -160,6 +164,11 @@ def _cut_into_waves(
             shape = [len(some) * layout.shape[0], *layout.shape[1:]]
             waves.append(_WholeWave(Rows.of(some, settings), layout, shape, dtype))
     return waves
+
+
+def _change_in(sums: Tensor, batch: Batch, row: int) -> Tensor:
+    index = batch.index_of(TensorSum.TRACKED_CHANGE, row)
+    return compat.flat_view(sums, index, index + 1)
 
 
 def _with_norms(sums: Tensor, first: int, rows: list[int]) -> Tensor:

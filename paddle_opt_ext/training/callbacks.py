@@ -1,31 +1,47 @@
-"""A callback for paddle.Model.fit."""
+"""A callback for paddle.Model.fit that shows what the steps do."""
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ..common import checks
 from ..optimizers.base import core_of
+from ..step.report import StepReport
 
 
 class OptimizerLogger(paddle.callbacks.Callback):
-    """Logs the gradient norm, the number of skipped steps, and Lamb's trust ratios.
+    """Logs the gradient norm, the skipped steps, and the layers that move the most and the least.
 
-    Every `log_freq` steps it appends a record to `history` and passes it to `write`, which prints
-    it by default. To count skipped steps it reads each step's report, and so waits for the device.
+    Every `log_freq` steps it tracks the norms, appends a record to `history`, and passes that to
+    `write`. To count skipped steps it reads each step's report, and so waits for the device.
+
+    Args:
+        log_freq: The number of steps from one record to the next.
+        write: A function of a record, in place of printing it.
+        visualdl: A `visualdl.LogWriter`, which also gets each layer's ratio of update to weight.
     """
 
+    visualdl: Any = None
+
     def __init__(
-        self, log_freq: int = 10, write: Callable[[dict[str, Any]], None] | None = None
+        self,
+        log_freq: int = 10,
+        write: Callable[[dict[str, Any]], None] | None = None,
+        visualdl: Any = None,
     ) -> None:
         super().__init__()
         self.log_freq = checks.whole_number("log_freq", log_freq, low=1)
         if write is not None:
             self.__dict__["write"] = checks.function("write", write)
+        if visualdl is not None and not hasattr(visualdl, "add_scalar"):
+            raise TypeError(f"visualdl must be a visualdl.LogWriter(folder), not {visualdl!r}")
+        self.visualdl = visualdl
         self.history: list[dict[str, Any]] = []
         self.steps = self.skipped_steps = 0
 
@@ -34,30 +50,55 @@ class OptimizerLogger(paddle.callbacks.Callback):
         if core is None:
             raise TypeError("OptimizerLogger needs an optimizer of paddle_opt_ext")
         self._engine = core.engine
-        self._steps_seen = core.engine.steps
+
+    def on_train_batch_begin(self, step: int, logs: Any = None) -> None:
+        self._steps_before = self._engine.steps
+        self._was_tracking = self.model._optimizer.track_norms
+        if (self.steps + 1) % self.log_freq == 0:
+            self.model._optimizer.track_norms = True
 
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
-        if self._engine.steps == self._steps_seen:  # with accumulation, most batches take no step
+        self.model._optimizer.track_norms = self._was_tracking
+        if self._engine.steps == self._steps_before:  # with accumulation, most batches take no step
             return
-        self._steps_seen = self._engine.steps
         report = self._engine.report()
         assert report is not None
         self.steps += 1
         self.skipped_steps += report.skipped
         if self.steps % self.log_freq == 0:
-            record = {
-                "step": self.steps,
-                "grad_norm": report.grad_norm,
-                "skipped_steps": self.skipped_steps,
-                "trust_ratios": report.trust_ratios,
-            }
-            self.history.append(record)
-            self.write(record)
+            self._log(report)
+
+    def _log(self, report: StepReport) -> None:
+        norms = report.norms or {}
+        # A weight of zeros, as a new bias is, has no ratio.
+        ratios = {name: each.update / each.weight for name, each in norms.items() if each.weight}
+        record: dict[str, Any] = {
+            "step": self.steps,
+            "grad_norm": report.grad_norm,
+            "skipped_steps": self.skipped_steps,
+            "trust_ratios": report.trust_ratios,
+        }
+        if report.grad_norm is None:  # a clip of the user's own came before the step's sum
+            record["grad_norm"] = math.hypot(*(each.gradient for each in norms.values()))
+        for key, find in (("highest_ratio", np.argmax), ("lowest_ratio", np.argmin)):
+            has_moved = ratios and not report.skipped
+            record[key] = list(ratios.items())[find(list(ratios.values()))] if has_moved else None
+        self.history.append(record)
+        self.write(record)
+
+        if self.visualdl is not None:
+            scalars = {f"optimizer/{key}": record[key] for key in ("grad_norm", "skipped_steps")}
+            scalars |= {f"update_ratio/{name}": ratio for name, ratio in ratios.items()}
+            for tag, value in scalars.items():
+                self.visualdl.add_scalar(tag, value, self.steps)
 
     def write(self, record: dict[str, Any]) -> None:
         parts = [f"step {record['step']}", f"skipped {record['skipped_steps']}"]
         if record["grad_norm"] is not None:
             parts.append(f"gradient norm {record['grad_norm']:.4g}")
+        if record.get("highest_ratio"):
+            ends = (*record["lowest_ratio"], *record["highest_ratio"])
+            parts.append("update/weight from {1:.2g} ({0}) to {3:.2g} ({2})".format(*ends))
         if record["trust_ratios"]:
             ratios = list(record["trust_ratios"].values())
             low, middle, high = min(ratios), statistics.median(ratios), max(ratios)

@@ -200,6 +200,11 @@ def fusion_refuses(setup, folder):
         with pytest.raises(ValueError, match=cause):
             trained(setup, [0], rule, **options)
 
+    run = trained(setup, [0])
+    run.optimizer.track_norms = True
+    with pytest.raises(ValueError, match="track_norms cannot work on a fused buffer"):
+        run.step(1)
+
     class ByModelsNames(setup):
         def wrap(self):
             self.inner._apply_decay_param_fun = lambda name: "bias" not in name
@@ -303,9 +308,11 @@ def subclass_hooks(setup, folder):
             self._learning_rate /= 2
 
     with mock.patch.dict(m.OPTIMIZERS, adamw=Hooked):
-        hooked = trained(setup, range(2), variant=MAIN_GRAD, skip_nonfinite=True).weights()
+        hooked = trained(setup, range(2), variant=MAIN_GRAD, skip_nonfinite=True)
     expected = trained(setup, range(2), variant=MAIN_GRAD, lr_ratio=lambda param: 2)
-    assert_same(hooked, expected.weights(), atol=1e-6)
+    found, wanted = (run.step_and_track(m.STEPS - 1) for run in (hooked, expected))
+    np.testing.assert_allclose([found[key] for key in wanted], [*wanted.values()], rtol=1e-4)
+    assert_same(hooked.weights(), expected.weights(), atol=1e-6)
 
 
 def save_flex(run, path, **options):

@@ -130,6 +130,24 @@ def dist_tensors(
         assert inner.memory_summary()["moment1"] < 0.65 * twin.memory_summary()["moment1"]
 
 
+def tracked(cls, split=True, stage=None, own_clip=False):
+    clip = type("Own", (paddle.nn.ClipGradByValue,), {})(0.5) if own_clip else None
+    params = on_mesh(split)
+    optimizer = optimizer_for(cls, params, grad_clip=clip)
+    if stage:
+        optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("x", MESH))
+    optimizer.track_norms = True
+    if stage and own_clip:
+        with pytest.raises(ValueError, match="track_norms needs the raw gradients"):
+            run_on_mesh(optimizer, params, [0])
+        assert_close(draw(99), params, atol=0)
+        return
+    run_on_mesh(optimizer, params, [0], partial_sums=not (stage or own_clip))
+    for name, param, grad, old in zip(TENSORS, params, draw(0), draw(99)):
+        expected = [np.linalg.norm(each) for each in (grad, values(param) - old, old)]
+        np.testing.assert_allclose(optimizer.last_step.norms[name], expected, 2e-6, err_msg=name)
+
+
 def muon(rate, epsilon, **options):
     return Muon(rate, adam_epsilon=epsilon, **options)
 

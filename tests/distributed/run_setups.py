@@ -35,9 +35,9 @@ def stock_counts(name):
 
 def first(name, rule, variant, forms, folder):
     run = getattr(setups, name)(rule, m.VARIANTS[variant])
-    norms = []
+    norms, tracked = [], []
     for step in range(m.STEPS):
-        run.step(step)
+        tracked.append(run.step_and_track(step))
         norms.append(rule != "stock" and run.inner.last_step.grad_norm)
         if step + 1 == m.SAVED_AFTER:
             run.evaluate()
@@ -47,10 +47,13 @@ def first(name, rule, variant, forms, folder):
             if "flex" in forms:
                 state = run.optimizer.sharded_state_dict(m.sharded(run.model))
                 dist.save_state_dict(state, str(folder / "flex"))
-    result = {"saved": saved, "weights": run.weights(), "norms": norms}
+    result = {"saved": saved, "weights": run.weights(), "norms": norms, "tracked": tracked}
     if second_device.IS_WANTED:
         # The two steps after the start or a save make the plan, and upload its constants.
         result["waits"] = run.step(m.STEPS, second_device.counting).waits
+        if run.can_track:
+            run.optimizer.track_norms = True
+            result["tracked_waits"] = run.step(m.STEPS + 1, second_device.counting).waits
         result["stock_waits"] = stock_counts(name).waits
     return result
 

@@ -39,6 +39,7 @@ class Setup:
 
     tied = False
     needs_main_grad = False
+    fuses_tensors = False
     stock_variant = "main_grad"  # in which stock AdamW works here
 
     def __init__(self, rule, variant, weights=None, **options):
@@ -79,6 +80,22 @@ class Setup:
             self.optimizer.step()
             self.optimizer.clear_grad()
         return seen
+
+    @property
+    def can_track(self):
+        return self.rule != "stock" and not self.fuses_tensors
+
+    def step_and_track(self, step):
+        """Takes a step, and returns the norms of the first and the last.
+
+        A resumed run tracks none, and must end with the same bits.
+        """
+        is_tracked = self.can_track and step in (0, m.STEPS - 1)
+        self.optimizer.track_norms = is_tracked
+        self.step(step)
+        norms = self.optimizer.last_step.norms if is_tracked else None
+        self.optimizer.track_norms = False
+        return norms
 
     def evaluate(self):
         with paddle.no_grad():
@@ -153,6 +170,7 @@ class Fleet(Setup):
 
 class V1Fusion(Fleet):
     sharding = {"tensor_fusion": True}  # noqa: RUF012
+    fuses_tensors = True
 
 
 class V1Overlap(Fleet):
@@ -260,6 +278,7 @@ class Stage2(DataParallel):
 
 class Stage2Offload(Stage2):
     offload, stock_variant = True, "float16"
+    fuses_tensors = True
 
 
 class Stage3(Stage2):

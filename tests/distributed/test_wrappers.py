@@ -132,6 +132,24 @@ def test_matches_one_process(topology, setup, rule, variant, forms, results):
         assert part["norms"] == pytest.approx(norms, rel=rtol)
 
 
+def can_track(topology, setup, rule, variant, forms):
+    return rule != "stock" and setup not in ("V1Fusion", "Stage2Offload")
+
+
+@runs(can_track)
+def test_each_rank_has_the_norms_of_one_process(topology, setup, rule, variant, forms, results):
+    """Of the whole parameters, and of all that its model has, whichever parts it updates."""
+    _, parts = results(topology, "first", setup, rule, variant)
+    alone, model = one_process(setup, rule, variant)
+    expected = [alone.step_and_track(step) for step in range(model.STEPS)]
+    rtol = 0.02 if is_half(variant) else 1e-4
+    for part in parts:
+        for step in (0, -1):
+            assert part["tracked"][step].keys() == part["weights"].keys()
+            for key, norms in part["tracked"][step].items():
+                np.testing.assert_allclose(norms, expected[step][key], rtol, err_msg=key)
+
+
 def has_waits_to_compare(topology, setup, rule, variant, forms):
     """Only a GPU's kernels reach offloaded state without copies."""
     return TOPOLOGIES[topology].on_device and rule != "stock" and variant != "offload"
@@ -142,6 +160,13 @@ def test_a_step_waits_no_more_often_than_stock(topology, setup, rule, variant, f
     allowed = 2 if variant == "composite" else 0
     for part in results(topology, "first", setup, rule, variant)[1]:
         assert part["waits"] <= part["stock_waits"] + allowed
+
+
+@runs(lambda *run: has_waits_to_compare(*run) and can_track(*run) and "Offload" not in run[1])
+def test_tracking_adds_no_wait(topology, setup, rule, variant, forms, results):
+    """Under a wrapper's offloading the step runs on the host, and each of its sums is a wait."""
+    for part in results(topology, "first", setup, rule, variant)[1]:
+        assert part["tracked_waits"] <= part["waits"]
 
 
 @runs(lambda topology, setup, rule, variant, forms: forms)

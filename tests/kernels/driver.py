@@ -170,7 +170,7 @@ class Runner:
 
     def launch(self, first=0, last=3, has_table=False):
         b, device = self.batch, self.device
-        flags = (b.device_rate, b.found_inf, b.loss_scale, b.measure, b.skip_nonfinite)
+        flags = (b.device_rate, b.found_inf, b.loss_scale, b.measure, b.skip_nonfinite, b.tracks)
         while needed := device.kernels.run(
             device.viewer(),
             bytearray(),
@@ -195,6 +195,17 @@ class Runner:
         if any(each.matrices for each in self.batch.table.settings):
             self.take_muons_passes()
 
+    def tracked_step(self, grads):
+        """Returns each tensor's gradient, update and weight norms."""
+        self.batch.tracks = True
+        self.step(grads)
+        gradient, weight, change = np.sqrt(self.device.get(self.sums)[self.tracked_sums()])
+        return list(zip(gradient, change, weight))
+
+    def tracked_sums(self):
+        first = self.batch.index_of(request.TensorSum.TRACKED_GRADIENT)
+        return np.arange(first, self.batch.block_sums).reshape(3, -1)
+
     def take_muons_passes(self):
         """With the reference's iteration between them, and only Muon's tensors in the table."""
         whole, device, o = self.batch, self.device, self.options
@@ -218,7 +229,10 @@ class Runner:
                 update.state.pop("direction"), reference.to_stored(x, update.settings.real)
             )
         self.launch(3, 3)
+        changes = device.get(self.sums)[self.tracked_sums()[2]]
         self.batch, self.sums = whole, all_sums
+        sums[self.tracked_sums()[2, rows]] = changes
+        device.assign(self.sums, sums)
 
     def read(self):
         buffers = [{"param": update.param, **update.state} for update in self.batch.updates]

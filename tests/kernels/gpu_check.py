@@ -7,6 +7,7 @@ With --device cpu the same steps run on CPU buffers, which tests this script.
 """
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -115,6 +116,9 @@ def main():
         runners = (driver.Runner(case, "adamw", each) for each in (device, host))
         cases.assert_same_bits(*(cases.run(case, runner) for runner in runners))
     print(f"{len(cases.WITHOUT_REDUCTIONS)} cases without a reduction give the CPU's bits")
+    for case, rule in cases.TRACKED:
+        cases.check_norms(case, functools.partial(driver.Runner, case, rule, device))
+    print(f"{len(cases.TRACKED)} cases have NumPy's norms, and the same bits, when tracked")
     for rule in cases.RULES:
         driver.check_graph_replay(device, rule)
     print("a replayed step matches the eager one")

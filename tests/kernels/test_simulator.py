@@ -37,6 +37,15 @@ def test_flat_slices_match_the_reference(case, rule, simulator):
     cases.check(case, rule, driver.SlicedRunner(case, rule, simulator), steps=2)
 
 
+@pytest.mark.parametrize(
+    ("case", "rule"),
+    [(case, rule) for case, rule in cases.TRACKED if rule == "adamw" or "split24" in case.name],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_tracked_norms_are_numpys(case, rule, simulator):
+    cases.check_norms(case, lambda: driver.Runner(case, rule, simulator))
+
+
 @pytest.mark.parametrize("case", cases.WITHOUT_REDUCTIONS, ids=lambda case: case.name)
 def test_agrees_with_the_cpu_bit_for_bit_without_reductions(case, simulator):
     """So rounding noise does not depend on the shape of the launch."""

@@ -13,6 +13,7 @@ from helpers import (
     loss_of,
     make_clip,
     train,
+    values,
 )
 
 from paddle_opt_ext import (
@@ -113,6 +114,46 @@ def test_the_logger_records_norms_skips_and_trust_ratios(capsys):
     assert logger.history[-1]["grad_norm"] == optimizer.last_step.grad_norm > 0
     assert logger.history[-1]["trust_ratios"].keys() == dict(network.named_parameters()).keys()
     assert "trust ratio min" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("clip", [None, type("Own", (paddle.nn.ClipGradByValue,), {})(1e-3)])
+def test_the_logger_tracks_the_steps_that_it_logs_and_shows_the_extreme_layers(clip, capsys):
+    network, twin, logger, tracked = Net(), Net(), OptimizerLogger(log_freq=3), []
+    optimizer, twins = (
+        AdamWCustom(parameters=each.named_parameters(), grad_clip=clip) for each in (network, twin)
+    )
+    network.first.weight.register_hook(lambda _: tracked.append(optimizer.track_norms))
+    fit(network, optimizer, 3, callbacks=[logger])
+    assert [*tracked, optimizer.track_norms] == [False, False, True, False]
+
+    fit(twin, twins, 2)
+    loss_of(twin, 2).backward()
+    ratios = {
+        name: np.linalg.norm(values(new) - values(old)) / np.linalg.norm(values(old))
+        for (name, new), old in zip(network.named_parameters(), twin.parameters())
+    }
+    grad_norm = np.linalg.norm([np.linalg.norm(values(old.grad)) for old in twin.parameters()])
+    (record,), low, high = logger.history, min(ratios, key=ratios.get), max(ratios, key=ratios.get)
+    assert record["grad_norm"] == pytest.approx(grad_norm, rel=1e-5)
+    assert record["lowest_ratio"] == (low, pytest.approx(ratios[low], rel=1e-5))
+    assert record["highest_ratio"] == (high, pytest.approx(ratios[high], rel=1e-5))
+    shown = f"update/weight from {ratios[low]:.2g} ({low}) to {ratios[high]:.2g} ({high})"
+    assert shown in capsys.readouterr().out
+
+
+def test_the_logger_leaves_out_a_weight_of_zeros_and_keeps_the_users_tracking_on():
+    network, logger = Net(), OptimizerLogger(log_freq=1)
+    network.first.bias.set_value(np.zeros(40, "float32"))
+    optimizer = AdamWCustom(parameters=network.named_parameters())
+    optimizer.track_norms = True
+    fit(network, optimizer, 1, callbacks=[logger])
+    assert optimizer.track_norms
+    assert logger.history[0]["highest_ratio"][1] < 0.01
+
+
+def test_the_logger_asks_for_a_writer_and_not_its_folder():
+    with pytest.raises(TypeError, match=r"visualdl.LogWriter\(folder\)"):
+        OptimizerLogger(visualdl="logs")
 
 
 def test_the_logger_counts_a_skipped_step_of_a_subclass_with_hooks():

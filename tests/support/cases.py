@@ -236,6 +236,20 @@ IDS = [f"{case.name}-{rule}" for case, rule in TABLE]
 SLICED = [
     (c, r) for c, r in TABLE if c.name.startswith(("partitions", "pooled", "sizes-clip", "tall"))
 ]
+# Every rule in every format, and the sizes, ranges and options that a sum could get wrong.
+_TRACKED = (
+    "sizes",
+    "huge-",
+    "tiny-",
+    "tall",
+    "misaligned",
+    "coupled-",
+    "matrices-",
+    "dtype-pairs-o",
+)
+TRACKED = [
+    (c, r) for c, r in TABLE if c.name.startswith(_TRACKED) or c.name.endswith((*WEIGHT_FORMATS,))
+]
 # AdamW's. Caution counts, but a count is exact in any order.
 WITHOUT_REDUCTIONS = [c for c in CASES if "adamw" in c.rules and {*c.options.clip[:1]} <= {"value"}]
 
@@ -372,3 +386,23 @@ def run(case, runner):
     for step in range(STEPS):
         runner.step(gradients(case, step))
     return runner.read()
+
+
+def check_norms(case, make_runner):
+    """Tracked norms are NumPy's of what is stored, and tracking changes no bit of that."""
+    untracked, runner = make_runner(), make_runner()
+    weights = list(map(reference.from_stored, initial_weights(case)))
+    for step in range(2):
+        grads = gradients(case, step)
+        untracked.step(grads)
+        found = runner.tracked_step(grads)
+        stored = runner.read()
+        assert_same_bits(untracked.read(), stored)
+        assert len(found) == len(stored)
+        for index, (each, grad) in enumerate(zip(stored, map(reference.from_stored, grads))):
+            old = weights[index]
+            if old.size:
+                weights[index] = reference.decode_weight(each["param"], each.get("master"))
+            expected = [np.linalg.norm(np.ravel(x)) for x in (grad, weights[index] - old, old)]
+            rtol = 1e-13 if case.tensors[index].dtype == "float64" else 2e-6
+            np.testing.assert_allclose(found[index], expected, rtol, err_msg=f"tensor {index}")

@@ -201,6 +201,13 @@ class Runner:
         grads = [None if grad is None else tensor(grad, t.offset) for grad, t in pairs]
         step_with(self.optimizer, self.params, grads)
 
+    def tracked_step(self, grads):
+        """Returns each parameter's gradient, update and weight norms."""
+        self.optimizer.track_norms = True
+        self.step(grads)
+        norms = self.optimizer.last_step.norms
+        return [norms[param.name] for param in self.params]
+
     def read(self):
         return stored_state(self.optimizer, self.params)
 

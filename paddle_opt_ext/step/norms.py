@@ -1,0 +1,128 @@
+"""Each parameter's norms, while `track_norms` is set.
+
+The backends leave three sums of squares for each tensor. The tracker keeps those of all parts of a
+step on the device, and at its end adds them up over the ranks that share a parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from ..common.errors import Unsupported
+from ..common.request import Batch, TensorSum
+from ..distributed.exchange import Reduction, Share
+from ..paddle_api import compat
+from ..state.inventory import Inventory
+from ..state.parameters import Slot
+
+
+class Norms(NamedTuple):
+    """The 2-norms of one whole parameter in a step.
+
+    Attributes:
+        gradient: Of the gradient without its loss scale, before any clip or regularizer.
+        update: Of the change that was stored, with the decay and the format's rounding in it.
+        weight: Of the weight before that change. Both go by the master, if there is one.
+    """
+
+    gradient: float
+    update: float
+    weight: float
+
+
+class PendingNorms(NamedTuple):
+    """Norms that are still on the device."""
+
+    values: Tensor
+    # A row for each slot, with the places in `values` of its three sums, and of a number that is 0
+    # if it had no gradient.
+    places: np.ndarray
+    slots: list[Slot]
+
+    def read(self, was_skipped: bool) -> dict[str, Norms]:
+        rows = np.sqrt(compat.to_numpy(self.values)[self.places]).tolist()
+        return {
+            slot.structured_name or slot.name: Norms(
+                gradient, 0.0 if was_skipped else change, weight
+            )
+            for slot, (gradient, weight, change, has_gradient) in zip(self.slots, rows)
+            if has_gradient
+        }
+
+
+class Tracker:
+    """Collects the sums of one step, which may be taken in parts."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.is_on = False
+        self._inventory = inventory
+        self._notes: list[tuple[Sequence[Slot], Tensor]] = []
+        self._planned_for: object = None
+
+    def begin(self, is_on: bool) -> None:
+        inventory = self._inventory
+        if is_on and (inventory.adapter.fuses_tensors or inventory.registry.stand_ins):
+            raise Unsupported(
+                "track_norms cannot work on a fused buffer, which has lost its layers. Turn off "
+                "tensor fusion, or the offloading of group-sharded stage 2."
+            )
+        self.is_on, self._notes = is_on, []
+
+    def note(self, slots: Sequence[Slot], batch: Batch, sums: Tensor, has_changes: bool) -> None:
+        """Copies the batch's sums. Of two notes on a slot, the first has the raw gradient's."""
+        if not slots:
+            return
+        first = batch.index_of(TensorSum.TRACKED_GRADIENT)
+        count = len(slots) * (3 if has_changes else 2)
+        squares = compat.flat_view(sums, first, first + count).clone()
+        if batch.loss_scale is not None:
+            of_gradients = compat.flat_view(squares, 0, len(slots))
+            unscaled = of_gradients / batch.loss_scale.astype("float64").square()
+            compat.overwrite(of_gradients, unscaled)
+        self._notes.append((slots, squares))
+
+    def finish(self, place: compat.Place) -> PendingNorms | None:
+        """Ends the step. If it was tracked, all ranks must come here."""
+        if not self.is_on:
+            return None
+        slots = list(self._inventory.registry.slots)
+        parts = [compat.full([1], number, "float64", place) for number in (0, 1)]
+        places = np.zeros([len(slots), 4], "int64")
+        size = len(parts)
+        for noted, squares in reversed(self._notes):
+            rows = [slot.position for slot in noted]
+            own_places = size + np.arange(squares.shape[0]).reshape(-1, len(rows)).T
+            places[rows, : own_places.shape[1]] = own_places
+            places[rows, -1] = 1
+            parts.append(compat.moved(squares, place))
+            size += squares.shape[0]
+        self.is_on, self._notes = False, []
+
+        norms = PendingNorms(paddle.concat(parts), places, slots)
+        return norms if dist.get_world_size() < 2 else self._over_all_ranks(norms, place)
+
+    def _over_all_ranks(self, norms: PendingNorms, place: compat.Place) -> PendingNorms:
+        """Returns the whole parameters' sums, also on the ranks that hold none of their parts."""
+        inventory = self._inventory
+        in_order = np.arange(norms.places.size).reshape(norms.places.shape)
+        trained = [slot for slot in norms.slots if not slot.param.stop_gradient]
+        key = norms.places.tobytes(), trained, compat.device_of(place)
+        if self._planned_for != (key, inventory.layout_revision):  # planning waits for the device
+            shares = []
+            for slot in trained:
+                inventory.refresh_slot(slot)
+                piece = slot.piece._replace(groups=inventory.adapter.groups_with_parts(slot.piece))
+                shares.append(Share(piece, in_order[slot.position]))
+            self._add_up = Reduction(shares, place)
+            self._places = compat.from_numpy(norms.places.reshape(-1), "int64", place)
+            self._planned_for = key, inventory.layout_revision
+
+        values = paddle.gather(norms.values, self._places)
+        self._add_up(values)
+        return PendingNorms(values, in_order, norms.slots)
