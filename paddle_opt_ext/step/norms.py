@@ -14,12 +14,17 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from ..backends import Backend
 from ..common.errors import Unsupported
-from ..common.request import Batch, TensorSum
+from ..common.request import NO_CLIP, Batch, Stage, TensorSum
 from ..distributed.exchange import Reduction, Share
 from ..paddle_api import compat
+from ..rules.base import Group
 from ..state.inventory import Inventory
 from ..state.parameters import Slot
+from ..state.settings import read_key
+from .plan import Gathered
+from .staging import Stager
 
 
 class Norms(NamedTuple):
@@ -74,8 +79,31 @@ class Tracker:
             )
         self.is_on, self._notes = is_on, []
 
-    def note(self, slots: Sequence[Slot], batch: Batch, sums: Tensor, has_changes: bool) -> None:
-        """Copies the batch's sums. Of two notes on a slot, the first has the raw gradient's."""
+    @paddle.no_grad()
+    def measure(
+        self,
+        gathered: Gathered,
+        groups: list[Group],
+        loss_scale: Tensor | None,
+        backend: Backend,
+        place: compat.Place,
+    ) -> None:
+        """Notes the gradients and weights before a step that sees them clipped, or only in part."""
+        inventory, no_clips = self._inventory, [NO_CLIP] * len(groups)
+        groups = [{**group, "lazy_mode": False} for group in groups]
+        key = read_key(inventory.algorithm, gathered.slots, gathered.attributes, groups, no_clips)
+        stager = Stager(inventory, gathered, key)
+        with stager.table() as table:
+            batch = Batch(table, 0.0, no_clips, tracks=True)
+            sums = backend.sums_for(batch, place)
+            backend.run_stages(batch, sums, Stage.MEASURE, Stage.MEASURE)
+        batch.loss_scale = loss_scale
+        self.note(stager.key.slots, batch, sums, has_changes=False)
+
+    def note(
+        self, slots: Sequence[Slot], batch: Batch, sums: Tensor, has_changes: bool = True
+    ) -> None:
+        """Copies the batch's sums. Where two notes have a sum, the first counts."""
         if not slots:
             return
         first = batch.index_of(TensorSum.TRACKED_GRADIENT)
@@ -83,8 +111,8 @@ class Tracker:
         squares = compat.flat_view(sums, first, first + count).clone()
         if batch.loss_scale is not None:
             of_gradients = compat.flat_view(squares, 0, len(slots))
-            unscaled = of_gradients / batch.loss_scale.astype("float64").square()
-            compat.overwrite(of_gradients, unscaled)
+            scale = compat.moved(batch.loss_scale, sums.place).astype("float64")
+            compat.overwrite(of_gradients, of_gradients / scale.square())
         self._notes.append((slots, squares))
 
     def finish(self, place: compat.Place) -> PendingNorms | None:

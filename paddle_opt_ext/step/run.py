@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import paddle
@@ -22,14 +21,14 @@ from paddle import Tensor
 from .. import backends
 from ..common.errors import Unsupported
 from ..common.interrupts import holding_back_interrupts
-from ..common.request import NO_CLIP, Batch, Refused, Stage, Table, TensorSum
+from ..common.request import Batch, Refused, Table, TensorSum
 from ..distributed import dist_tensors
 from ..distributed.exchange import add_up
 from ..paddle_api import compat
 from ..paddle_api.optimizers import PaddleAttributes
 from ..rules.base import Group, WithMatrices, WithTrustRatio
 from ..state.inventory import Inventory
-from ..state.settings import SettingsKey, attributes_of, read_key
+from ..state.settings import SettingsKey, read_key
 from . import clips
 from .cut_waves import has_cut_matrices
 from .gradients import ParamsGrads
@@ -59,7 +58,7 @@ class Engine:
         self.steps = 0  # skipped ones too
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self.reports: list[PendingReport] = []  # of the last step, or of each of its buckets
-        self.tracker = Tracker(inventory)
+        self._tracker = Tracker(inventory)
         self._norms: PendingNorms | None = None  # of the last step
         self._attributes = attributes
         self._config = inventory.config
@@ -99,8 +98,8 @@ class Engine:
         fused = clips.fused_clips(groups, inventory.adapter)
         key = read_key(algorithm, gathered.slots, gathered.attributes, groups, fused)
         is_unfused = None in fused or None in key.penalties.values()  # the kernels do not know one
-        if self.tracker.is_on and (is_unfused or any(group.get("lazy_mode") for group in groups)):
-            self._track_ahead(gathered, groups, conditions)
+        if self._tracker.is_on and (is_unfused or any(group.get("lazy_mode") for group in groups)):
+            self._track_ahead(gathered, groups, conditions.loss_scale)
         if is_unfused:
             scale, keep_overflow = conditions.loss_scale, conditions.skip_nonfinite
             grads, fused = clips.call_unfused(gathered, key, scale, keep_overflow)
@@ -148,7 +147,7 @@ class Engine:
         """Runs the backend's stages and Muon's waves, and keeps the sums for the report."""
         backend, place = self._backend, self._place
         batch = Batch(table, conditions.rate, plan.clips, conditions.skip_nonfinite)
-        batch.tracks, batch.exchange = self.tracker.is_on, plan.exchange
+        batch.tracks, batch.exchange = self._tracker.is_on, plan.exchange
         if self._config.capturable:
             batch.device_rate = self._rate_on_device(backend, conditions.rate)
         elif backend.is_capturing(place):
@@ -170,7 +169,7 @@ class Engine:
                 self._guard_pinned_state(backend, table)
 
             if batch.tracks:
-                self.tracker.note(plan.key.slots, batch, sums, has_changes=True)
+                self._tracker.note(plan.key.slots, batch, sums)
             has_norm = batch.measure and conditions.has_raw_gradients
             ratios_at = batch.index_of(TensorSum.TRUST_RATIO)
             report = PendingReport(sums, has_norm, ratios_at, plan.key.slots)
@@ -182,55 +181,19 @@ class Engine:
         self, planner: Planner, gathered: Gathered, key: SettingsKey, conditions: _Conditions
     ) -> None:
         """Runs the step on staged tensors, and writes back what it has changed in copies."""
-        with self._staged(gathered, key) as (stager, key, table):
-            plan = planner.plan_for(key, self._place, table.settings)  # staging may change them
+        stager = Stager(self.inventory, gathered, key)
+        backend = self._choose_backend(gathered.params)
+        if backend.is_capturing(self._place) and not all(slot.state for slot in stager.key.slots):
+            raise Unsupported("take one ordinary step before capturing, to create the state")
+        with stager.table() as table:
+            plan = planner.plan_for(stager.key, self._place, table.settings)  # as staged
             self._run(plan, Table(table.columns, plan.settings), conditions)
         stager.finish(was_skipped=lambda: _is_set(self.skipped()))
-        self.inventory.is_validated = self._backend.checks_cheaply and not stager.was_needed
+        self.inventory.is_validated = backend.checks_cheaply and not stager.was_needed
 
-    @paddle.no_grad()
-    def _track_ahead(
-        self, gathered: Gathered, groups: list[Group], conditions: _Conditions
-    ) -> None:
-        """Measures the raw gradients and the whole weights, where the step will see neither."""
-        groups = [{**group, "lazy_mode": False} for group in groups]
-        no_clips = [NO_CLIP] * len(groups)
-        key = read_key(
-            self._config.algorithm, gathered.slots, gathered.attributes, groups, no_clips
-        )
-        with self._staged(gathered, key) as (_, key, table):
-            batch = Batch(table, 0.0, no_clips, tracks=True)
-            if conditions.loss_scale is not None:
-                batch.loss_scale = compat.moved(conditions.loss_scale, self._place)
-            sums = self._backend.sums_for(batch, self._place)
-            self._backend.run_stages(batch, sums, Stage.MEASURE, Stage.MEASURE)
-        self.tracker.note(key.slots, batch, sums, has_changes=False)
-
-    @contextlib.contextmanager
-    def _staged(
-        self, gathered: Gathered, key: SettingsKey
-    ) -> Iterator[tuple[Stager, SettingsKey, Table]]:
-        """Creates or converts the state, and makes unusual tensors dense. It explains a refusal."""
-        inventory = self.inventory
-        stager = Stager(self._config, gathered)
-        slots = stager.slots
-        if slots != key.slots:
-            key = read_key(inventory.algorithm, slots, attributes_of(slots), key.groups, key.clips)
+    def _track_ahead(self, gathered: Gathered, groups: list[Group], scale: Tensor | None) -> None:
         backend = self._choose_backend(gathered.params)
-        if backend.is_capturing(self._place) and not all(slot.state for slot in slots):
-            raise Unsupported("take one ordinary step before capturing, to create the state")
-
-        for slot in slots:
-            inventory.refresh_slot(slot)
-        updates = []
-        for slot, settings in zip(slots, inventory.settings_for(key)):
-            state = inventory.store.ensure(slot, settings)
-            updates.append(stager.stage(slot, state, settings, key.groups[slot.group]))
-        try:
-            yield stager, key, Table.of(updates)
-        except Refused as refusal:
-            where = f"parameter {slots[refusal.index].label}: " if refusal.index >= 0 else ""
-            raise Unsupported(where + refusal.reason) from None
+        self._tracker.measure(gathered, groups, scale, backend, self._place)
 
     # Steps that are taken in parts.
 
@@ -269,8 +232,8 @@ class Engine:
                 "cannot add up blocks, trust ratios or caution across ranks, nor join matrices"
             )
 
-        if self.tracker.is_on:
-            self._track_ahead(gathered, groups, conditions)
+        if self._tracker.is_on:
+            self._track_ahead(gathered, groups, conditions.loss_scale)
         scale, keep_overflow = conditions.loss_scale, conditions.skip_nonfinite
         grads = clips.call_clips(gathered, groups, [None] * len(groups), scale, keep_overflow)
         pairs = [(param, grad) for param, grad in zip(gathered.params, grads) if grad is not None]
@@ -283,12 +246,12 @@ class Engine:
     # What the last step found.
 
     def begin_step(self) -> None:
-        self.tracker.begin(bool(self._attributes.get("track_norms")))
+        self._tracker.begin(bool(self._attributes.get("track_norms")))
 
     def end_step(self, reports: list[PendingReport], is_whole: bool = True) -> None:
         self.reports = reports
         self.steps += 1
-        self._norms = self.tracker.finish(self._place) if is_whole else None
+        self._norms = self._tracker.finish(self._place) if is_whole else None
 
     def report(self) -> StepReport | None:
         if not self.steps:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import paddle
@@ -12,13 +13,13 @@ from paddle import Tensor
 
 from .. import formats
 from ..common.errors import Unsupported
-from ..common.request import Lines, Settings, State, Update
+from ..common.request import Lines, Refused, Settings, State, Table, Update
 from ..distributed import dist_tensors
 from ..paddle_api import compat
 from ..rules.base import Group
-from ..state.inventory import naming
-from ..state.options import Config
+from ..state.inventory import Inventory, naming
 from ..state.parameters import Slot
+from ..state.settings import SettingsKey, attributes_of, read_key
 from . import gradients
 from .plan import Gathered
 
@@ -26,8 +27,9 @@ from .plan import Gathered
 class Stager:
     """Stages the updates of one step, and afterwards writes back those made on copies."""
 
-    def __init__(self, config: Config, gathered: Gathered) -> None:
-        self._config = config
+    def __init__(self, inventory: Inventory, gathered: Gathered, key: SettingsKey) -> None:
+        self._inventory = inventory
+        self._config = inventory.config
         self._tensors: dict[Slot, tuple[Tensor, Tensor]] = {}
         self._write_backs: list[Callable[[], None]] = []
         self._requantizations: list[Callable[[], None]] = []
@@ -41,13 +43,28 @@ class Stager:
                 self._tensors[slot] = param, grad
         # Whether any tensor could not have gone to the kernels as it was.
         self.was_needed = len(self._tensors) < len(gathered.slots)
+        if self.was_needed:
+            slots = list(self._tensors)
+            key = read_key(inventory.algorithm, slots, attributes_of(slots), key.groups, key.clips)
+        self.key = key  # of the slots whose parameter and gradient have storage on this rank
 
-    @property
-    def slots(self) -> list[Slot]:
-        """The slots whose parameter and gradient have storage on this rank."""
-        return list(self._tensors)
+    @contextlib.contextmanager
+    def table(self) -> Iterator[Table]:
+        """Creates or converts the state, and yields the tensors. A refusal of them gets a name."""
+        inventory, key = self._inventory, self.key
+        for slot in key.slots:
+            inventory.refresh_slot(slot)
+        updates = []
+        for slot, settings in zip(key.slots, inventory.settings_for(key)):
+            state = inventory.store.ensure(slot, settings)
+            updates.append(self._stage(slot, state, settings, key.groups[slot.group]))
+        try:
+            yield Table.of(updates)
+        except Refused as refusal:
+            where = f"parameter {key.slots[refusal.index].label}: " if refusal.index >= 0 else ""
+            raise Unsupported(where + refusal.reason) from None
 
-    def stage(self, slot: Slot, state: State, settings: Settings, group: Group) -> Update:
+    def _stage(self, slot: Slot, state: State, settings: Settings, group: Group) -> Update:
         """Returns the slot's tensors as dense, contiguous, local ones."""
         param, grad = self._tensors[slot]
         state = {role: dist_tensors.local(tensor) for role, tensor in state.items()}
