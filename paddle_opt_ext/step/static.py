@@ -52,7 +52,7 @@ def append_step(
             device_rate=attributes.rate_in_graph().astype("float64"),
             found_inf=attributes.found_inf,
         )
-        sums = paddle.zeros([batch.sums_size], "float64")
+        sums = paddle.zeros([batch.sums_size], "float64")  # scratch, so in no checkpoint
         written, read, plan = op.op_arguments(batch, sums, Stage.MEASURE, Stage.APPLY)
         compat.run_custom_op(op_library.OP_NAME, written, read, plan)
     return main.global_block().ops[first_new:]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -104,6 +105,15 @@ def test_a_static_graph_trains_to_the_dygraph_result(cls, dtype):
     for found, param, (_, old) in zip(trained, eager.parameters(), start):
         np.testing.assert_allclose(found, param.numpy(), rtol=0, atol=1e-6)
         assert (found != old).any()
+
+
+@pytest.mark.op
+@needs_paddle(3, 3)
+def test_a_static_checkpoint_of_a_release_resumes(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    script = (fixtures / "static_run.py").read_text()
+    unbroken = run_python(script, "save", tmp_path / "new").stdout
+    assert run_python(script, "resume", fixtures / "0.3.0/static").stdout == unbroken
 
 
 @needs_paddle(3, 0)

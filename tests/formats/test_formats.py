@@ -32,6 +32,7 @@ SIZES = [
     ("AdamWMini", "int8", "stochastic", 1.13),
 ]
 MEASURE = """
+    import numpy.random  # after Paddle 2.6, this import can crash
     import re, sys, paddle, paddle_opt_ext
     from helpers import wrap
 
