@@ -77,6 +77,38 @@ def paths_by_key(model: Layer) -> dict[str, str]:
     return paths
 
 
+def frozen_paths(model: Layer) -> set[str]:
+    """Returns the paths in `held_tensors` of the parameters that are frozen weights.
+
+    Layers also keep statistics in parameters with `stop_gradient`, as BatchNorm and the quanters
+    do. Those are vectors, and are neither called weight or bias nor the scale of frozen codes.
+    """
+    frozen_ids = set()
+    for layer in layers_of(model):
+        params = {name: param for name, param in layer._parameters.items() if param is not None}
+        idle = {name: param for name, param in params.items() if not has_been_trained(param)}
+        is_quantized = any(map(_holds_codes, idle.values()))
+        for name, param in idle.items():
+            is_vector = sum(size > 1 for size in param.shape) < 2
+            if is_quantized or not is_vector or name in ("weight", "bias"):
+                frozen_ids.add(id(param))
+    return {path for path, tensor in held_tensors(model).items() if id(tensor) in frozen_ids}
+
+
+def _holds_codes(param: Tensor) -> bool:
+    return param.element_size() == 1 and param.dtype != paddle.bool
+
+
+def has_been_trained(param: Tensor) -> bool:
+    """Returns whether it takes gradients, or has had one: a GAN freezes each half in turn.
+
+    `_grad_value` goes on answering after `clear_gradient(False)` has freed the gradient.
+    """
+    if not param.stop_gradient or param._grad_value() is not None:
+        return True
+    return getattr(param, "main_grad", None) is not None
+
+
 def spectral_norms(model: Layer) -> list[SpectralNorm]:
     """Finds Paddle's hook, and the copies of it that libraries such as PaddleGAN have."""
     found = []

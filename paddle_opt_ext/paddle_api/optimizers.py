@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from collections import defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -143,6 +145,24 @@ def is_sharded(optimizer: AnyOptimizer) -> bool:
 def stock_masters(optimizer: AnyOptimizer) -> dict[str, Tensor]:
     """Returns the float32 masters of one of Paddle's optimizers, by generated name."""
     return getattr(innermost(optimizer), "_master_weights", {})
+
+
+def live_optimizers() -> list[AnyOptimizer]:
+    """Returns every optimizer of the process, and the sharding wrappers around them."""
+    objects = gc.get_objects()
+    classes = {
+        cls
+        for cls in set(map(type, objects))
+        if issubclass(cls, paddle.optimizer.Optimizer) or "ShardingOptimizer" in cls.__name__
+    }
+    found = compress(objects, map(classes.__contains__, map(type, objects)))
+    return [each for each in found if "_parameter_list" in vars(innermost(each))]
+
+
+def has_unused_load(optimizer: AnyOptimizer) -> bool:
+    """Returns whether one of Paddle's optimizers has been loaded, and has yet to take a step."""
+    attributes = vars(innermost(optimizer))
+    return bool(attributes.get("_accumulators_holder")) and not attributes["_accumulators"]
 
 
 def sharding_stage_of(wrapper: AnyOptimizer) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,24 +11,28 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from ..backends.average import COPIED_DTYPES, Averager, Columns, average_dtype, singular_vectors
+from ..backends.average import Averager, Columns, average_dtype, singular_vectors
 from ..checkpoint.legacy.pickles import upgraded_ema
 from ..common import checks
 from ..common.interrupts import Unbroken, holding_back_interrupts
-from ..common.request import FLOAT_DTYPES, Refused
+from ..common.request import Refused
 from ..optimizers.base import core_of
 from ..paddle_api import compat, layers
 from ..paddle_api.lending import Loan, refuse_if_lent
-from ..paddle_api.optimizers import AnyOptimizer, is_sharded, stock_masters
-from ..state.quantization import QuantizedWeight
+from ..paddle_api.optimizers import AnyOptimizer
+from ..state.quantization import QuantizedWeight, WeightCodec
+from . import averaged_tensors as tensors
+from . import masters
+
+ByPath = dict[str, Tensor]  # a shared tensor is listed once, under its first path in the model
 
 
 class EMA:
     """Keeps e ← d·e + (1−d)·w for each tensor w of `model.state_dict()`.
 
-    The first update copies the weights, and until then the model stands for its own average.
-    Averages are float32, or float64 for float64 tensors. Integers are copied, and a tensor that
-    has several keys is averaged once.
+    A tensor's first update copies it, and until then it stands for its own average. A frozen weight
+    has that update only once it thaws, and so takes no memory. Averages are float32, or float64 for
+    float64 tensors. Integers are copied, and a tensor that has several keys is averaged once.
 
     Args:
         model: The layer whose parameters and buffers are averaged.
@@ -56,51 +59,87 @@ class EMA:
         if optimizer is not None and not hasattr(optimizer, "step"):
             raise TypeError(f"optimizer must be an optimizer, not {type(optimizer).__name__}")
         if optimizer is not None:
-            _refuse_sharded(optimizer)
+            masters.refuse_sharded(optimizer)
         self.decay = decay if callable(decay) else checks.fraction("decay", decay)
         self.updates = 0
         self._model, self._optimizer = model, optimizer
-        self._has_started = self._is_applied = False
-        self._paths: list[str] = []  # each tensor's first one in the model
-        self._averages: list[Tensor] = []
+        self._has_started = self._is_applied = self._is_captured = False
+        self._averages: ByPath = {}
+        self._dequantized: ByPath = {}  # the averages of quantized weights' values
+        # Loaded averages of frozen weights, on the host. The next update drops those that equal
+        # their weights, which may be loaded later than they are.
+        self._unsettled: ByPath = {}
         self._checksum: int | None = None  # of the averages as handed out before the start
-        self._dequantized: Mapping[str, Tensor] = {}  # averages of quantized weights, by path
         self._follow_model()
 
     def update(self) -> None:
         """Moves the averages toward the weights, in one pass that does not wait for the device."""
         self._refuse_while_applied("update()")
         decay = self.decay(self.updates) if callable(self.decay) else self.decay
-        # Rounded first, so that d and 1 − d add up to 1 in float32 and frozen weights do not drift.
+        # Rounded first, so that d and 1 − d add up to 1 in float32 and idle weights do not drift.
         decay = float(np.float32(checks.fraction("decay", decay)))
-        if (callable(self.decay) or not self._has_started) and self._averager.is_capturing():
-            raise RuntimeError(
-                "a CUDA graph would replay this update's decay for ever: give the decay as a "
-                "number, and take one ordinary update before capturing"
-            )
+        is_capturing = self._averager.is_capturing()
+        if is_capturing and (callable(self.decay) or self._unsettled or not self._has_started):
+            raise RuntimeError(_NOT_CAPTURABLE)
         with holding_back_interrupts():
             self._follow_model()
-            self._move(decay if self._has_started else 0.0)
-            self._has_started = True
+            weights = self._weights()
+            going_on = self._settled(weights) if self._has_started else {}
+            starting = self._starting(weights, going_on)
+            if is_capturing and starting:
+                raise RuntimeError(_NOT_CAPTURABLE)
+            dequantized = self._move(starting, weights, 0.0) | self._move(going_on, weights, decay)
+            self._averages, self._dequantized = going_on | starting, dequantized
+            self._unsettled, self._has_started = {}, True
+            self._is_captured |= is_capturing
             self.updates += 1
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         """Gives the model the averages inside the block, and makes it what it was afterwards."""
         return Unbroken(self._lending_model())
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns the number of updates, and the averages themselves under the model's keys."""
+    def copy_to_model(self) -> None:
+        """Gives the model the averages for good, and so too the masters of any optimizer."""
+        weights, averages = self._replacements("copy_to_model()")
+        refuse_if_lent("copy_to_model()", weights.values())
+        exact = {
+            id(weights[path]): self._dequantized.get(path, averages[path]) for path in averages
+        }
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            with_masters = masters.all_masters([weights[path] for path in averages])
+            with holding_back_interrupts():
+                for path, average in averages.items():
+                    tensors.fill(weights[path], average)
+                for weight, master in with_masters:
+                    # Codes that were not averaged by value: the step renews such a master itself.
+                    if 0 not in weight.shape and exact[id(weight)].element_size() > 1:
+                        masters.set_with_master(weight, master, exact[id(weight)])
+
+    def state_dict(self, *, include_frozen: bool = True) -> dict[str, Any]:
+        """Returns the number of updates, and the averages themselves under the model's keys.
+
+        Frozen weights are copied to the host for it, or else are left to the model's checkpoint.
+        """
         self._follow_model()
         if not self._has_started:
-            self._checksum = None
-            self._move(0.0)
+            weights = self._weights()
+            self._averages, self._unsettled, self._checksum = self._starting(weights, {}), {}, None
+            self._dequantized = self._move(self._averages, weights, 0.0)
         self._derive()
-        averages = self._by_key()
-        state: dict[str, Any] = {"averages": averages, "updates": self.updates}
+        averages, held = self._unsettled | self._averages, layers.held_tensors(self._model)
+        frozen = {key: path for key, path in self._path_of_key.items() if path not in averages}
+        copies = {}
+        for path in set(frozen.values()) if include_frozen else ():
+            copies[path] = tensors.host_copy(tensors.checked_whole(path, held[path]))
+        state: dict[str, Any] = {"averages": self._by_key(averages | copies)}
+        state["updates"] = self.updates
+        if frozen:
+            state["frozen"] = list(frozen)
         if self._dequantized:
             state["dequantized"] = dict(self._dequantized)
         if not self._has_started:
-            state["unstarted"] = self._checksum = _checksum(averages.values())
+            self._unsettled = copies  # since a load may fill them in place
+            state["unstarted"] = self._checksum = tensors.checksum(state["averages"].values())
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -111,122 +150,187 @@ class EMA:
             raise ValueError("an EMA's checkpoint is a dict with 'averages' and 'updates'")
         updates = checks.whole_number("updates", state_dict["updates"], low=0)
         self._follow_model()
-        own, saved = self._by_key(), state_dict["averages"]
-        if own.keys() != saved.keys():
-            raise ValueError(f"the checkpoint is another model's: {_difference(own, saved)}")
-        sources = [_checked_entry(key, saved[key], average) for key, average in own.items()]
-        dequantized = self._checked_dequantized(state_dict.get("dequantized", {}))
-        is_unstarted = "unstarted" in state_dict and state_dict["unstarted"] == _checksum(sources)
+        weights, path_of_key = self._weights(), self._path_of_key
+        saved, were_frozen = state_dict["averages"], state_dict.get("frozen", ())
+        if path_of_key.keys() != {*saved, *were_frozen}:
+            difference = tensors.difference(path_of_key, {*saved, *were_frozen})
+            raise ValueError(f"the checkpoint is another model's: {difference}")
+        entries = {
+            path: tensors.checked_entry(key, saved[key], weights[path])
+            for key, path in path_of_key.items()
+            if key in saved
+        }
+        mark = state_dict.get("unstarted")
+        is_unstarted = mark is not None and mark == tensors.checksum(self._by_key(entries).values())
+        if is_unstarted:
+            entries = {}
+
+        frozen = layers.frozen_paths(self._model) | {path_of_key[key] for key in were_frozen}
+        by_value = state_dict.get("dequantized", {})
+        moving = self._with_partners(p for p in entries if p not in frozen or p in by_value)
+        differing = self._differing({p: entries[p] for p in entries.keys() - moving}, weights)
+        unsettled = {path: tensors.host_copy(entries[path]) for path in differing}
+        averages = self._room_for([path for path in entries if path in moving], weights)
+        if self._is_captured and (unsettled or averages.keys() != self._averages.keys()):
+            raise ValueError(
+                "the checkpoint averages other tensors than the update that a CUDA graph has "
+                "captured: load it into a new EMA, and capture that"
+            )
+        dequantized = {}
+        for path, twin in self._quantized(averages).items():
+            if path in by_value:
+                entry = tensors.checked_entry(path, by_value[path], twin.dequantized())
+                dequantized[path] = compat.copied(entry, self._averager.place)
+
         with holding_back_interrupts():
-            _fill(own.values(), sources)
-            self._dequantized, self.updates = dequantized, updates
-            self._has_started = not is_unstarted
-            self._checksum = state_dict.get("unstarted")
+            for path, average in averages.items():
+                tensors.fill(average, entries[path])
+            self._averages, self._unsettled, self._dequantized = averages, unsettled, dequantized
+            self.updates, self._has_started, self._checksum = updates, not is_unstarted, None
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_applied("a copy of the EMA and its model")
         home = compat.zeros([1], "float32", self._averager.place)  # a place cannot be pickled
-        return {**vars(self), "_averager": None, "_home": home}
+        return {**vars(self), "_averager": None, "_home": home, "_is_captured": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgraded_ema(state))
         self._averager = Averager("auto", vars(self).pop("_home"))
-        self._rows_of_bytes = _rows_of_bytes(self._averages)
+
+    # Giving the model the averages.
 
     @contextlib.contextmanager
     def _lending_model(self) -> Iterator[None]:
-        self._refuse_while_applied("applied()")
-        self._follow_model()
-        layers.await_weights(self._model)
-        tensors = self._whole_tensors()
-        for path, tensor, average in zip(self._paths, tensors, self._averages):
-            if list(tensor.shape) != list(average.shape):
-                raise ValueError(f"{path} has changed its shape since the average began")
-        with Loan(self._model), contextlib.ExitStack() as stack:
+        weights, averages = self._replacements("applied()")
+        frozen = [weights[path] for path in self._frozen(weights, averages)]
+        with Loan(self._model, frozen), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_is_applied", False)
             self._is_applied = True
-            if self._has_started:
-                self._derive()
-                _fill(tensors, self._averages)
+            for path, average in averages.items():
+                tensors.fill(weights[path], average)
             yield
+
+    def _replacements(self, action: str) -> tuple[ByPath, ByPath]:
+        """Returns the model's tensors, and the averages of those that have one."""
+        self._refuse_while_applied(action)
+        self._follow_model()
+        layers.await_weights(self._model)
+        weights = self._weights()
+        averages = self._unsettled | self._averages if self._has_started else {}
+        for path, average in averages.items():
+            if list(tensors.checked_whole(path, weights[path]).shape) != list(average.shape):
+                raise ValueError(f"{path} has changed its shape since the average began")
+        if averages:
+            self._derive()
+        return weights, averages
 
     def _refuse_while_applied(self, action: str) -> None:
         if self._is_applied:
             raise RuntimeError(f"{action} cannot run inside applied(): the model has the averages")
 
-    # The model's tensors.
+    # Which tensors have an average.
 
     def _follow_model(self) -> None:
-        """Until the average has started, gives each tensor that the model has now a place in it."""
+        """Until the average has started, takes the model as it is now."""
         if not self._has_started and self._checksum is not None:
             # Someone may have filled them in place, as `dist.load_state_dict` does.
-            self._has_started = self._checksum != _checksum(self._by_key().values())
+            handed_out = self._by_key(self._unsettled | self._averages).values()
+            self._has_started = self._checksum != tensors.checksum(handed_out)
         if self._has_started:
             return
         held, path_of_key = layers.held_tensors(self._model), layers.paths_by_key(self._model)
         if not path_of_key:
             raise ValueError("the model has no parameters or buffers to average")
-        paths = list(dict.fromkeys(path_of_key.values()))
-        for path in paths:
-            _check_is_whole(path, held[path])
-        place = compat.place_of(held[paths[0]])
-        earlier = dict(zip(self._paths, self._averages))
-        averages = [_room_for(held[path], place, earlier.get(path)) for path in paths]
-        if list(map(id, averages)) != list(map(id, self._averages)):
-            self._checksum, self._dequantized = None, {}
-            self._averager = Averager("auto", compat.zeros([1], "float32", place))
-        self._all_paths, self._path_of_key = set(held), path_of_key
-        self._paths, self._averages = paths, averages
-        self._rows_of_bytes = _rows_of_bytes(averages)
+        frozen = layers.frozen_paths(self._model)
+        averaged = [path for path in path_of_key.values() if path not in frozen]
+        for path in averaged:
+            tensors.checked_whole(path, held[path])
+        if self._checksum is not None and path_of_key != self._path_of_key:
+            self._checksum = None
+        self._all_paths = set(held)
+        self._path_of_key: dict[str, str] = path_of_key
+        place = compat.place_of(held[averaged[0] if averaged else next(iter(held))])
+        self._averager = Averager("auto", compat.zeros([1], "float32", place))
 
-    def _tensors(self) -> list[Tensor]:
+    def _weights(self) -> ByPath:
         """Returns the model's tensors as they are now: a layer may have rebound a buffer."""
         held = layers.held_tensors(self._model)
-        if list(held) == self._paths and len(held) == len(self._all_paths):  # none is shared
-            return list(held.values())
         if held.keys() != self._all_paths:
-            difference = _difference(dict.fromkeys(self._all_paths), held)
+            difference = tensors.difference(self._all_paths, held)
             raise ValueError(f"the model has changed since the average began: {difference}")
-        return [held[path] for path in self._paths]
+        return {path: held[path] for path in self._path_of_key.values()}
 
-    def _whole_tensors(self) -> list[Tensor]:
-        tensors = self._tensors()
-        for path, tensor in zip(self._paths, tensors):
-            _check_is_whole(path, tensor)
-        return tensors
+    def _by_key(self, by_path: ByPath) -> dict[str, Tensor]:
+        return {key: by_path[path] for key, path in self._path_of_key.items() if path in by_path}
 
-    def _by_key(self) -> dict[str, Tensor]:
-        by_path = dict(zip(self._paths, self._averages))
-        return {key: by_path[path] for key, path in self._path_of_key.items()}
+    def _frozen(self, weights: ByPath, averages: ByPath) -> set[str]:
+        """Returns the paths of those that have no average, and need none."""
+        others = weights.keys() - averages.keys()
+        if not self._has_started:
+            others &= layers.frozen_paths(self._model)
+        return {path for path in others if not layers.has_been_trained(weights[path])}
 
-    def _paths_by_id(self) -> dict[int, str]:
-        held = layers.held_tensors(self._model)
-        return {id(held[path]): path for path in self._paths if path in held}
+    def _starting(self, weights: ByPath, going_on: ByPath) -> ByPath:
+        """Returns room for the averages that begin now: at first, or when a weight thaws."""
+        if len(going_on) == len(weights):
+            return {}
+        wanted = weights.keys() - going_on.keys() - self._frozen(weights, going_on)
+        wanted = self._with_partners(wanted) - going_on.keys() if wanted else wanted
+        return self._room_for([path for path in weights if path in wanted], weights)
+
+    def _settled(self, weights: ByPath) -> ByPath:
+        """Returns the averages, with those of the unsettled ones that differ from their weights."""
+        if not self._unsettled:
+            return self._averages
+        place, differing = self._averager.place, self._differing(self._unsettled, weights)
+        return self._averages | {p: compat.copied(self._unsettled[p], place) for p in differing}
+
+    def _differing(self, averages: ByPath, weights: ByPath) -> list[str]:
+        paths = self._with_partners(
+            path
+            for path, average in averages.items()
+            if not tensors.has_values_of(average, tensors.checked_whole(path, weights[path]))
+        )
+        return [path for path in averages if path in paths]
+
+    def _room_for(self, paths: list[str], weights: ByPath) -> ByPath:
+        place, earlier = self._averager.place, self._averages
+        whole = {path: tensors.checked_whole(path, weights[path]) for path in paths}
+        return {path: tensors.room_for(whole[path], place, earlier.get(path)) for path in paths}
 
     # The pass.
 
-    def _move(self, decay: float) -> None:
+    def _move(self, averages: ByPath, weights: ByPath, decay: float) -> ByPath:
+        """Moves those averages, and returns the ones of their quantized weights' values."""
+        if not averages:
+            return {}
         layers.await_weights(self._model)
-        tensors = self._tensors()
+        sources = [weights[path] for path in averages]
         if not self._is_applied:  # else it has not started, and has lent the model nothing
-            refuse_if_lent("another EMA of the model", tensors)
-        dequantized, values = self._dequantized_columns()
-        for row in self._rows_of_bytes:
-            if self._paths[row] not in dequantized:
-                _check_is_not_trained(self._paths[row], tensors[row])
-        averages = [*self._averages, *dequantized.values()]
-        masters = [*masters_of(self._optimizer, tensors), *(None for _ in values)]
+            refuse_if_lent("another EMA of the model", sources)
+        dequantized = {}
+        for path, twin in self._quantized(averages).items():
+            earlier = self._dequantized.get(path) if decay else None
+            if earlier is None:
+                earlier = compat.copied(twin.dequantized(), self._averager.place)
+            dequantized[path] = earlier
+        for path, weight in zip(averages, sources):
+            if weight.element_size() == 1 and path not in dequantized:
+                tensors.check_is_not_trained(path, weight)
+        paths, targets = [*averages, *dequantized], [*averages.values(), *dequantized.values()]
+        live = self._quantized(weights)
+        sources += [live[path].dequantized() for path in dequantized]
+        found = masters.masters_of(self._optimizer, sources)
         try:
-            self._averager.move(Columns(averages, tensors + values, masters), decay)
+            self._averager.move(Columns(targets, sources, found), decay)
         except Refused:  # nothing has changed, and copies may serve
-            tensors = [self._staged(tensor) for tensor in self._whole_tensors() + values]
-            masters = [None if master is None else self._staged(master) for master in masters]
+            sources = [self._staged(tensors.checked_whole(*pair)) for pair in zip(paths, sources)]
+            found = [None if master is None else self._staged(master) for master in found]
             try:
-                self._averager.move(Columns(averages, tensors, masters), decay)
+                self._averager.move(Columns(targets, sources, found), decay)
             except Refused as refusal:
-                path = [*self._paths, *dequantized][refusal.index]
-                raise ValueError(f"{path}: {refusal.reason}") from None
-        self._dequantized = dequantized
+                raise ValueError(f"{paths[refusal.index]}: {refusal.reason}") from None
+        return dequantized
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """Returns the tensor, or a copy if it is strided or on another place."""
@@ -236,133 +340,51 @@ class EMA:
 
     def _derive(self) -> None:
         """Computes the vectors of spectral norms, and the codes and scales of quantized weights."""
-        paths, averages = self._paths_by_id(), dict(zip(self._paths, self._averages))
+        held, averages = layers.held_tensors(self._model), self._unsettled | self._averages
+        average_of = {id(held[path]): averages[path] for path in averages if path in held}
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-            for *tensors, as_matrix in layers.spectral_norms(self._model):
-                if all(id(tensor) in paths for tensor in tensors):
-                    weight, *vectors = (averages[paths[id(tensor)]] for tensor in tensors)
-                    _fill(vectors, singular_vectors(as_matrix(weight)))
-            for path, (_, averaged) in self._quantized().items():
+            for weight, u, v, as_matrix in layers.spectral_norms(self._model):
+                if id(u) in average_of and id(v) in average_of:
+                    matrix = average_of.get(id(weight), weight)
+                    matrix = as_matrix(compat.cast(matrix, average_dtype(matrix)))
+                    for vector, values in zip((u, v), singular_vectors(matrix)):
+                        tensors.fill(average_of[id(vector)], values)
+            for path, twin in self._quantized(self._averages).items():
                 if path in self._dequantized:
-                    averaged.store(self._dequantized[path])
+                    twin.store(self._dequantized[path])
 
-    def _quantized(self) -> dict[str, tuple[QuantizedWeight, QuantizedWeight]]:
-        """Returns by path each quantized weight of the model, and its twin among the averages."""
+    def _quantized_paths(self) -> list[tuple[str, str, WeightCodec]]:
+        """Returns the paths of the codes and the scale of each quantized weight, and its codec."""
         core = None if self._optimizer is None else core_of(self._optimizer)
         if core is None or not core.inventory.config.quantized:
-            return {}
-        paths, averages = self._paths_by_id(), dict(zip(self._paths, self._averages))
-        found = {}
-        for live in core.inventory.config.quantized.values():
-            if id(live.weight) in paths and id(live.scale) in paths:
-                path, scale = paths[id(live.weight)], averages[paths[id(live.scale)]]
-                found[path] = live, QuantizedWeight(averages[path], scale, live.codec)
+            return []
+        paths = {
+            id(each): path for path, each in reversed(layers.held_tensors(self._model).items())
+        }
+        return [
+            (paths[id(each.weight)], paths[id(each.scale)], each.codec)
+            for each in core.inventory.config.quantized.values()
+            if id(each.weight) in paths and id(each.scale) in paths
+        ]
+
+    def _quantized(self, among: ByPath) -> dict[str, QuantizedWeight]:
+        """Returns by path the quantized weights that those tensors, or those averages, make up."""
+        return {
+            codes: QuantizedWeight(among[codes], among[scale], codec)
+            for codes, scale, codec in self._quantized_paths()
+            if codes in among and scale in among
+        }
+
+    def _with_partners(self, paths: Iterable[str]) -> set[str]:
+        """Adds to a quantized weight's codes its scale, and the reverse."""
+        found = set(paths)
+        for codes, scale, _ in self._quantized_paths():
+            if codes in found or scale in found:
+                found |= {codes, scale}
         return found
 
-    def _dequantized_columns(self) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Returns the averages of the quantized weights' values by path, and those values."""
-        averages, values = dict(self._dequantized), {}
-        for path, (live, averaged) in self._quantized().items():
-            values[path] = live.dequantized()
-            if path not in averages:
-                averages[path] = compat.copied(averaged.dequantized(), self._averager.place)
-        return {path: averages[path] for path in values}, list(values.values())
 
-    def _checked_dequantized(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
-        found = {}
-        for path, (_, averaged) in self._quantized().items():
-            if path in saved:
-                entry = _checked_entry(path, saved[path], averaged.dequantized())
-                found[path] = compat.copied(entry, self._averager.place)
-        return found
-
-
-def masters_of(optimizer: AnyOptimizer | None, tensors: list[Tensor]) -> list[Tensor | None]:
-    """Returns each half-precision tensor's master, in whatever format it has, and else None."""
-    if optimizer is None:
-        return [None] * len(tensors)
-    _refuse_sharded(optimizer)
-    core = core_of(optimizer)
-
-    def master_of(tensor: Tensor) -> Tensor | None:
-        if core is None:
-            return stock_masters(optimizer).get(tensor.name)
-        slot = core.inventory.registry.by_id.get(id(tensor))
-        return None if slot is None else core.inventory.store.get(slot).get("master")
-
-    return [master_of(tensor) if tensor.element_size() == 2 else None for tensor in tensors]
-
-
-def _refuse_sharded(optimizer: AnyOptimizer) -> None:
-    core = core_of(optimizer)
-    if is_sharded(optimizer) or (core and core.inventory.adapter.group is not None):
-        raise ValueError(
-            "a sharded optimizer has only a part of the masters on each rank: leave out "
-            "`optimizer`, and the EMA reads the weights"
-        )
-
-
-def _rows_of_bytes(averages: list[Tensor]) -> list[int]:
-    """Returns which ones may be the codes of a quantized weight."""
-    return [row for row, average in enumerate(averages) if average.element_size() == 1]
-
-
-def _check_is_not_trained(path: str, codes: Tensor) -> None:
-    if not codes.stop_gradient and compat.dtype_name(codes) != "bool":
-        raise ValueError(
-            f"{path} is a trained quantized weight, whose codes mean nothing without their scale. "
-            "Keep both in the model, and give the EMA the `optimizer` that has the "
-            "quantization_config. If it is not trained, set its stop_gradient."
-        )
-
-
-def _check_is_whole(path: str, tensor: Tensor) -> None:
-    if hasattr(tensor, "fw_storage"):
-        raise ValueError(f"{path} is sliced by sharding stage 3, and an EMA needs whole weights")
-    if not tensor.is_dense():
-        raise ValueError(f"{path} is a DistTensor or sparse, and an EMA needs dense weights")
-    if not compat.has_storage(tensor):
-        raise ValueError(f"{path} has no storage: it is lazy, or has been released")
-    if compat.dtype_name(tensor) not in (*FLOAT_DTYPES, *COPIED_DTYPES):
-        raise TypeError(f"{path} is {compat.dtype_name(tensor)}, which an EMA cannot average")
-
-
-def _room_for(tensor: Tensor, place: compat.Place, earlier: Tensor | None) -> Tensor:
-    """Returns a tensor for its average: the earlier one, if that still fits."""
-    shape, dtype = list(tensor.shape), average_dtype(tensor)
-    fits = earlier is not None and (list(earlier.shape), average_dtype(earlier)) == (shape, dtype)
-    if earlier is not None and fits and (0 in shape or earlier.place._equals(place)):
-        return earlier
-    return compat.zeros(shape, dtype, place)
-
-
-def _checksum(tensors: Iterable[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        total = zlib.crc32(compat.to_numpy(tensor).tobytes(), total)
-    return total
-
-
-def _checked_entry(key: str, saved: object, average: Tensor) -> Tensor:
-    if isinstance(saved, np.ndarray):
-        saved = compat.from_numpy(saved, None, compat.host_place())
-    if not isinstance(saved, Tensor) or not saved.is_dense() or not compat.has_storage(saved):
-        raise TypeError(f"the checkpoint's {key} must be a dense tensor or an array")
-    found, wanted = (f"{compat.dtype_name(t)} {list(t.shape)}" for t in (saved, average))
-    if found != wanted:
-        raise ValueError(f"the checkpoint's {key} is {found}, expected {wanted}")
-    return saved
-
-
-def _fill(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-    for target, source in zip(targets, sources):
-        if 0 not in target.shape:
-            source = compat.cast(compat.contiguous(source.detach()), compat.dtype_name(target))
-            compat.overwrite(target, compat.moved(source, target.place))
-
-
-def _difference(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str:
-    missing, unknown = expected.keys() - found.keys(), found.keys() - expected.keys()
-    if missing:
-        return f"it lacks {len(missing)} of the tensors, such as {min(missing)}"
-    return f"it has {len(unknown)} more tensors, such as {min(map(str, unknown))}"
+_NOT_CAPTURABLE = (
+    "a CUDA graph would replay this update's decay for ever: give the decay as a number, and take "
+    "one ordinary update before capturing, also after a load or a thaw"
+)

@@ -110,6 +110,26 @@ def check_a_step_on_slices_is_refused(cls):
         take_step(model, optimizer, 1)
 
 
+def check_copy_to_model(cls, split_param):
+    model, optimizer = sharded(cls, split_param)
+    ema = EMA(model, 0.5)
+    for step in range(2):
+        take_step(model, optimizer, step)
+        ema.update()
+    averages = {key: values(each) for key, each in ema.state_dict()["averages"].items()}
+    ema.copy_to_model()
+    optimizer.set_lr(0.0)
+    take_step(model, optimizer, 2)
+    assert_same(model.state_dict(), averages)
+
+    model = Net("bfloat16")
+    optimizer = cls(0.01, parameters=model.parameters(), multi_precision=True)
+    optimizer, ema = fleet.distributed_optimizer(optimizer), EMA(model)
+    ema.update()
+    with pytest.raises(ValueError, match="pieces of these weights' masters"):
+        ema.copy_to_model()
+
+
 if __name__ == "__main__":
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": 2}
@@ -118,6 +138,8 @@ if __name__ == "__main__":
         check_overlap(cls, split_param=True)
         check_overlap(cls, split_param=False)
         check_a_step_on_slices_is_refused(cls)
+        check_copy_to_model(cls, split_param=True)
+        check_copy_to_model(cls, split_param=False)
     check_stage_2()
     check_stage_3()
     paddle.distributed.barrier()  # rank 0 serves the store, so it must not leave first

@@ -21,23 +21,26 @@ def send_interrupt():
 
 
 class Reference:
-    """The weights and their averages in float64."""
+    """The weights and their averages in float64. A weight that was never trained has none."""
 
     def __init__(self, weights):
         self.weights, self.averages, self.updates = weights, None, 0
 
-    def update(self, decay):
-        if self.averages is None or decay == 0:
-            self.averages = dict(self.weights)
-        elif decay < 1:
-            with np.errstate(invalid="ignore"):
-                for key, weight in self.weights.items():
-                    self.averages[key] = decay * self.averages[key] + (1 - decay) * weight
-        self.averages["count"] = self.weights["count"]
+    def update(self, decay, frozen):
+        averages = dict(self.averages or {})
+        for key, weight in self.weights.items():
+            if key not in averages and key in frozen:
+                continue
+            if key not in averages or decay == 0 or key == "count":
+                averages[key] = weight
+            elif decay < 1:
+                with np.errstate(invalid="ignore"):
+                    averages[key] = decay * averages[key] + (1 - decay) * weight
+        self.averages = averages
         self.updates += 1
 
     def shown(self):
-        return self.weights if self.averages is None else self.averages
+        return self.weights | (self.averages or {})
 
 
 def matches(tensors, expected):
@@ -54,6 +57,9 @@ class Program:
         model.register_buffer("statistic", paddle.zeros([2]))
         model.register_buffer("count", paddle.zeros([1], "int64"))
         self.optimizer = random.choice([SGD, paddle.optimizer.SGD])(RATE, model.parameters())
+        self.stepped = set()
+        for param in model.parameters():
+            param.stop_gradient = bool(random.integers(2))
         self.decays = random.choice([0, 0.3, 0.9, 1], size=random.choice([1, 5])).tolist()
         self.new_average()
         self.reference = Reference({})
@@ -66,10 +72,15 @@ class Program:
     def new_average(self):
         decay = self.decay_after if len(self.decays) > 1 else self.decays[0]
         self.ema = EMA(self.model, decay, optimizer=self.random.choice([None, self.optimizer]))
+        self.unsettled = set()
 
     def perhaps_interrupted(self, lines, only_in=""):
         line = self.random.integers(lines) if self.random.random() < 0.5 else -1
         return interrupted_at(line, send_interrupt, only_in)
+
+    def frozen(self):
+        idle = {key for key, param in self.model.named_parameters() if param.stop_gradient}
+        return idle - self.stepped
 
     def holds(self, reference):
         state = self.ema.state_dict()
@@ -98,6 +109,7 @@ class Program:
                 grad = self.random.standard_normal(param.shape).astype("float32")
                 (param * paddle.to_tensor(grad)).sum().backward()
                 weights[key] = weights[key] - RATE * grad.astype("float64")
+                self.stepped.add(key)
         self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
         self.model.count = self.model.count + 1
@@ -107,7 +119,24 @@ class Program:
         with self.perhaps_interrupted(400) as outcome:
             self.ema.update()
         if outcome.error is None or self.ema.updates != self.reference.updates:
-            self.reference.update(self.decay_after(self.reference.updates))
+            self.settle()
+            self.reference.update(self.decay_after(self.reference.updates), self.frozen())
+
+    def settle(self):
+        """Drops the loaded averages of frozen weights that equal those weights."""
+        for key in self.unsettled:
+            if np.array_equal(self.saved_bits[key], self.model.state_dict()[key].numpy()):
+                self.reference.averages.pop(key, None)
+        self.unsettled = set()
+
+    def copy_to_model(self):
+        interruption = self.perhaps_interrupted(300)
+        if self.random.random() < 0.4:
+            interruption = self.perhaps_interrupted(12, only_in="fill")
+        with interruption as outcome:
+            self.ema.copy_to_model()
+        if outcome.error is None or matches(self.model.state_dict(), self.reference.shown()):
+            self.reference.weights = self.reference.shown()
 
     def evaluate(self):
         raises = self.random.random() < 0.3
@@ -118,6 +147,7 @@ class Program:
             assert matches(self.model.state_dict(), self.reference.shown())
             self.model.statistic = self.model.statistic + 1
             self.model.count.set_value(np.array([-1]))
+            self.model.weight.set_value(self.model.weight + 1)
             refused = [self.ema.update, lambda: self.model.set_state_dict({})]
             with pytest.raises(RuntimeError, match="inside applied"):
                 self.random.choice(refused)()
@@ -126,8 +156,12 @@ class Program:
 
     def save(self):
         self.file = io.BytesIO()
-        paddle.save(self.ema.state_dict(), self.file)
+        is_whole = bool(self.random.integers(2))
+        paddle.save(self.ema.state_dict(include_frozen=is_whole), self.file)
         averages = self.reference.averages
+        self.were_frozen = self.reference.weights.keys() - (averages or {}).keys()
+        if averages is not None and is_whole:
+            averages = self.reference.shown()
         self.saved = None if averages is None else dict(averages), self.reference.updates
 
     def load(self):
@@ -138,26 +172,35 @@ class Program:
         state = paddle.load(self.file, return_numpy=bool(self.random.integers(2)))
         interruption = self.perhaps_interrupted(400)
         if self.random.random() < 0.3:
-            interruption = self.perhaps_interrupted(20, only_in="_fill")
-        with interruption as outcome:
+            interruption = self.perhaps_interrupted(20, only_in="fill")
+        before = self.ema._averages
+        with interruption:
             self.ema.set_state_dict(state)
         loaded = Reference(self.reference.weights)
         averages, loaded.updates = self.saved
         loaded.averages = None if averages is None else dict(averages)
-        if outcome.error is None or self.holds(loaded):
+        if self.ema._averages is not before:  # the values alone may not tell
             self.reference = loaded
+            self.saved_bits = {key: np.array(each) for key, each in state["averages"].items()}
+            doubtful = (self.frozen() | self.were_frozen) & (averages or {}).keys()
+            self.unsettled = doubtful
+            self.settle()
+            self.unsettled = doubtful & (loaded.averages or {}).keys()
 
     def look(self):
         assert self.holds(self.reference)
 
 
-ACTIONS = "load_weights freeze_or_thaw step step update update update evaluate save load look"
+ACTIONS = """
+    load_weights freeze_or_thaw freeze_or_thaw step step update update update
+    evaluate copy_to_model save load look
+"""
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EMA_PROGRAMS", 40))))
 def test_a_random_program_gives_numpys_averages(seed):
     program = Program(seed)
-    actions = [*program.random.choice(ACTIONS.split(), 16), "look"]
+    actions = [*program.random.choice(ACTIONS.split(), 20), "look"]
     for number, action in enumerate(actions):
         getattr(program, action)()
         is_intact = matches(program.model.state_dict(), program.reference.weights)

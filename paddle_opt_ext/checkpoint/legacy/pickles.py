@@ -129,8 +129,12 @@ def _from_0_2_0(state: dict[str, Any], cls: type) -> None:
 
 
 def upgraded_ema(state: dict[str, Any]) -> dict[str, Any]:
-    """Returns the pickled attributes of an EMA. One of version 0.3.0 began when it was made."""
-    if "_home" in state:
-        return state
-    home = state["_averager"]._home
-    return state | {"_has_started": True, "_checksum": None, "_dequantized": {}, "_home": home}
+    """Returns the pickled attributes of an EMA, laid out as they are today."""
+    if "_home" not in state:  # one of version 0.3.0 began when it was made
+        state = state | {"_has_started": True, "_checksum": None, "_dequantized": {}}
+        state["_home"] = state["_averager"]._home
+    if "_paths" in state:  # it has a list, with an average for every tensor
+        state = state | {"_unsettled": {}, "_is_captured": False}
+        state["_averages"] = dict(zip(state.pop("_paths"), state["_averages"]))
+        state.pop("_rows_of_bytes", None)
+    return state
