@@ -41,6 +41,7 @@ __all__ = [
     "QuantizedWeight",
     "RMSProp",
     "StepReport",
+    "WeightAverage",
     "WeightCodec",
     "_patch_grads_for_step",
     "decay_groups",

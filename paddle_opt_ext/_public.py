@@ -23,6 +23,7 @@ from .training.ema import EMA
 from .training.grad_scaler import GradScaler
 from .training.groups import decay_groups, layerwise_groups
 from .training.in_backward import step_in_backward
+from .training.weight_average import WeightAverage
 
 vars(install)["unpickle"] = _unpickle  # which the pickles of the launcher's optimizers call
 

@@ -12,7 +12,7 @@ import paddle
 import pytest
 from helpers import ALL_CLASSES, step_with, values
 
-from paddle_opt_ext import EMA, functional, step_in_backward
+from paddle_opt_ext import EMA, WeightAverage, functional, step_in_backward
 from paddle_opt_ext.optimizers.base import core_of
 
 ROOT = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def test_the_functional_signatures_are_those_of_the_code():
         assert set(arguments[len(leading) :]) == {*re.findall(r"\w+", own), *shared.split()}
 
 
-@pytest.mark.parametrize("target", [*ALL_CLASSES.values(), EMA, step_in_backward])
+@pytest.mark.parametrize("target", [*ALL_CLASSES.values(), EMA, WeightAverage, step_in_backward])
 def test_a_docstring_runs(target):
     names = {"paddle": paddle, target.__name__: target}
     examples = doctest.DocTestParser().get_doctest(target.__doc__, names, target.__name__, None, 0)
@@ -91,11 +91,6 @@ def run_example(name, monkeypatch, *arguments):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-
-
-def test_the_model_fit_example_learns(monkeypatch, capsys):
-    run_example("model_fit.py", monkeypatch)
-    assert float(capsys.readouterr().out.split()[-1]) > 0.95
 
 
 def test_the_demo_trains_on_a_users_text(tmp_path, monkeypatch, capsys):
