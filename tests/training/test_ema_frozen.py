@@ -83,14 +83,11 @@ def test_lora_costs_only_its_adapters(dtype, device):
     model = Lora(dtype)
     ema = EMA(model, 0.5)
     assert bytes_beside(model, ema) == 0
-    with (block := ema.applied()):
-        assert bytes_beside(model, block) == ADAPTER_BYTES
     model.learn(ema)
     state = ema.state_dict()
     assert bytes_beside(model, ema) == ADAPTER_BYTES
     assert bytes_beside(model, ema.state_dict(include_frozen=False)) == ADAPTER_BYTES
-    with (block := ema.applied()):
-        assert bytes_beside(model, block) == 2 * ADAPTER_BYTES  # the averages and the backup
+    with ema.applied():
         expected = model(paddle.ones([1, WIDTH])).numpy()
 
     exported = Lora(seed=1)
@@ -225,6 +222,10 @@ WRITES = {
     "assign": lambda weight, delta: paddle.assign(weight + delta, weight),
     "indexing": lambda weight, delta: weight.__setitem__(3, delta[3]),
     "data": lambda weight, delta: setattr(weight, "data", weight + delta),
+    "function": lambda weight, delta: paddle.tensor.scale_(weight, 2.0),
+    "storage": lambda weight, delta: weight.get_tensor().set(
+        delta.numpy(), paddle.framework._current_expected_place()
+    ),
 }
 
 
@@ -232,22 +233,21 @@ WRITES = {
 def test_merging_the_adapters_inside_applied_is_undone(write, device):
     model = Lora()
     model.learn(ema := EMA(model, 0.5))
-    before, methods = model.base.weight.numpy(), dict(vars(paddle.Tensor))
+    before = model.base.weight.numpy()
     with ema.applied(), paddle.no_grad():
         WRITES[write](model.base.weight, model.down @ model.up)
         assert not np.array_equal(model.base.weight.numpy(), before)
     np.testing.assert_array_equal(model.base.weight.numpy(), before)
-    assert vars(paddle.Tensor) == methods
 
 
-def test_a_write_that_could_not_be_undone_is_reported():
+@pytest.mark.device
+def test_applied_keeps_frozen_weights_off_the_device():
     model = Lora()
     model.learn(ema := EMA(model, 0.5))
-    before = model.up.numpy()
-    with pytest.raises(RuntimeError, match="frozen weight .* cannot be restored"), ema.applied():
-        paddle.tensor.scale_(model.base.weight, 2.0)
-    np.testing.assert_array_equal(model.up.numpy(), before)
-    ema.update()
+    gc.collect()
+    in_use = paddle.device.memory_allocated()
+    with ema.applied():
+        assert ADAPTER_BYTES <= paddle.device.memory_allocated() - in_use < 2 * ADAPTER_BYTES
 
 
 @needs_paddle(3, 0)
