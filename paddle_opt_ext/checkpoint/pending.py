@@ -215,6 +215,10 @@ class Loads:
                     self.commit(load.Loaded(states), keep_gaps=True)
                     self._saved_betas |= betas
 
+    def finish_if_arrived(self) -> None:
+        if self.pending is not None and self.pending.has_arrived():
+            self.finish()
+
     def finish_so_far(self) -> None:
         """Finishes the load for a reader of the state, and goes on watching if none has shown."""
         pending = self.pending

@@ -45,6 +45,7 @@ class Piece(NamedTuple):
     placements: list[dist.Placement] | None = None  # of the state
     axis_known: bool = True  # false if a tensor-parallel layer does not say where it cuts
     deal: Deal | None = None  # which tells the other ranks' slices
+    one_of: Ranks | None = None  # the ranks among which a wrapper has given it to a single one
     replicas: str = "model"  # its copies are with those of the "model", the "experts" or "tied"
 
     @classmethod

@@ -44,7 +44,9 @@ class ShardingV1(Adapter):
 
     def piece_of(self, param: Tensor) -> Piece:
         owner = self.wrapper._param2rank.get(param.name)
-        return super().piece_of(param)._replace(held=owner == self.wrapper._sharding_rank)
+        one_of = None if owner is None else self.group
+        held = owner == self.wrapper._sharding_rank
+        return super().piece_of(param)._replace(held=held, one_of=one_of)
 
 
 class ShardingV2(Adapter):
@@ -129,7 +131,8 @@ class ShardingV2(Adapter):
 class Stage2(Adapter):
     """Group-sharded stage 2. One rank updates each parameter, but all are handed over to all."""
 
-    takes_over = (*Adapter.takes_over, "_get_auxiliary_var")
+    # Unlike the other wrappers, it passes on no name that it lacks.
+    takes_over = (*Adapter.takes_over, "_get_auxiliary_var", "memory_summary", "float32_weights")
 
     @property
     def group(self) -> Ranks:
@@ -144,8 +147,10 @@ class Stage2(Adapter):
         return ("lr_ratio", "apply_decay_param_fun") if self.fuses_tensors else ()
 
     def piece_of(self, param: Tensor) -> Piece:
-        owner = self.wrapper.param2rank.get(param.name, self.wrapper._rank)
-        return super().piece_of(param)._replace(held=owner == self.wrapper._rank)
+        piece, owner = super().piece_of(param), self.wrapper.param2rank.get(param.name)
+        if owner is None:
+            return piece
+        return piece._replace(held=owner == self.wrapper._rank, one_of=self.group)
 
     def kept_master(self, param: Tensor) -> Tensor | None:
         return param if any(param is buffer for buffer in self.unlisted_buffers()) else None

@@ -14,7 +14,7 @@ from paddle import Tensor
 from ..common.request import GROUP, scales_spec
 from ..paddle_api import compat
 from .moments import decode_moment, encode_moment, moment_format_storing
-from .weights import converted_master
+from .weights import converted_master, decoded_weight
 
 PART = 1 << 19  # elements
 
@@ -78,6 +78,15 @@ def master(param: Tensor, old: Tensor | None, dtype: str, place: compat.Place) -
     pairs = zip(_parts_of(param, work_place), _parts_of(old, work_place))
     for number, (part, old_part) in enumerate(pairs):
         _write_part(new, number * PART, converted_master(part, old_part, dtype))
+    return new
+
+
+def weight(param: Tensor, master: Tensor | None, place: compat.Place) -> Tensor:
+    """Returns a new tensor on `place` with the float32 weight that the two stand for."""
+    new, work_place = compat.zeros(list(param.shape), "float32", place), compat.place_of(param)
+    parts = map(decoded_weight, _parts_of(param, work_place), _parts_of(master, work_place))
+    for number, part in enumerate(parts):
+        _write_part(new, number * PART, part)
     return new
 
 

@@ -166,15 +166,23 @@ def is_plain_master(master: Tensor | None) -> bool:
 
 def converted_master(param: Tensor, master: Tensor | None, dtype: str) -> Tensor:
     """Returns a master of `dtype` for the same weight, from one of any format or from none."""
-    target = weight_format_storing(dtype)
-    # A rest means nothing beside a parameter that has since been cast to another dtype.
-    is_usable = is_plain_master(master) or (master is not None and dtype_name(param) == "bfloat16")
-    if is_usable:
-        weight = weight_format_storing(dtype_name(master)).decode(param, master)
-        return target.master_for(param, weight)
+    if _is_usable(master, param):
+        return weight_format_storing(dtype).master_for(param, decoded_weight(param, master))
     if dtype == "float32":
         return param.astype(dtype)
     return paddle.zeros_like(param.astype("float32")).astype(dtype)
+
+
+def decoded_weight(param: Tensor, master: Tensor | None) -> Tensor:
+    """Returns the float32 weight that a parameter stands for, with any master or with none."""
+    if _is_usable(master, param):
+        return weight_format_storing(dtype_name(master)).decode(param, master)
+    return cast(param, "float32")
+
+
+def _is_usable(master: Tensor | None, param: Tensor) -> bool:
+    """A rest means nothing beside a parameter that has since been cast to another dtype."""
+    return is_plain_master(master) or (master is not None and dtype_name(param) == "bfloat16")
 
 
 def _rounds_to(weight: Tensor, param: Tensor) -> Tensor:

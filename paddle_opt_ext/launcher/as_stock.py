@@ -136,6 +136,8 @@ class AsStock(Launched):
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         hand_back(self, Unsupported("a group was added after construction"))
+        if not hasattr(self, "add_param_group"):  # which the program may go on calling
+            self.__dict__["add_param_group"] = self._add_param_group
         self._add_param_group(param_group)
 
     def _add_accumulator(self, name: str, *arguments: Any, **keywords: Any) -> Any:

@@ -64,7 +64,7 @@ def announce(optimizer: FusedOptimizer, options: Options, idle_options: set[str]
     core = own_core(optimizer)
     inventory, groups = core.inventory, core.groups.resolve()
     config, params = inventory.config, [slot.param for slot in inventory.registry.slots]
-    size = inventory.planned_bytes(groups)
+    size = sum(inventory.planned_bytes(params, groups).values())
     backend = backends.choose(config.backend, devices_of(params), config.offload)
     if options.grad_format == "bfloat16":
         main_grad.watch(optimizer)

@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from ..checkpoint import load, pickles, record, save, sharded
+from ..checkpoint import load, pickles, record, save, sharded, weights
 from ..checkpoint.entry_links import WatchedEntry
 from ..checkpoint.legacy import pickles as old_pickles
 from ..checkpoint.load import LoadReport
@@ -127,21 +127,34 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         """What the latest step found, or None before the first. It may wait for the device."""
         return self._paddle_opt_ext.engine.report()
 
-    def memory_summary(self) -> dict[str, int]:
-        """Returns the bytes that this rank holds at present.
+    def memory_summary(self, planned: bool = False) -> dict[str, int]:
+        """Returns the bytes that this rank holds at present, or those that its state will take.
 
-        There is an entry for each kind of state, and `total` is their sum. `grand_total` adds
-        `weights` and `gradients` to that.
+        There is an entry for each kind of state and for the step's `workspace`, and `total` is
+        their sum. `grand_total` adds `weights` and `gradients` to that.
+
+        With planned=True it counts the state as it will be once every trainable parameter has
+        stepped, under the present dtypes, options and wrappers. It creates none, but first finishes
+        a load that is pending. A plan has only the kinds of state and their `total`: the workspace
+        and the gradients are not known before a step, so it gives no sum that needs them.
         """
         core = self._paddle_opt_ext
+        if checks.flag("planned", planned):
+            core.loads.finish_if_arrived()
+            plan = core.inventory.planned_bytes(core.attributes.parameters, core.groups.resolve())
+            return {**plan, "total": sum(plan.values())}
         slots = core.inventory.registry.slots
-        summary = core.inventory.store.bytes_by_kind(core.inventory.registry.all_slots)
+        summary = core.inventory.store.bytes_by_kind(core.inventory.registry.all_slots, {})
         summary["workspace"] = core.engine.workspace_bytes()
         summary["total"] = sum(summary.values())
         summary["weights"] = sum(map(footprint.weight_bytes, slots))
         summary["gradients"] = sum(map(footprint.gradient_bytes, slots))
         summary["grand_total"] = summary["total"] + summary["weights"] + summary["gradients"]
         return summary
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        """Adds a group like those that the constructor takes, or raises and changes nothing."""
+        self._add_param_group(group)
 
     # The rate.
 
@@ -153,9 +166,7 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         rate = checks.constant_rate("the learning rate", value)
         if not paddle.in_dynamic_mode():  # where no step of ours will see it
             self._paddle_opt_ext.groups.refuse_rate_above_peak(rate)
-        loads = self._paddle_opt_ext.loads
-        if loads.pending is not None and loads.pending.has_arrived():
-            loads.finish()  # or its rate would replace this one later
+        self._paddle_opt_ext.loads.finish_if_arrived()  # or its rate would replace this one later
         super().set_lr(rate)
 
     def refresh_lr(self) -> None:
@@ -238,6 +249,18 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
         with self._paddle_opt_ext.loads.settled() as view:
             return save.stock_state_dict(view, copy=True)
 
+    def float32_weights(self, model: paddle.nn.Layer) -> dict[str, Tensor]:
+        """Returns a copy of `model.state_dict()` on the host, in float32, with the masters' values.
+
+        A weight without a master is only cast, a quantized one gives its values, and integers stay
+        as they are. Under sharding every rank must call it, and each gets the whole weights. Under
+        tensor or pipeline parallelism each gets its own part, as from `model.state_dict()`.
+        """
+        if not isinstance(model, paddle.nn.Layer):
+            raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
+        with self._paddle_opt_ext.loads.settled() as view:
+            return weights.float32_weights(view, model)
+
     def __getstate__(self) -> dict[str, Any]:
         own = pickles.as_data(self._paddle_opt_ext.loads)
         compat.wait_for_gpu(compat.default_place())  # Paddle's reads ignore stream_guard
@@ -310,6 +333,9 @@ class FusedOptimizer(paddle.optimizer.adamw.AdamW):
             raise Unsupported("a sharding wrapper has dealt out the parameters: add groups before")
         core.groups.add(param_group)
         core.inventory.look_again()
+        for wrapper in discovery.live_mix_precision_optimizers():
+            if optimizers.innermost(wrapper) is self:
+                wrapper._parameter_list = optimizers.parameters_of(self)
 
     # Paddle's own pass: see optimizers/hooks.py.
 

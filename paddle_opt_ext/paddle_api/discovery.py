@@ -124,6 +124,13 @@ def live_layers(kind: type = paddle.nn.Layer) -> list[Any]:
     return [layer for layer in layers if "_sub_layers" in vars(layer)]
 
 
+def live_mix_precision_optimizers() -> list[Any]:
+    """Returns those wrappers. Each steps a copy of an optimizer's list, and does not tell it."""
+    from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
+
+    return [each for each in gc.get_objects() if issubclass(type(each), MixPrecisionOptimizer)]
+
+
 def models_of(params: Sequence[paddle.Tensor]) -> list[paddle.nn.Layer]:
     """Returns the outermost layers that have any of the parameters, in the order of those."""
     layers = live_layers()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
+from paddle.amp.auto_cast import StateDictHook
 from paddle.nn import Layer
 
+from ..common.attributes import replace_attribute
 from ..common.errors import Unsupported
 
 # The forward hooks in which sharding wrappers await the weights of the last step.
@@ -65,8 +68,14 @@ def paths_by_key(model: Layer) -> dict[str, str]:
     held = held_tensors(model)
     by_id = {id(tensor): path for path, tensor in reversed(held.items())}
     by_name = {tensor.name: path for path, tensor in reversed(held.items())}
+    with ExitStack() as undo:  # the hook of `save_dtype` would copy the model on its device
+        for layer in layers_of(model):
+            hooks = layer._state_dict_hooks.items()
+            others = {key: hook for key, hook in hooks if not isinstance(hook, StateDictHook)}
+            replace_attribute(undo, layer, "_state_dict_hooks", others)
+        state = model.state_dict()
     paths = {}
-    for key, tensor in model.state_dict().items():
+    for key, tensor in state.items():
         # A hook's copy is found by its key or, where a wrapper shortens the keys, by its name.
         path = by_id.get(id(tensor)) or by_id.get(id(held.get(key))) or by_name.get(tensor.name)
         if path is None:

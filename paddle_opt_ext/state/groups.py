@@ -215,7 +215,7 @@ class ParameterGroups:
         if not unchanged:
             raise Unsupported(
                 "the groups or their parameters were changed after construction. Add parameters "
-                "with _add_param_group(), and leave one out with stop_gradient=True."
+                "with add_param_group(), and leave one out with stop_gradient=True."
             )
         self.dicts = groups
 
@@ -248,6 +248,8 @@ def _as_groups(parameters: Any) -> tuple[list[dict[str, Any]], bool]:
 
 
 def _read_group(group: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(group, Mapping):
+        raise Unsupported(f"a parameter group must be a dict, not {type(group).__name__}")
     if "params" not in group:
         raise Unsupported(f"a parameter group needs the key 'params'; it has {list(group)}")
     params = group["params"]

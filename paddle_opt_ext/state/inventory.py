@@ -130,20 +130,21 @@ class Inventory:
 
     def local_slots(self, listed: Sequence[Tensor]) -> list[Slot]:
         """Returns the slots whose state belongs on this rank. `listed` is `_parameter_list`."""
-        if not self.adapter.is_ready:
-            raise RuntimeError(
-                "with sharding_comm_overlap the slices are not known yet: first call "
-                "model.register_sharding_comm_overlap_hook(optimizer)"
-            )
-        self.notice_fully_shard()
-        slots = self._slots_to_save(listed)
+        slots = self._slots_to_step(listed)
         for slot in slots:
             self.refresh_slot(slot)
         with_masters = (slot.param for slot in slots if slot.param.element_size() < 4)
         refuse_if_lent("a save or load of masters", with_masters)
         return [slot for slot in slots if slot.piece.held]
 
-    def _slots_to_save(self, listed: Sequence[Tensor]) -> list[Slot]:
+    def _slots_to_step(self, listed: Sequence[Tensor]) -> list[Slot]:
+        """Returns those of the parameters, or of the fused buffers that stand for them."""
+        if not self.adapter.is_ready:
+            raise RuntimeError(
+                "with sharding_comm_overlap the slices are not known yet: first call "
+                "model.register_sharding_comm_overlap_hook(optimizer)"
+            )
+        self.notice_fully_shard()
         adapter, registry = self.adapter, self.registry
         if adapter.wrapper is not None and not adapter.fuses_tensors:
             return registry.slots
@@ -274,17 +275,20 @@ class Inventory:
             compat.overwrite(master, convert.master(weight, master, "float32", weight.place))
         return master
 
-    def planned_bytes(self, groups: Sequence[Group]) -> int:
-        """Returns the size of the state to come, without calling any of the user's functions."""
-        self.notice_fully_shard()
-        total = 0
-        for slot in self.registry.slots:
+    def planned_bytes(self, listed: Sequence[Tensor], groups: Sequence[Group]) -> dict[str, int]:
+        """Returns the size of each kind of state to come. It calls no decay or rate function."""
+        slots, planned = self._slots_to_step(listed), {}
+        if not slots and self.is_fresh:
+            raise Unsupported("only the first step will show which tensors are trained: take one")
+        for slot in slots:
             if not slot.param.stop_gradient:
                 self.refresh_slot(slot)
                 inputs = Inputs(self.route(slot), groups[slot.group], slot.dtype, slot.piece)
-                specs = make_settings(inputs).specs(slot.piece.local_shape)
-                total += sum(map(formats.bytes_of, specs.values()))
-        return total
+                # Also for another rank's parameter, so that all ranks refuse the same options.
+                settings = make_settings(inputs._replace(held=self.store.gapless_buffers(slot)))
+                if slot.piece.held:
+                    planned[slot] = settings
+        return self.store.bytes_by_kind(self.registry.all_slots, planned)
 
 
 @contextmanager

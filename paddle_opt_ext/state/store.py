@@ -8,7 +8,6 @@ wrappers assume that whatever they find there has the parameter's shape.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -111,13 +110,21 @@ class StateStore:
             if role != "master":
                 tensors.setdefault(slot.owner if slot.state else slot.alias, slot.param)
 
-    def bytes_by_kind(self, slots: Sequence[Slot]) -> dict[str, int]:
+    def bytes_by_kind(
+        self, slots: Sequence[Slot], planned: Mapping[Slot, Settings]
+    ) -> dict[str, int]:
+        """Counts the state that those settings call for, and what the other slots hold now."""
         buffers = [buffer.name for buffer in self.config.algorithm.declared]
         kinds = dict.fromkeys(["master", *buffers, "scales", "step"], 0)
         for slot in slots:
-            for role, tensor in self.get(slot).items():
-                size = math.prod(dist_tensors.local(tensor).shape) * tensor.element_size()
-                kinds["scales" if is_scale_role(role) else role] += size
+            if slot in planned:
+                shape = slot.piece.local_shape if slot.piece.mesh else slot.piece.state_shape
+                specs = self._specs(slot, planned[slot], shape)
+            else:
+                held = {role: dist_tensors.local(each) for role, each in self.get(slot).items()}
+                specs = {role: (compat.dtype_name(each), each.shape) for role, each in held.items()}
+            for role, spec in specs.items():
+                kinds["scales" if is_scale_role(role) else role] += formats.bytes_of(spec)
         return kinds
 
     def _paddles_dicts(self) -> dict[str, TensorsByName]:
@@ -164,10 +171,7 @@ class StateStore:
     def ensure(self, slot: Slot, settings: Settings) -> State:
         """Returns the state, after creating it or bringing it in line with the settings."""
         old = self.get(slot)
-        shape = slot.piece.state_shape
-        specs = settings.specs(shape)
-        if slot.name in self.config.quantized:
-            specs["master"] = ("float32", shape)
+        specs = self._specs(slot, settings, slot.piece.state_shape)
         if self._is_ready(slot, old, specs):
             return old
 
@@ -204,6 +208,12 @@ class StateStore:
             else:
                 placed[role] = _on_mesh(tensor, slot.piece, settings.is_elementwise(role), place)
         return placed
+
+    def _specs(self, slot: Slot, settings: Settings, shape: list[int]) -> dict[str, Spec]:
+        specs = settings.specs(shape)
+        if slot.name in self.config.quantized:
+            specs["master"] = ("float32", shape)
+        return specs
 
     def _is_ready(self, slot: Slot, state: State, specs: dict[str, Spec]) -> bool:
         """Returns whether plain state, on its parameter's device, needs no change at all."""

@@ -12,6 +12,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import second_device
+from helpers import state_bytes
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
@@ -170,6 +171,47 @@ def only_own_state(setup, folder):
     run, counts = setup("adamw", PLAIN), []
     dist.all_gather_object(counts, sum("moment1" in key for key in run.optimizer.state_dict()))
     assert sum(counts) == len(m.named(run.model)) and min(counts) > 0
+
+
+def frozen_and_replaced_weights(setup, folder):
+    """Some weights never had a master, one keeps its state, and one's master has gone stale."""
+    listed = () if setup.__name__ == "V2" else ("embed.weight", "up.bias")  # V2 takes no frozen one
+
+    class Partly(setup):
+        def build(self):
+            model = super().build()
+            model.unlisted = paddle.nn.Linear(20, 20, bias_attr=False).to(dtype="bfloat16")
+            model.unlisted.weight.set_value(paddle.full([20, 20], 0.5, "bfloat16"))
+            for param in (model.unlisted.weight, *(m.named(model)[key] for key in listed)):
+                param.stop_gradient = True
+            return model
+
+    run = trained(Partly, range(2), variant=BFLOAT16)
+    before = run.float32_weights()
+    run.model.down.weight.stop_gradient = True
+    assert run.optimizer.memory_summary(planned=True) == state_bytes(run.inner.memory_summary())
+    assert_same(run.float32_weights(), before)
+    start = m.weights(m.Model().to(dtype="bfloat16"))
+    assert_same(before, {key: start[key] for key in listed})
+    unlisted = run.optimizer.float32_weights(run.model)["unlisted.weight"]
+    np.testing.assert_array_equal(unlisted.numpy(), np.full([20, 20], 0.5, "float32"), strict=True)
+    zeros = np.full([36], -0.0, "float32")
+    run.model.norm.weight.set_value(paddle.to_tensor(zeros).astype("bfloat16"))
+    assert run.float32_weights()["norm.weight"].tobytes() == zeros.tobytes()
+
+
+def plan_and_weights_after_a_flex_load(setup, folder):
+    run = trained(setup, range(2), variant=m.VARIANTS["split32"])
+    save_flex(run, folder / "flex")
+    expected = run.float32_weights()
+    for asks_for_weights in (False, True):
+        resumed = setup("adamw", m.VARIANTS["compact"])
+        load_flex(resumed, folder / "flex", run.weights(), saved_at=folder / "flex")
+        if asks_for_weights:
+            assert_same(resumed.float32_weights(), expected)
+        plan = resumed.optimizer.memory_summary(planned=True)
+        resumed.step(2)
+        assert plan == state_bytes(resumed.optimizer.memory_summary())
 
 
 def released_storage(setup, folder):
@@ -502,6 +544,10 @@ def unknown_stand_ins(setup, folder):
     stand_in.name, stand_in.stop_gradient = param.name, False
     with pytest.raises(ValueError, match="an unknown wrapper"):
         optimizer.apply_gradients([(stand_in, paddle.ones([8]))])
+
+    run = setup("adamw", BFLOAT16)  # and one that leaves each rank a part of the parameters
+    run.inner._parameter_list = run.inner._param_groups = run.model.parameters()[RANK::2]
+    assert "where an unknown wrapper has put it" in run.float32_weights()
 
 
 def with_grad_format(setup, grad_format, **options):

@@ -39,6 +39,7 @@ SCENARIOS = {
     "patched-method": ("patched_gradients", {"form": "method"}),
     "resume": ("resume_on_mesh", {"stage": 0}),
     "resume-stage1": ("resume_on_mesh", {"stage": 1}),
+    "added-group": ("added_group", {}),
     "save": ("save_from_mesh", {}),
     "replicas": ("replicas_stay_identical", {}),
 }

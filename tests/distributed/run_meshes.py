@@ -116,6 +116,7 @@ def dist_tensors(
     if stage is not None:
         shard_fn = getattr(dist, f"ShardingStage{stage}")("x", MESH) if stage else None
         optimizer = dist.shard_optimizer(inner, shard_fn)
+    plan = optimizer.memory_summary(planned=True)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         run_on_mesh(optimizer, params, partial_sums=partial_sums)
     assert all_reduce.call_count <= 3 * most_collectives, "in three steps"
@@ -125,6 +126,8 @@ def dist_tensors(
         for o, ps in ((inner, params), (twin, expected))
     ]
     assert_close(*masters)
+    assert plan == helpers.state_bytes(optimizer.memory_summary())
+    assert_close(optimizer.float32_weights(paddle.nn.ParameterList(params)).values(), masters[1])
     assert inner.last_step.grad_norm == pytest.approx(twin.last_step.grad_norm, rel=1e-6)
     if split or stage:
         assert inner.memory_summary()["moment1"] < 0.65 * twin.memory_summary()["moment1"]
@@ -175,7 +178,11 @@ def pipeline_meshes(cls):
     meshes = [dist.ProcessMesh([index % 2], dim_names=["x"]) for index in range(len(TENSORS))]
     params = [dist.shard_tensor(parameter(w), mesh, [R]) for w, mesh in zip(draw(99), meshes)]
     optimizer = optimizer_for(cls, params)
+    plan = optimizer.memory_summary(planned=True)
     run_on_mesh(patch_grads_for_step()(optimizer), params)
+    assert plan == helpers.state_bytes(optimizer.memory_summary())
+    own = optimizer.float32_weights(paddle.nn.ParameterList(params))
+    assert list(own) == [str(index) for index in range(RANK, len(params), 2)]
     assert_close([p._local_value() for p in params[RANK::2]], alone(cls)[0][RANK::2])
     assert len([key for key in optimizer.state_dict() if "moment1" in key]) == len(params[RANK::2])
 
@@ -271,6 +278,24 @@ def compact_on_shards(cls, **options):
     run_on_mesh(dist.shard_optimizer(optimizer), params)
     for found, wanted in zip(params, alone(cls, dtype="bfloat16", **options)[0]):
         np.testing.assert_allclose(values(found), values(wanted), rtol=3 * 2**-7, atol=2e-3)
+    masters = optimizer.export_float32_state().get("master_weights", {})
+    weights = optimizer.float32_weights(paddle.nn.ParameterList(params)).values()
+    assert_close(weights, [masters.get(param.name, param) for param in params], atol=1e-6)
+
+
+def added_group(cls):
+    params = on_mesh(split=False)
+    named = list(zip(TENSORS, params))
+    inner = optimizer_for(cls, params[:3], list(TENSORS)[:3], grad_clip=None)
+    optimizer = dist.shard_optimizer(inner, dist.ShardingStage1("x", MESH))
+    optimizer.add_param_group({"params": named[3:], "beta1": 0.8})
+    run_on_mesh(optimizer, params)
+    expected = [parameter(weight) for weight in draw(99)]
+    twin = optimizer_for(cls, expected[:3], list(TENSORS)[:3], grad_clip=None)
+    twin.add_param_group({"params": list(zip(TENSORS, expected))[3:], "beta1": 0.8})
+    for step in range(3):
+        step_with(twin, expected, draw(step))
+    assert_close(params, expected)
 
 
 def batch(step):

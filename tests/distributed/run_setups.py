@@ -36,6 +36,7 @@ def stock_counts(name):
 def first(name, rule, variant, forms, folder):
     run = getattr(setups, name)(rule, m.VARIANTS[variant])
     norms, tracked = [], []
+    plan = rule != "stock" and run.plan()
     for step in range(m.STEPS):
         tracked.append(run.step_and_track(step))
         norms.append(rule != "stock" and run.inner.last_step.grad_norm)
@@ -55,6 +56,10 @@ def first(name, rule, variant, forms, folder):
             run.optimizer.track_norms = True
             result["tracked_waits"] = run.step(m.STEPS + 1, second_device.counting).waits
         result["stock_waits"] = stock_counts(name).waits
+    if rule != "stock":
+        result |= {"plans": [plan, run.plan()], "held": run.optimizer.memory_summary()}
+        result |= {"float32": run.float32_weights(), "masters": run.own_masters()}
+        result["last"] = run.weights()
     return result
 
 

@@ -104,6 +104,32 @@ class Setup:
     def weights(self):
         return m.weights(self.model)
 
+    def plan(self):
+        """Returns the planned bytes, or the message of a refusal."""
+        try:
+            return self.optimizer.memory_summary(planned=True)
+        except RuntimeError as refusal:
+            return str(refusal)
+
+    def float32_weights(self):
+        """Returns them under the keys of `weights`, or the message of a refusal."""
+        try:
+            found = self.optimizer.float32_weights(self.wrapped)
+        except ValueError as refusal:
+            return str(refusal)
+        state = self.wrapped.state_dict()
+        assert list(found) == list(state)
+        by_id = {id(state[key]): found[key].numpy() for key in state}
+        return {key: by_id[id(param)] for key, param in m.named(self.model).items()}
+
+    def own_masters(self):
+        """Returns this rank's float32 masters from its checkpoints. Some wrappers' are slices."""
+        states = self.inner.export_float32_state() | self.inner.state_dict()
+        masters = states.get("master_weights", {})
+        keys = {param.name: key for key, param in m.named(self.model).items()}
+        found = {keys.get(name.removeprefix("slice@")): each for name, each in masters.items()}
+        return {key: master.numpy().reshape(-1) for key, master in found.items()}
+
     def save(self, path):
         paddle.save(self.optimizer.state_dict(), path)
 

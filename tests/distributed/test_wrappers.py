@@ -13,7 +13,7 @@ import paddle
 import pytest
 import ranks
 import second_device
-from helpers import needs_paddle
+from helpers import needs_paddle, state_bytes
 from suites import TOPOLOGIES, runs_of
 
 HERE = Path(__file__).parent
@@ -148,6 +148,44 @@ def test_each_rank_has_the_norms_of_one_process(topology, setup, rule, variant, 
             assert part["tracked"][step].keys() == part["weights"].keys()
             for key, norms in part["tracked"][step].items():
                 np.testing.assert_allclose(norms, expected[step][key], rtol, err_msg=key)
+
+
+def is_ours(topology, setup, rule, variant, forms):
+    return rule != "stock"
+
+
+@runs(is_ours)
+def test_each_rank_plans_its_state_to_the_byte(topology, setup, rule, variant, forms, results):
+    for part in results(topology, "first", setup, rule, variant)[1]:
+        first, last = part["plans"]
+        assert last == state_bytes(part["held"])
+        if setup == "V2PipelineOverlap":  # whose first step deals out the slices
+            assert "the slices are not known yet" in first
+        else:
+            assert first == last
+
+
+@runs(is_ours)
+def test_each_rank_gets_all_the_masters(topology, setup, rule, variant, forms, results):
+    _, parts = results(topology, "first", setup, rule, variant)
+    if setup in ("V1Fusion", "Stage2Offload") and is_half(variant):
+        assert all("is in a fused buffer" in part["float32"] for part in parts)
+        return
+    if not is_half(variant):
+        for part in parts:
+            np.testing.assert_equal(part["float32"], part["last"])
+        return
+    joined([part["float32"] for part in parts])
+    for part in parts:
+        for key, found in part["float32"].items():
+            assert (found.dtype, found.shape) == ("float32", part["weights"][key].shape)
+            # Tensor parallelism gives each rank its own part. Else the masters lie end to end.
+            holders = [part] if "Tensor" in setup else parts
+            masters = np.concatenate([each["masters"].get(key, []) for each in holders])
+            # Stock's form moves a split master that is on a tie by its last bit.
+            is_split = variant in ("split32", "compact")
+            expected = masters[: found.size].astype("float32")
+            np.testing.assert_array_max_ulp(found.reshape(-1), expected, int(is_split))
 
 
 def has_waits_to_compare(topology, setup, rule, variant, forms):

@@ -226,9 +226,9 @@ def test_an_edited_group_is_refused_and_an_added_one_trains(cls):
     a, b = parameter([1.0]), parameter([1.0])
     optimizer = cls(parameters={"first": {"params": [a]}}.values())
     optimizer._param_groups[0]["params"].append(b)
-    with pytest.raises(ValueError, match="_add_param_group"):
+    with pytest.raises(ValueError, match=r"with add_param_group\(\)"):
         step_with(optimizer, [a, b], [[1], [1]])
-    optimizer._add_param_group({"params": [optimizer._param_groups[0]["params"].pop()]})
+    optimizer.add_param_group({"params": [optimizer._param_groups[0]["params"].pop()]})
     optimizer.step()
     assert a.item() == b.item() < 1
 

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import every_backend, step_with, wrap
+from helpers import every_backend, state_bytes, step_with, wrap
 
 from paddle_opt_ext import AdamWCustom, PerChannelInt8, QuantizedWeight
 
@@ -77,6 +77,30 @@ def test_a_weight_set_from_outside_stays_and_a_skipped_step_leaves_it_alone():
     optimizer.set_lr(0)
     train(layer, optimizer, 1)
     np.testing.assert_allclose(layer.quantized.dequantized(), before, rtol=1e-6)
+
+
+def test_the_plan_counts_the_master():
+    layer = Int8Linear()
+    optimizer = optimizer_of(layer)
+    plan = optimizer.memory_summary(planned=True)
+    train(layer, optimizer, 1)
+    assert plan == state_bytes(optimizer.memory_summary()) and plan["master"] == 4 * 16 * 8
+
+
+def test_float32_weights_are_the_master_unless_the_codes_were_set_from_outside():
+    layer = Int8Linear()
+    optimizer = optimizer_of(layer)
+
+    def weight():
+        return optimizer.float32_weights(layer)["weight"].numpy()
+
+    np.testing.assert_array_equal(weight(), layer.quantized.dequantized())
+    train(layer, optimizer, 2)
+    master = optimizer._master_weights[layer.weight.name].numpy()
+    np.testing.assert_array_equal(weight(), master)
+    layer.weight.set_value(np.full((16, 8), 5, "int8"))
+    np.testing.assert_array_equal(weight(), np.tile(5 * layer.scale.numpy(), (16, 1)))
+    np.testing.assert_array_equal(optimizer._master_weights[layer.weight.name], master)
 
 
 def test_errors_name_the_cause():

@@ -154,6 +154,13 @@ def stored_state(optimizer, params):
     return found
 
 
+def state_bytes(summary):
+    """Returns the part of a `memory_summary()` that a plan has."""
+    others = ("workspace", "total", "weights", "gradients", "grand_total")
+    kinds = {kind: size for kind, size in summary.items() if kind not in others}
+    return {**kinds, "total": summary["total"] - summary["workspace"]}
+
+
 def make_clip(kind, *limits):
     if kind == "value":
         return paddle.nn.ClipGradByValue(min=limits[0], max=limits[1])

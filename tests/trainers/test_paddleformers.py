@@ -32,6 +32,10 @@ def test_the_trainer_trains_saves_and_resumes(cls, tmp_path):
     assert unbroken.losses[-1] < unbroken.losses[0]
     assert resumed.losses == unbroken.losses[-3:]
     assert_same_weights(unbroken.model, resumed.model)
+    exported, state = resumed.optimizer.float32_weights(resumed.model), unbroken.model.state_dict()
+    assert list(exported) == list(state)
+    for key, weight in state.items():
+        np.testing.assert_array_equal(exported[key].numpy(), weight.numpy())
     if cls is AdamWMini:
         rows = {
             line.split()[0]: line.split()[-2:]
