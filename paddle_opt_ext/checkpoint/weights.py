@@ -56,7 +56,7 @@ def _refuse_hidden_masters(view: RankView) -> None:
 def _gathered(inventory: Inventory, path: str, param: Tensor) -> Tensor:
     """Returns a parameter's values, to which each rank that has a part of them adds its own."""
     piece, weight = inventory.adapter.piece_of(param), inventory.adapter.weight_of(param)
-    ranks = piece.deal.group if piece.deal else piece.one_of
+    ranks = piece.shared_among
     slot = inventory.registry.by_id.get(id(param))
     if (inventory.find(param).dtype if slot else compat.dtype_name(param)) not in FLOAT_DTYPES:
         weight, ranks = param, None  # integers that are not trained as quantized weights

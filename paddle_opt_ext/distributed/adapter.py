@@ -130,11 +130,6 @@ class Adapter:
         ]
         return [group for group in groups if group]
 
-    def groups_with_parts(self, piece: Piece) -> tuple[Ranks, ...]:
-        """Returns the groups over which even a rank that holds nothing finds all of a parameter."""
-        sharing = piece.deal.group if piece.deal else self.group
-        return piece.groups if sharing in (None, *piece.groups) else (*piece.groups, sharing)
-
     def fuses_clip(self, clip: object) -> bool:
         """Returns whether `clip` is a wrapper's clip by the norm over just those groups."""
         name = type(clip).__name__

@@ -53,6 +53,11 @@ class Piece(NamedTuple):
         return cls(shape, [0] * len(shape), shape)
 
     @property
+    def shared_among(self) -> Ranks | None:
+        """The ranks among which a wrapper has dealt out the shard. Some may hold nothing."""
+        return self.deal.group if self.deal else self.one_of
+
+    @property
     def state_shape(self) -> list[int]:
         """The shape of a state tensor that has a number for each element."""
         if self.slice:

@@ -219,9 +219,6 @@ class Stage3(Adapter):
         dtype = next((each for each, at in buffers if id(param) in at._param_ids), param.dtype)
         return None if dtype == paddle.float32 else getattr(param, "master_weight", None)
 
-    def groups_with_parts(self, piece: Piece) -> tuple[Ranks, ...]:
-        return piece.groups  # a small parameter is whole on every rank
-
     def alias_of(self, param: Tensor) -> str | None:
         return f"slice@{param.name}" if self._range_of(param) else None
 

@@ -145,7 +145,9 @@ class Tracker:
             shares = []
             for slot in trained:
                 inventory.refresh_slot(slot)
-                piece = slot.piece._replace(groups=inventory.adapter.groups_with_parts(slot.piece))
+                piece = slot.piece
+                if piece.shared_among not in (None, *piece.groups):
+                    piece = piece._replace(groups=(*piece.groups, piece.shared_among))
                 shares.append(Share(piece, in_order[slot.position]))
             self._add_up = Reduction(shares, place)
             self._places = compat.from_numpy(norms.places.reshape(-1), "int64", place)
