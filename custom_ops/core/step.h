@@ -19,7 +19,25 @@ namespace {
 template <class Pass, class... Passes>
 constexpr bool is_one_of = (std::is_same_v<Pass, Passes> || ...);
 
-// Runs the `number`th item that a pass has in the context's run.
+// The `number`th item of that domain in the context's run.
+template <Domain kOver>
+OPTEXT_INLINE Item find_item(const Context& context, Kind kind, int64_t number) {
+  const Turn* turns = context.turns;
+  int64_t low = context.run.first, high = context.run.last;
+  if constexpr (kOver == kTensors) {
+    low += number;
+  } else {
+    // The last turn that starts at or before this item: tensors without items are passed over.
+    number += turns[low].first_item[kOver];
+    while (high - low > 1) {
+      const int64_t middle = (low + high) / 2;
+      (turns[middle].first_item[kOver] <= number ? low : high) = middle;
+    }
+    number -= turns[low].first_item[kOver];
+  }
+  return {context, kind, turns[low].tensor, number};
+}
+
 template <class Pass, class Real>
 OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
   if constexpr (Pass::kOver == kOnce) {
@@ -28,20 +46,7 @@ OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
     constexpr bool kBeforeDecision = is_one_of<Pass, MeasureGradients, FoldChunks<kGradSquares, 1>,
                                                MeasureWeights, FoldChunks<kTrackedGradient, 2>>;
     if (!kBeforeDecision && context.skipped()) return;
-    const Turn* turns = context.turns;
-    int64_t low = context.run.first, high = context.run.last;
-    if constexpr (Pass::kOver == kTensors) {
-      low += number;
-    } else {
-      // The last turn that starts at or before this item: tensors without items are passed over.
-      number += turns[low].first_item[Pass::kOver];
-      while (high - low > 1) {
-        const int64_t middle = (low + high) / 2;
-        (turns[middle].first_item[Pass::kOver] <= number ? low : high) = middle;
-      }
-      number -= turns[low].first_item[Pass::kOver];
-    }
-    Pass::template run<Real>(Item{context, kind, turns[low].tensor, number});
+    Pass::template run<Real>(find_item<Pass::kOver>(context, kind, number));
   }
 }
 

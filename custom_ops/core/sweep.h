@@ -221,8 +221,7 @@ struct Access {
 };
 
 // Calls body(tensor, span) for this worker's packs of the item's chunk, in order. Each platform
-// defines it. If it tracks, it reads back the weights that were written, so that their change is
-// the one that their format has kept, and reports the sum of its squares.
+// defines it.
 template <class Rule, class Real, class Body>
 OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_key, Body body);
 

@@ -27,6 +27,7 @@ OPTEXT_PRAGMA(GCC target(OPTEXT_TARGET))
 #include "core/step.h"
 #include "cpu/tiles.h"
 #include "cpu/sweep.h"
+#include "cpu/tracking.h"
 
 namespace optext {
 namespace {
@@ -87,8 +88,11 @@ struct Launcher {
     // Waking a thread pays only for enough work.
     const bool tiny = Pass::kOver == kOnce || plan.items(kChunks, run) < 2;
     const int64_t min_share = Pass::kOver == kTensors ? 256 : tiny ? INT64_MAX : 1;
-    cpu::parallel_for(code_for<Tasks, Pass>(run.kind), context, begin, end, kComesLast<Pass>,
-                      min_share);
+    cpu::Task code = code_for<Tasks, Pass>(run.kind);
+    if constexpr (kWritesWeights<Pass>) {
+      if (run.kind.tracks) code = tracked_task<Tasks, Pass>;
+    }
+    cpu::parallel_for(code, context, begin, end, kComesLast<Pass>, min_share);
   }
 
   const Plan& plan;

@@ -4,30 +4,6 @@
 namespace optext {
 namespace {
 
-// Compares a stretch's weights before and after it is stepped. All rules share its two loops.
-template <class Real>
-class Tracker {
- public:
-  [[gnu::noinline]] void remember(const Item& item, int64_t begin, int64_t end) {
-    const Operands<Real> tensor(item);
-    tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
-      before_[(at.index - begin) / kGroup] = tensor.weight(at);
-    });
-  }
-
-  [[gnu::noinline]] void compare(const Item& item, int64_t begin, int64_t end) {
-    const Operands<Real> tensor(item);
-    tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
-      changes.add(before_[(at.index - begin) / kGroup], tensor.weight(at));
-    });
-  }
-
-  ChangeSum changes;
-
- private:
-  Group<Real> before_[kTileGroups];
-};
-
 template <class Rule, class Real, class Body>
 OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_key, Body body) {
   constexpr bool kDouble = Operands<Real>::kDouble;
@@ -37,7 +13,6 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
   const bool encodes_weights = tiled_weights && access.writes_weight;
   const bool encodes_moments = tiled_moments && access.writes_state;
   const bool needs_noise = encodes_moments || (encodes_weights && is_stochastic(kind.weights));
-  const bool tracks = kind.tracks && access.writes_weight;
 
   // The tensor as the body sees it, with tiles in the place of some of its arrays.
   Operands<Real> tensor(item);
@@ -45,7 +20,6 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
   tensor.kind.moments = kind.moments == Moments::kBfloat16 ? Moments::kBfloat16 : Moments::kFull;
   Tile weights, moments[kMostBuffers];
   StretchNoise noise;
-  Tracker<Real> tracker;
 
   // Fetches what no decoder does.
   const int grad_bytes = tensor.gradient_bytes();
@@ -64,7 +38,6 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
   for (int64_t begin = item.begin(); begin < chunk_end; begin += length) {
     const int64_t end = smaller(begin + length, chunk_end);
     const Stretch stretch(item, begin, end);
-    if (tracks) tracker.remember(item, begin, end);
     if (tiled_weights) {
       decode_weights(stretch, kind.weights, weights);
       tensor.data[kParam] = weights.as_elements_from(begin);
@@ -87,9 +60,7 @@ OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t noise_k
       encode_int8<b.kBuffer == kNonnegative, b.kIndex>(stretch, moments[b.kIndex], noise);
     });
     if (encodes_weights) encode_weights(stretch, kind.weights, weights, noise);
-    if (tracks) tracker.compare(item, begin, end);
   }
-  if (tracks) item.report(0, tracker.changes.total());
 }
 
 }  // namespace

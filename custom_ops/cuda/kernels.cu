@@ -20,6 +20,7 @@
 namespace optext {
 namespace {
 
+// If it tracks, it reads back the weights, so that their change is the one that their format kept.
 template <class Rule, class Real, class Body>
 OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t, Body body) {
   const bool tracks = item.kind.tracks && access.writes_weight;
