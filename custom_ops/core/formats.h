@@ -53,6 +53,12 @@ OPTEXT_INLINE void store_split(void* param, void* master, At at, const Pack<floa
               }));
 }
 
+OPTEXT_INLINE int master_bytes(Weights format) {
+  if (format == Weights::kSplit24) return 1;
+  if (format == Weights::kSplit32) return 2;
+  return format == Weights::kFloat16Master || format == Weights::kBfloat16Master ? 4 : 0;
+}
+
 // The parameter is the truth. A float32 master counts only while it still rounds to it.
 template <class At>
 OPTEXT_INLINE Pack<float, At> load_weight(Weights format, const void* param, const void* master,

@@ -110,26 +110,5 @@ class SquareSum {
   Real scale_ = 1;
 };
 
-// The sum of the squares of changes. It runs in double, since a pass that writes has no second
-// round.
-class ChangeSum {
- public:
-  template <class L, int kParts>
-  OPTEXT_INLINE void add(const Lanes<L, kParts>& before, const Lanes<L, kParts>& after) {
-    Lane<double> squares{};
-    OPTEXT_UNROLL
-    for (int k = 0; k < kParts; ++k) {
-      const Lane<double> change = convert<double>(after[k] - before[k]);
-      squares += change * change;
-    }
-    sum_ += squares;
-  }
-
-  OPTEXT_INLINE double total() const { return lane_sum<double>(sum_); }
-
- private:
-  Lane<double> sum_{};
-};
-
 }  // namespace
 }  // namespace optext

@@ -109,24 +109,6 @@ struct MeasureGradients {
   }
 };
 
-// For tracking. Its sum lies beside the gradient's, and is there also if the step is then skipped.
-struct MeasureWeights {
-  static constexpr Domain kOver = kChunks;
-  static constexpr Reads kReads = kNoElements;  // tracking has no kernels for single formats
-
-  template <class Real>
-  OPTEXT_INLINE static void run(const Item& item) {
-    const Operands<Real> tensor(item);
-    SquareSum<Real> squares;
-    do {
-      squares.restart();
-      tensor.sweep(item.begin(), item.end(), team(),
-                   [&](auto at) OPTEXT_LAMBDA { squares.add(tensor.weight(at)); });
-    } while (squares.retry());
-    item.report(1, squares.total());
-  }
-};
-
 template <class Rule>
 struct CountAgreeing {
   static constexpr Domain kOver = kChunks;
@@ -274,6 +256,26 @@ struct ApplyStored {
       auto w = x.next_weight(x.with_caution_and_decay(x.last_direction()));
       tensor.set_weight(at, w, Noise(s.noise_key, at));
     });
+  }
+};
+
+// Weights are tracked where they are written. This serves a step that writes none.
+struct TrackSkipped {
+  static constexpr Domain kOver = kChunks;
+  static constexpr Reads kReads = kNoElements;  // tracking has no kernels for single formats
+
+  template <class Real>
+  OPTEXT_INLINE static void run(const Item& item) {
+    if (!item.context.skipped()) return;
+    const Operands<Real> tensor(item);
+    SquareSum<Real> weights;
+    do {
+      weights.restart();
+      tensor.sweep(item.begin(), item.end(), team(),
+                   [&](auto at) OPTEXT_LAMBDA { weights.add(tensor.weight(at)); });
+    } while (weights.retry());
+    item.report(0, weights.total());
+    item.report(1, 0);
   }
 };
 

@@ -41,7 +41,7 @@ struct Kind {
   bool has_optional[kMostBuffers];  // for each buffer that the rule does not require
   bool adapt;
   bool stacked;
-  bool tracks;        // the pass that writes the weights also sums the squares of their changes
+  bool tracks;        // the pass that writes the weights also sums them and their changes
   Dtype direction;    // of a rule that hands it out
   bool stores_early;  // the pass for layer norms stores the state, so the next needs no gradient
 

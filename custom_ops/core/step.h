@@ -43,9 +43,10 @@ OPTEXT_INLINE void run_item(const Context& context, Kind kind, int64_t number) {
   if constexpr (Pass::kOver == kOnce) {
     Pass::run(context);
   } else {
-    constexpr bool kBeforeDecision = is_one_of<Pass, MeasureGradients, FoldChunks<kGradSquares, 1>,
-                                               MeasureWeights, FoldChunks<kTrackedGradient, 2>>;
-    if (!kBeforeDecision && context.skipped()) return;
+    constexpr bool kIsNeverSkipped =
+        is_one_of<Pass, MeasureGradients, FoldChunks<kGradSquares, 1>,
+                  FoldChunks<kTrackedGradient, 1>, TrackSkipped, FoldChunks<kTrackedWeight, 2>>;
+    if (!kIsNeverSkipped && context.skipped()) return;
     Pass::template run<Real>(find_item<Pass::kOver>(context, kind, number));
   }
 }
@@ -59,9 +60,7 @@ void decide_step(const Plan& plan, Launch launch) {
     for (const Run& run : plan.runs) {
       launch(MeasureGradients{}, run);
       launch(FoldChunks<kGradSquares, 1>{}, run);
-      if (!request.tracks) continue;
-      launch(MeasureWeights{}, run);
-      launch(FoldChunks<kTrackedGradient, 2>{}, run);
+      if (request.tracks) launch(FoldChunks<kTrackedGradient, 1>{}, run);
     }
     launch(TotalClipGroups{}, Run{});
   }
@@ -139,11 +138,14 @@ void take_step(const Plan& plan, const Run& run, Launch launch) {
   });
 }
 
-// The last part adds up the changes, once all chunks of each tensor have been written.
+// The last part adds up the tracked sums, once all chunks of each tensor have been written.
 template <class Launch>
 void close_step(const Plan& plan, Launch launch) {
   if (!plan.request.tracks || plan.request.last_stage != kApply) return;
-  for (const Run& run : plan.runs) launch(FoldChunks<kTrackedChange, 1>{}, run);
+  for (const Run& run : plan.runs) {
+    launch(TrackSkipped{}, run);
+    launch(FoldChunks<kTrackedWeight, 2>{}, run);
+  }
 }
 
 }  // namespace

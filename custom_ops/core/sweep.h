@@ -85,6 +85,11 @@ struct Operands {
     prefetch(next_gradient, index - size, gradient_bytes());
   }
 
+  OPTEXT_INLINE void prefetch_weight(int64_t index) const {
+    prefetch(data[kParam], index, kDouble ? 8 : kind.weights == Weights::kFloat32 ? 4 : 2);
+    if (data[kMaster]) prefetch(data[kMaster], index, master_bytes(kind.weights));
+  }
+
   template <class At>
   OPTEXT_INLINE Pack<Real, At> raw_gradient(At at) const {
     return load_gradient<Real>(kind.grad, data[kGrad], at);

@@ -72,12 +72,6 @@ class StretchNoise {
   uint64_t hashes_[kTileGroups];
 };
 
-OPTEXT_INLINE int master_bytes(Weights format) {
-  if (format == Weights::kSplit24) return 1;
-  if (format == Weights::kSplit32) return 2;
-  return format == Weights::kFloat16Master || format == Weights::kBfloat16Master ? 4 : 0;
-}
-
 OPTEXT_INLINE bool is_stochastic(Weights format) {
   return format == Weights::kSplit24 || format == Weights::kStochastic;
 }

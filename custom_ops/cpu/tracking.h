@@ -11,7 +11,7 @@ constexpr bool kWritesWeights<Apply<Rule>> = true;
 template <class Rule>
 constexpr bool kWritesWeights<Descend<Rule>> = true;
 
-// Runs `step` on a chunk, whose old weights stay in cache meanwhile, and reports their change.
+// Runs `step` on a chunk, whose old weights stay in cache meanwhile, and reports both sums.
 template <class Real>
 [[gnu::noinline]] void track_chunk(cpu::Task step, const Context& context, int64_t number) {
   const Item item = find_item<kChunks>(context, context.run.kind, number);
@@ -24,11 +24,20 @@ template <class Real>
 
   step(context, number);
 
-  ChangeSum changes;
-  tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
-    changes.add(before[(at.index - begin) / kGroup], tensor.weight(at));
-  });
-  item.report(0, changes.total());
+  SquareSum<Real> weights, changes;
+  do {
+    weights.restart();
+    changes.restart();
+    tensor.sweep(begin, end, team(), [&](auto at) OPTEXT_LAMBDA {
+      tensor.prefetch_weight(at.index + kChunk);
+      auto after = tensor.weight(at);
+      const Group<Real>& old = before[(at.index - begin) / kGroup];
+      weights.add(old);
+      changes.add(each(at, [&](int k) OPTEXT_LAMBDA { return after[k] - old[k]; }));
+    });
+  } while (int{weights.retry()} + int{changes.retry()} > 0);
+  item.report(0, weights.total());
+  item.report(1, changes.total());
 }
 
 template <class Platform, class Pass>

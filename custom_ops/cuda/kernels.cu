@@ -24,15 +24,22 @@ namespace {
 template <class Rule, class Real, class Body>
 OPTEXT_INLINE void sweep_chunk(const Item& item, Access access, uint64_t, Body body) {
   const bool tracks = item.kind.tracks && access.writes_weight;
-  ChangeSum changes;
+  double weights = 0, changes = 0;  // no SquareSums, since a pass that writes has no second round
   // The addresses are read anew for each pack, from cache. Keeping them would take 14 registers.
   Operands<Real>(item).sweep(item.begin(), item.end(), team(), [&](auto at) {
     const Operands<Real> tensor(item);
     const auto before = tracks ? tensor.weight(at) : Pack<Real, decltype(at)>{};
     body(tensor, at);
-    if (tracks) changes.add(before, tensor.weight(at));
+    if (!tracks) return;
+    const auto after = tensor.weight(at);
+    OPTEXT_UNROLL
+    for (int k = 0; k < at.kParts; ++k) {
+      const double weight = before[k], change = after[k] - before[k];
+      weights += weight * weight;
+      changes += change * change;
+    }
   });
-  if (tracks) item.report(0, changes.total());
+  if (tracks) item.report(0, weights), item.report(1, changes);
 }
 
 // Three blocks on a multiprocessor hide the memory's latency, and leave a thread 80 registers.

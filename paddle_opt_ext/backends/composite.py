@@ -43,6 +43,8 @@ class Composite(Backend):
                 _measure(batch, sums)
             if Stage.COUNT in stages:
                 self._numbers = _decide(batch, sums)
+            if last is Stage.APPLY and batch.tracks and batch.updates:
+                _track_weights(batch, sums)
             if last is Stage.MEASURE or not self._numbers:
                 return
             block_sums_at = batch.block_sums
@@ -58,15 +60,20 @@ def _measure(batch: Batch, sums: Tensor) -> None:
         return
     squares = [_squares(update, _raw_gradient, sums.place) for update in batch.updates]
     if batch.tracks:
-        of_weights = [_squares(update, full_weight, sums.place) for update in batch.updates]
-        tracked = paddle.stack(squares + of_weights)
-        write_sums(sums, batch.index_of(TensorSum.TRACKED_GRADIENT), tracked)
+        write_sums(sums, batch.index_of(TensorSum.TRACKED_GRADIENT), paddle.stack(squares))
     write_sums(sums, batch.index_of(TensorSum.GRAD_SQUARES), paddle.stack(squares))
     by_clip: dict[int, list[Tensor]] = {}
     for update, own in zip(batch.updates, squares):
         by_clip.setdefault(update.settings.clip.group, []).append(own)
     for clip_group, members in by_clip.items():
         write_sums(sums, Batch.CLIP_TOTALS + clip_group, compat.ordered_sum(paddle.stack(members)))
+
+
+def _track_weights(batch: Batch, sums: Tensor) -> None:
+    """Writes each weight's sum of squares, and a change of zero for as long as none is made."""
+    squares = paddle.stack([_squares(update, full_weight, sums.place) for update in batch.updates])
+    write_sums(sums, batch.index_of(TensorSum.TRACKED_WEIGHT), squares)
+    write_sums(sums, batch.index_of(TensorSum.TRACKED_CHANGE), paddle.zeros_like(squares))
 
 
 def _squares(update: Update, values_of: Callable[[Update], Tensor], place: compat.Place) -> Tensor:

@@ -50,12 +50,10 @@ class PendingNorms(NamedTuple):
     places: np.ndarray
     slots: list[Slot]
 
-    def read(self, was_skipped: bool) -> dict[str, Norms]:
+    def read(self) -> dict[str, Norms]:
         rows = np.sqrt(compat.to_numpy(self.values)[self.places]).tolist()
         return {
-            slot.structured_name or slot.name: Norms(
-                gradient, 0.0 if was_skipped else change, weight
-            )
+            slot.structured_name or slot.name: Norms(gradient, change, weight)
             for slot, (gradient, weight, change, has_gradient) in zip(self.slots, rows)
             if has_gradient
         }
@@ -94,9 +92,10 @@ class Tracker:
         key = read_key(inventory.algorithm, gathered.slots, gathered.attributes, groups, no_clips)
         stager = Stager(inventory, gathered, key)
         with stager.table() as table:
-            batch = Batch(table, 0.0, no_clips, tracks=True)
-            sums = backend.sums_for(batch, place)
-            backend.run_stages(batch, sums, Stage.MEASURE, Stage.MEASURE)
+            skips = compat.full([1], True, "bool", place)  # so it only measures
+            batch = Batch(table, 0.0, no_clips, tracks=True, found_inf=skips)
+            sums = compat.zeros([batch.sums_size], "float64", place)
+            backend.run_stages(batch, sums, Stage.MEASURE, Stage.APPLY)
         batch.loss_scale = loss_scale
         self.note(stager.key.slots, batch, sums, has_changes=False)
 

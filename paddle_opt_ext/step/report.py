@@ -60,4 +60,4 @@ def read_report(
             ratios.update(zip(names, sums[part.trust_ratios_at :].tolist()))
     grad_norm = math.hypot(*norms) if norms and len(norms) == len(parts) else None
     trust_ratios = ratios if with_trust_ratios else None
-    return StepReport(grad_norm, skipped, trust_ratios, tracked.read(skipped) if tracked else None)
+    return StepReport(grad_norm, skipped, trust_ratios, tracked.read() if tracked else None)

@@ -80,9 +80,10 @@ class Passes:
         batch = dataclasses.replace(self._batch, table=Table(columns, rows.settings), exchange=None)
         self._backend.run_stages(batch, self._own_sums, stage, stage)
         if batch.tracks and stage is Stage.APPLY:
-            for own_row, row in enumerate(rows.numbers):
-                change = _change_in(self._own_sums, batch, own_row)
-                compat.overwrite(_change_in(self._sums, self._batch, row), change)
+            for kind in (TensorSum.TRACKED_WEIGHT, TensorSum.TRACKED_CHANGE):
+                for own_row, row in enumerate(rows.numbers):
+                    found = _entry(self._own_sums, batch.index_of(kind, own_row))
+                    compat.overwrite(_entry(self._sums, self._batch.index_of(kind, row)), found)
 
 
 class Wave(Protocol):
@@ -166,8 +167,7 @@ def _cut_into_waves(
     return waves
 
 
-def _change_in(sums: Tensor, batch: Batch, row: int) -> Tensor:
-    index = batch.index_of(TensorSum.TRACKED_CHANGE, row)
+def _entry(sums: Tensor, index: int) -> Tensor:
     return compat.flat_view(sums, index, index + 1)
 
 

@@ -229,9 +229,9 @@ class Runner:
                 update.state.pop("direction"), reference.to_stored(x, update.settings.real)
             )
         self.launch(3, 3)
-        changes = device.get(self.sums)[self.tracked_sums()[2]]
+        tracked = device.get(self.sums)[self.tracked_sums()[1:]]
         self.batch, self.sums = whole, all_sums
-        sums[self.tracked_sums()[2, rows]] = changes
+        sums[self.tracked_sums()[1:, rows]] = tracked
         device.assign(self.sums, sums)
 
     def read(self):

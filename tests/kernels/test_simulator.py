@@ -46,6 +46,15 @@ def test_tracked_norms_are_numpys(case, rule, simulator):
     cases.check_norms(case, lambda: driver.Runner(case, rule, simulator))
 
 
+def test_a_skipped_step_tracks_the_weights_and_no_change(simulator):
+    case = named("sizes")
+    runner, grads = driver.Runner(case, "adamw", simulator), cases.gradients(case, 0)
+    runner.batch.found_inf = simulator.put(np.array([True]))
+    pairs = zip(grads, cases.initial_weights(case))
+    expected = [(np.linalg.norm(grad), 0, np.linalg.norm(weight)) for grad, weight in pairs]
+    np.testing.assert_allclose(runner.tracked_step(grads), expected, rtol=2e-6)
+
+
 @pytest.mark.parametrize("case", cases.WITHOUT_REDUCTIONS, ids=lambda case: case.name)
 def test_agrees_with_the_cpu_bit_for_bit_without_reductions(case, simulator):
     """So rounding noise does not depend on the shape of the launch."""
