@@ -95,7 +95,7 @@ def state_dict(view: RankView, peak_rate: Any) -> dict[str, Any]:
             prefix = f"{slot.owner}_{inventory.store.prefix}"
             small.add_powers(settings, steps, prefix)
             has_unused = inventory.algorithm.saved_when_unused
-            if has_unused and formats.moment_format(settings.moments).is_plain:
+            if has_unused and formats.moment_format(settings.moments).is_full_precision:
                 entries |= _named(_unused_buffers(slot, settings, state, host), prefix)
         small.add(slot.alias + record.SUFFIX, record.as_bytes(facts), "uint8")
 
@@ -191,7 +191,7 @@ def as_stock(
             continue
         if buffer.for_blocks and not keep_blocks:
             plain[buffer.name] = _for_each_element(stored, slot, settings, place)
-        elif formats.moment_format_storing(compat.dtype_name(stored)).is_plain:
+        elif formats.moment_format_storing(compat.dtype_name(stored)).is_full_precision:
             plain[buffer.name] = as_it_is(stored)
         else:
             parts = decoded_parts(state, buffer.name, compat.place_of(slot.weight))

@@ -27,20 +27,24 @@ from . import dist_tensors
 @functools.cache
 def let_wrappers_pass_on_tracking() -> None:
     """Makes `wrapper.track_norms = True` reach the optimizer, and its `last_step` come back."""
-    track_norms = property(
-        lambda wrapper: innermost(wrapper).track_norms,
-        lambda wrapper, value: setattr(innermost(wrapper), "track_norms", value),
-    )
-    last_step = property(lambda wrapper: innermost(wrapper).last_step)
+    stage2: Any = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2
+    stage2.last_step = _passed_on("last_step")  # the others pass on every name that is read
     for wrapper_class in (
         dist.fleet.meta_optimizers.HybridParallelOptimizer,
         dist.fleet.meta_optimizers.HeterParallelOptimizer,
         dygraph_sharding_optimizer.DygraphShardingOptimizer,
         dygraph_sharding_optimizer.DygraphShardingOptimizerV2,
-        group_sharded_optimizer_stage2.GroupShardedOptimizerStage2,
         mix_precision_utils.MixPrecisionOptimizer,
+        stage2,
     ):
-        wrapper_class.track_norms, wrapper_class.last_step = track_norms, last_step
+        wrapper_class.track_norms = _passed_on("track_norms")
+
+
+def _passed_on(name: str) -> property:
+    return property(
+        lambda wrapper: getattr(innermost(wrapper), name),
+        lambda wrapper, value: setattr(innermost(wrapper), name, value),
+    )
 
 
 @functools.cache

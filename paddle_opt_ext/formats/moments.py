@@ -21,13 +21,13 @@ class MomentFormat(NamedTuple):
     name: str
     code: Moments  # for the kernels; its `specs` lists the tensors of a buffer
     dtypes: tuple[str, ...]  # in which it stores values
-    is_plain: bool = False  # whether the values are stored at full precision
+    is_full_precision: bool = False
     group_size: int = 1  # the elements that are encoded together, and must stay together
     key_suffix: str = ""  # so that no reader of a checkpoint takes codes for numbers
 
 
 _ALL = (
-    MomentFormat("float32", Moments.FLOAT32, ("float32", "float64"), is_plain=True),
+    MomentFormat("float32", Moments.FLOAT32, ("float32", "float64"), is_full_precision=True),
     # Only stock checkpoints have float16.
     MomentFormat("bfloat16", Moments.BFLOAT16, ("bfloat16", "float16")),
     MomentFormat("int8", Moments.INT8, ("int8", "uint8"), group_size=GROUP, key_suffix="_int8"),
@@ -55,7 +55,7 @@ def encode_moment(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the stored values and their scales. Without noise it rounds to nearest."""
     target = moment_format_storing(dtype)
-    if target.is_plain:
+    if target.is_full_precision:
         return compat.cast(flat, dtype), None
     flat = compat.cast(flat, "float32")
     if target.code is Moments.INT8:

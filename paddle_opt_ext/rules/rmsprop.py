@@ -49,7 +49,7 @@ class RmsPropRule(Rule):
 
 
 def _check_format(group: Group) -> None:
-    if group["centered"] and not formats.MOMENT_FORMATS[group["moment_format"]].is_plain:
+    if group["centered"] and not formats.MOMENT_FORMATS[group["moment_format"]].is_full_precision:
         raise Unsupported(
             "centered=True needs moment_format='float32': it subtracts two moments, and where the "
             "gradient is steady, rounding them would leave nothing to divide by"

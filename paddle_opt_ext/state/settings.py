@@ -218,6 +218,6 @@ def _moment_format(inputs: Inputs) -> formats.MomentFormat:
             f"moment_format={moments.name!r} does not work on a sharded DistTensor, since its "
             "groups would change with the mesh. Use 'bfloat16'."
         )
-    if inputs.dtype == "float64" and not moments.is_plain:
+    if inputs.dtype == "float64" and not moments.is_full_precision:
         raise Unsupported(f"moment_format={moments.name!r} is not for float64 parameters")
     return moments

@@ -108,7 +108,7 @@ class StepInBuckets:
         if self.has_begun:
             return
         self.params, self._groups, self._rate = self._read_step()
-        self._engine.begin_step()
+        self._engine.begin_tracking()
         trained = sum(map(math.prod, [p.shape for p in self.params if not p.stop_gradient]))
         self._capacity = min(max(SHARE * trained, FEWEST_ELEMENTS), MOST_ELEMENTS)
         self.has_begun = True

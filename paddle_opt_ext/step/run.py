@@ -130,7 +130,7 @@ class Engine:
             inventory.look_again()
         adapter = inventory.adapter
         gathered = self._planner.gather(*adapter.to_update(params, grads))
-        self.begin_step()
+        self.begin_tracking()
         if adapter.releases_weights and (released := adapter.released()):
             for slot, param in zip(gathered.slots, gathered.params):
                 if slot.name in released:
@@ -245,7 +245,7 @@ class Engine:
 
     # What the last step found.
 
-    def begin_step(self) -> None:
+    def begin_tracking(self) -> None:
         self._tracker.begin(bool(self._attributes.get("track_norms")))
 
     def end_step(self, reports: list[PendingReport], is_whole: bool = True) -> None:
