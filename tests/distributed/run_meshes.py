@@ -133,8 +133,16 @@ def dist_tensors(
         assert inner.memory_summary()["moment1"] < 0.65 * twin.memory_summary()["moment1"]
 
 
+class HalvesTheFirst(paddle.nn.clip.GradientClipBase):
+    """Paddle's own clips fail on the empty shard that a later gradient has."""
+
+    def _dygraph_clip(self, pairs):
+        (param, grad), *others = pairs
+        return [(param, grad * 0.5), *others]
+
+
 def tracked(cls, split=True, stage=None, own_clip=False):
-    clip = type("Own", (paddle.nn.ClipGradByValue,), {})(0.5) if own_clip else None
+    clip = HalvesTheFirst() if own_clip else None
     params = on_mesh(split)
     optimizer = optimizer_for(cls, params, grad_clip=clip)
     if stage:
