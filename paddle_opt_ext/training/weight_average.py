@@ -11,7 +11,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 
@@ -27,6 +27,10 @@ from .masters import is_sharded
 _SUFFIX = ".pdema"
 _ATTACHMENT, _LAST_LOAD = "_paddle_opt_ext_average", "_paddle_opt_ext_load"  # on the model
 _REMEDY = "To start the average afresh, give WeightAverage strict=False."
+_LOADED_BY_HAND = (
+    "the optimizer has been loaded, but the averages have not: import WeightAverage first, and "
+    "then resume with model.load(path)"
+)
 
 
 class WeightAverage(paddle.callbacks.Callback):
@@ -60,36 +64,25 @@ class WeightAverage(paddle.callbacks.Callback):
         """The model's average."""
         if self.model is None:
             raise RuntimeError("WeightAverage has no model yet: call fit() or set_model() first")
-        return vars(self.model)[_ATTACHMENT].current()
+        return vars(self.model)[_ATTACHMENT].current(self)
 
     def set_model(self, model: paddle.Model) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("WeightAverage needs dygraph mode")
         attachment = vars(model).get(_ATTACHMENT) or _Attachment(model)
-        attachment.strict = self.strict
-        attachment.current()  # so that a bad resume is refused before any step
+        attachment.current(self)  # so that a bad resume is refused before any step
         self.model = model
-
-
-class _Load(NamedTuple):
-    """What the model's last `load` found."""
-
-    path: str
-    has_optimizer: bool
-    may_differ: bool  # whether it skipped what did not fit
-    checksum: int | None  # of the weights, if there were averages beside them
 
 
 class _Attachment:
     """A model's average, and the methods that stand in for the model's own."""
 
     def __init__(self, model: paddle.Model) -> None:
-        self.strict = True
         self._model, self._save, self._run_one_epoch = model, model.save, model._run_one_epoch
         self._ema: EMA | None = None
         vars(model).update({_ATTACHMENT: self}, save=self.save, _run_one_epoch=self.run_one_epoch)
 
-    def current(self) -> EMA:
+    def current(self, callback: WeightAverage | None = None) -> EMA:
         """Returns the average, which after a load is that of the checkpoint."""
         model, load = self._model, vars(self._model).get(_LAST_LOAD)
         optimizer = model._optimizer
@@ -97,37 +90,36 @@ class _Attachment:
             optimizer = None
         if load is not None or self._ema is None or self._ema._model is not model.network:
             ema = EMA(model.network, optimizer=optimizer)
-            fault = self._resume(ema, load)
-            if fault and self.strict:
-                raise ValueError(f"{fault}. {_REMEDY}")
-            self._ema = ema
+            try:
+                if load is not None:
+                    _resume(ema, **load)
+                elif _has_just_been_loaded(model._optimizer):
+                    raise ValueError(_LOADED_BY_HAND)
+            except ValueError as fault:
+                if callback is None or callback.strict:
+                    raise ValueError(f"{fault}. {_REMEDY}") from None
+            self._ema = self._ema or ema
+            vars(self._ema).update(vars(ema))  # in place, since the program may hold it
             vars(model).pop(_LAST_LOAD, None)
         self._ema._optimizer = optimizer  # `prepare` may have brought another
+        if callback is not None:
+            self._ema.decay = callback.decay
         return self._ema
 
-    def _resume(self, ema: EMA, load: _Load | None) -> str | None:
-        """Loads the checkpoint's averages. If the run is resumed without, it returns the reason."""
-        if load is not None and load.checksum is not None:
-            state = paddle.load(load.path + _SUFFIX, return_numpy=True)
-            if state["weights"] == load.checksum:
-                ema.set_state_dict(state)
-            elif not load.may_differ:
-                return f"{load.path}{_SUFFIX} has the averages of other weights than were loaded"
-        elif load is not None and load.has_optimizer:
-            return f"the run was resumed from {load.path}, but {load.path}{_SUFFIX} is missing"
-        elif load is None and _has_just_been_loaded(self._model._optimizer):
-            return (
-                "the optimizer has been loaded, but the averages have not: import WeightAverage "
-                "first, and then resume with model.load(path)"
-            )
-        return None
+    def if_resumable(self) -> EMA | None:
+        """Returns the average, or None after a load that only a callback should refuse."""
+        try:
+            return self.current()
+        except ValueError:
+            return None
 
     def save(self, path: str, training: bool = True) -> None:
         if training:
             refuse_if_lent("saving a checkpoint", layers.held_tensors(self._model.network).values())
-        if training and paddle.distributed.ParallelEnv().local_rank == 0:  # as in Paddle
+        is_writer = training and paddle.distributed.ParallelEnv().local_rank == 0  # as in Paddle
+        if is_writer and (ema := self.if_resumable()):
             # They come first, so that no checkpoint lacks them if the process is killed.
-            state = self.current().state_dict(include_frozen=False)
+            state = ema.state_dict(include_frozen=False)
             paddle.save(state | {"weights": _checksum_of(self._model)}, path + _SUFFIX)
         self._save(path, training)
 
@@ -139,22 +131,36 @@ class _Attachment:
         if len(ours) > 1:
             raise ValueError("a model takes one WeightAverage: keep further averages with an EMA")
         if mode != "train":
-            with self.current().applied():
+            with self.current(ours[0]).applied():
                 return run()
 
         train_batch = self._model.train_batch
 
         def train_and_average(inputs: Any, labels: Any = None, update: bool = True) -> Any:
-            ema = self.current()
+            ema = self.current(ours[0])
             outputs = train_batch(inputs, labels, update)
             if update:  # else the gradients are being accumulated
-                ema.decay = ours[0].decay
                 ema.update()
             return outputs
 
         with contextlib.ExitStack() as stack:
             replace_attribute(stack, self._model, "train_batch", train_and_average)
             return run()
+
+
+def _resume(
+    ema: EMA, path: str, weights: int | None, has_optimizer: bool, skip_mismatch: bool
+) -> None:
+    """Loads a checkpoint's averages. If it had any, `weights` is the checksum at the load."""
+    if weights is None and not has_optimizer:  # the weights are pretrained, and the run is new
+        return
+    if weights is None or not os.path.exists(path + _SUFFIX):
+        raise ValueError(f"the run was resumed from {path}, but {path}{_SUFFIX} is missing")
+    state = paddle.load(path + _SUFFIX, return_numpy=True)
+    if state["weights"] == weights:
+        ema.set_state_dict(state)
+    elif not skip_mismatch:
+        raise ValueError(f"{path}{_SUFFIX} has the averages of other weights than were loaded")
 
 
 def _has_just_been_loaded(optimizer: optimizers.AnyOptimizer | None) -> bool:
@@ -180,9 +186,14 @@ def _noting_loads(load: Callable[..., None]) -> Callable[..., None]:
         refuse_if_lent("loading weights", layers.held_tensors(self.network).values())
         load(self, path, skip_mismatch, reset_optimizer)
         path = os.path.abspath(os.path.splitext(path)[0])
-        has_optimizer = not reset_optimizer and os.path.exists(f"{path}.pdopt")
-        weights = _checksum_of(self) if os.path.exists(path + _SUFFIX) else None
-        vars(self)[_LAST_LOAD] = _Load(path, has_optimizer, skip_mismatch, weights)
+        vars(self)[_LAST_LOAD] = {  # plain values, so that the model's pickle needs only Paddle
+            "path": path,
+            "weights": _checksum_of(self) if os.path.exists(path + _SUFFIX) else None,
+            "has_optimizer": not reset_optimizer and os.path.exists(f"{path}.pdopt"),
+            "skip_mismatch": skip_mismatch,
+        }
+        if _ATTACHMENT in vars(self):  # the program may hold its average
+            vars(self)[_ATTACHMENT].if_resumable()
 
     return load_and_note
 

@@ -1,5 +1,6 @@
 """WeightAverage in the real paddle.Model, against NumPy."""
 
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from helpers import needs_paddle
 from paddle import nn
 from paddle.callbacks import Callback, EarlyStopping, ModelCheckpoint
 
@@ -153,8 +155,10 @@ def test_a_load_takes_the_averages_back_too(saved):
     path, model, average = saved
     averages, loss = averages_of(average), loss_of(model, average)
     fit(model, WeightAverage(DECAY))
-    assert average.ema.updates == 10
+    ema = average.ema
+    assert ema.updates == 10
     model.load(f"{path}.pdparams")
+    assert_close(arrays(ema.state_dict()["averages"]), averages)
     assert_close(averages_of(average), averages)
 
     for_evaluation = paddle.Model(build(seed=1).network)
@@ -168,6 +172,7 @@ def test_a_load_takes_the_averages_back_too(saved):
     ("fault", "message"),
     [
         ("lost", "final.pdema is missing"),
+        ("lost after the load", "final.pdema is missing"),
         ("overwritten", "averages of other weights"),
         ("by hand", "optimizer has been loaded, but the averages have not"),
     ],
@@ -183,6 +188,8 @@ def test_a_resume_without_its_averages_is_refused_before_any_step(cls, fault, me
         model._optimizer.set_state_dict(paddle.load(f"{path}.pdopt"))
     else:
         model.load(path)
+    if fault == "lost after the load":
+        Path(f"{path}.pdema").unlink()
     before = weights_of(model)
     for _ in range(2):
         with pytest.raises(ValueError, match=f"{message}.*strict=False"):
@@ -206,6 +213,54 @@ def test_a_run_that_is_no_resume_starts_the_average(cls, start, saved):
         fit(model)
     fit(model, average := WeightAverage())
     assert average.ema.updates == 5
+
+
+def test_a_checkpoint_is_saved_though_the_resume_lacked_its_averages(saved):
+    path, model, _ = saved
+    Path(f"{path}.pdema").unlink()
+    model.load(path)
+    fit(model, save_dir=str(Path(path).parent))
+    assert_close(arrays(paddle.load(f"{path}.pdparams")), weights_of(model))
+    assert not Path(f"{path}.pdema").exists()
+
+
+def test_the_average_may_start_afresh_if_the_saved_one_does_not_fit(saved):
+    path, model, _ = saved
+    model.network[2] = nn.Linear(4, 2)
+    model.prepare()
+    model.save(path)
+    resumed = build(outputs=2)
+    resumed.load(path, reset_optimizer=True)
+    with pytest.raises(ValueError, match="2.weight is float32 .4, 1.*strict=False"):
+        fit(resumed, WeightAverage())
+    fit(resumed, average := WeightAverage(strict=False))
+    assert average.ema.updates == 5
+
+
+def test_a_loop_of_ones_own_has_the_callbacks_decay():
+    model, average = build(), WeightAverage(0.0)
+    average.set_model(model)
+    for inputs, labels in BATCHES:
+        model.train_batch([inputs], [labels])
+        average.ema.update()
+    assert_close(averages_of(average), weights_of(model))
+
+
+@needs_paddle(3, 3)
+def test_the_pickle_of_a_loaded_model_needs_only_paddle(saved):
+    model = paddle.Model(build().network)
+    model.load(saved[0])
+    assert b"paddle_opt_ext." not in pickle.dumps(model)
+
+
+@pytest.mark.filterwarnings("ignore:'inputs' was not specified")
+def test_the_model_exports_the_averages_inside_applied(saved):
+    path, model, average = saved
+    [[expected]] = model.predict([[X]], verbose=0, callbacks=[average])
+    with average.ema.applied():
+        model.save(f"{path}_exported", training=False)
+    exported = paddle.jit.load(f"{path}_exported")
+    np.testing.assert_allclose(exported(paddle.to_tensor(X)).numpy(), expected, atol=1e-5)
 
 
 def test_a_checkpoint_never_gets_the_averages_as_its_weights(saved):
