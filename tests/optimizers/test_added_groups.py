@@ -83,6 +83,20 @@ def test_under_the_launcher_stock_goes_on_and_takes_further_groups():
     assert_same_weights(model, grown(paddle.optimizer.AdamW)[0], atol=3e-6)
 
 
+@pytest.mark.parametrize(
+    ("options", "remedy"), [({}, "a list of groups"), ({"mini": True}, "all groups from the start")]
+)
+def test_where_stock_cannot_go_on_the_launcher_names_the_remedy(options, remedy):
+    model = Net()
+    params = [group_of(model.first)] if options else model.first.parameters()
+    with install(**options):
+        optimizer = paddle.optimizer.AdamW(parameters=params)
+    with pytest.raises(ValueError, match=remedy):
+        optimizer.add_param_group(group_of(model.second))
+    train(model, optimizer, [0])
+    assert not optimizer.last_step.skipped
+
+
 def test_a_refused_group_changes_nothing():
     model = Net()
     optimizer = AdamWCustom(parameters=model.first.parameters())
