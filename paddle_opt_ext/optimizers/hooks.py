@@ -153,7 +153,7 @@ def take_queue(
     if not hides_clip(core):  # so Paddle has applied it
         if any("grad_clip" in group for group in core.groups.dicts):
             raise Unsupported("this wrapper applies one clip to all; a group has its own")
-        if optimizer.track_norms and core.attributes.clip is not None:
+        if core.engine.will_track and core.attributes.clip is not None:
             raise Unsupported(
                 "track_norms needs the raw gradients, but this wrapper has clipped them. Use one "
                 "of Paddle's three clips, and no tensor fusion or auto-parallel data parallelism."

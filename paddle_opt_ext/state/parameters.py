@@ -99,6 +99,12 @@ class Registry:
     def all_slots(self) -> list[Slot]:
         return [*self.slots, *self.stand_ins.values()]
 
+    def distinct_names(self) -> list[str]:
+        """Returns a name for each position. Two models may well use the same structured one."""
+        names = [slot.structured_name or slot.name for slot in self.slots]
+        first_with = dict(zip(reversed(names), reversed(self.slots)))
+        return [n if first_with[n] is slot else slot.label for n, slot in zip(names, self.slots)]
+
     def as_data(self) -> list[dict[str, Any]]:
         """Returns what a pickle keeps of each slot."""
         return [{key: getattr(slot, key) for key in _PICKLED.split()} for slot in self.all_slots]

@@ -48,13 +48,12 @@ class PendingNorms(NamedTuple):
     # A row for each slot, with the places in `values` of its three sums, and of a number that is 0
     # if it had no gradient.
     places: np.ndarray
-    slots: list[Slot]
 
-    def read(self) -> dict[str, Norms]:
+    def read(self, names: Sequence[str]) -> dict[str, Norms]:
         rows = np.sqrt(compat.to_numpy(self.values)[self.places]).tolist()
         return {
-            slot.structured_name or slot.name: Norms(gradient, change, weight)
-            for slot, (gradient, weight, change, has_gradient) in zip(self.slots, rows)
+            name: Norms(gradient, change, weight)
+            for name, (gradient, weight, change, has_gradient) in zip(names, rows)
             if has_gradient
         }
 
@@ -118,9 +117,8 @@ class Tracker:
         """Ends the step. If it was tracked, all ranks must come here."""
         if not self.is_on:
             return None
-        slots = list(self._inventory.registry.slots)
         parts = [compat.full([1], number, "float64", place) for number in (0, 1)]
-        places = np.zeros([len(slots), 4], "int64")
+        places = np.zeros([len(self._inventory.registry.slots), 4], "int64")
         size = len(parts)
         for noted, squares in reversed(self._notes):
             rows = [slot.position for slot in noted]
@@ -131,14 +129,14 @@ class Tracker:
             size += squares.shape[0]
         self.is_on, self._notes = False, []
 
-        norms = PendingNorms(paddle.concat(parts), places, slots)
+        norms = PendingNorms(paddle.concat(parts), places)
         return norms if dist.get_world_size() < 2 else self._over_all_ranks(norms, place)
 
     def _over_all_ranks(self, norms: PendingNorms, place: compat.Place) -> PendingNorms:
         """Returns the whole parameters' sums, also on the ranks that hold none of their parts."""
         inventory = self._inventory
         in_order = np.arange(norms.places.size).reshape(norms.places.shape)
-        trained = [slot for slot in norms.slots if not slot.param.stop_gradient]
+        trained = [slot for slot in inventory.registry.slots if not slot.param.stop_gradient]
         key = norms.places.tobytes(), trained, compat.device_of(place)
         if self._planned_for != (key, inventory.layout_revision):  # planning waits for the device
             shares = []
@@ -154,4 +152,4 @@ class Tracker:
 
         values = paddle.gather(norms.values, self._places)
         self._add_up(values)
-        return PendingNorms(values, in_order, norms.slots)
+        return PendingNorms(values, in_order)

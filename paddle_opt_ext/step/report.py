@@ -11,6 +11,8 @@ from paddle import Tensor
 
 from ..common.request import Batch
 from ..paddle_api import compat
+from ..rules.base import WithTrustRatio
+from ..state.inventory import Inventory
 from ..state.parameters import Slot
 from .norms import Norms, PendingNorms
 
@@ -44,9 +46,11 @@ class PendingReport(NamedTuple):
 
 
 def read_report(
-    parts: Sequence[PendingReport], tracked: PendingNorms | None, with_trust_ratios: bool
+    parts: Sequence[PendingReport], tracked: PendingNorms | None, inventory: Inventory
 ) -> StepReport:
     """Waits for the device, and returns the report. A step has one part, or one for each bucket."""
+    with_trust_ratios = inventory.algorithm.has(WithTrustRatio)
+    names = inventory.registry.distinct_names() if tracked or with_trust_ratios else []
     skipped = False
     norms: list[float] = []
     ratios: dict[str, float] = {}
@@ -56,8 +60,8 @@ def read_report(
         if part.has_norm:
             norms.append(float(sums[Batch.GRAD_NORM]))
         if with_trust_ratios and not skipped:
-            names = [slot.structured_name or slot.name for slot in part.slots]
-            ratios.update(zip(names, sums[part.trust_ratios_at :].tolist()))
+            own_names = [names[slot.position] for slot in part.slots]
+            ratios.update(zip(own_names, sums[part.trust_ratios_at :].tolist()))
     grad_norm = math.hypot(*norms) if norms and len(norms) == len(parts) else None
     trust_ratios = ratios if with_trust_ratios else None
-    return StepReport(grad_norm, skipped, trust_ratios, tracked.read() if tracked else None)
+    return StepReport(grad_norm, skipped, trust_ratios, tracked.read(names) if tracked else None)

@@ -58,6 +58,7 @@ class Engine:
         self.steps = 0  # skipped ones too
         self.loss_scale: Tensor | None = None  # for the next step to divide by
         self.reports: list[PendingReport] = []  # of the last step, or of each of its buckets
+        self.tracks_once = False  # a logger's wish for the next step, whatever `track_norms` is
         self._tracker = Tracker(inventory)
         self._norms: PendingNorms | None = None  # of the last step
         self._attributes = attributes
@@ -245,8 +246,13 @@ class Engine:
 
     # What the last step found.
 
+    @property
+    def will_track(self) -> bool:
+        return self.tracks_once or bool(self._attributes.get("track_norms"))
+
     def begin_tracking(self) -> None:
-        self._tracker.begin(bool(self._attributes.get("track_norms")))
+        tracks, self.tracks_once = self.will_track, False
+        self._tracker.begin(tracks)
 
     def end_step(self, reports: list[PendingReport], is_whole: bool = True) -> None:
         self.reports = reports
@@ -256,7 +262,7 @@ class Engine:
     def report(self) -> StepReport | None:
         if not self.steps:
             return None
-        return read_report(self.reports, self._norms, self._config.algorithm.has(WithTrustRatio))
+        return read_report(self.reports, self._norms, self.inventory)
 
     def skipped(self) -> Tensor:
         """Returns whether the last step was skipped, as a flag that stays on the device."""

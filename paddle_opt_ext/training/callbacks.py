@@ -27,7 +27,7 @@ class OptimizerLogger(paddle.callbacks.Callback):
         visualdl: A `visualdl.LogWriter`, which also gets each layer's ratio of update to weight.
     """
 
-    visualdl: Any = None
+    visualdl: Any = None  # which the pickles of earlier releases lack
 
     def __init__(
         self,
@@ -53,12 +53,10 @@ class OptimizerLogger(paddle.callbacks.Callback):
 
     def on_train_batch_begin(self, step: int, logs: Any = None) -> None:
         self._steps_before = self._engine.steps
-        self._was_tracking = self.model._optimizer.track_norms
         if (self.steps + 1) % self.log_freq == 0:
-            self.model._optimizer.track_norms = True
+            self._engine.tracks_once = True
 
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
-        self.model._optimizer.track_norms = self._was_tracking
         if self._engine.steps == self._steps_before:  # with accumulation, most batches take no step
             return
         report = self._engine.report()
@@ -78,10 +76,10 @@ class OptimizerLogger(paddle.callbacks.Callback):
             "skipped_steps": self.skipped_steps,
             "trust_ratios": report.trust_ratios,
         }
-        if report.grad_norm is None:  # a clip of the user's own came before the step's sum
+        if report.grad_norm is None and norms:  # the user's own clip came before the step's sum
             record["grad_norm"] = math.hypot(*(each.gradient for each in norms.values()))
+        has_moved = ratios and not report.skipped
         for key, find in (("highest_ratio", np.argmax), ("lowest_ratio", np.argmin)):
-            has_moved = ratios and not report.skipped
             record[key] = list(ratios.items())[find(list(ratios.values()))] if has_moved else None
         self.history.append(record)
         self.write(record)

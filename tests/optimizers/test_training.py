@@ -116,14 +116,32 @@ def test_the_logger_records_norms_skips_and_trust_ratios(capsys):
     assert "trust ratio min" in capsys.readouterr().out
 
 
+def noting_tracked_steps(optimizer, tracked):
+    callback = paddle.callbacks.Callback()
+    callback.on_train_batch_end = lambda *_: tracked.append(optimizer.last_step.norms is not None)
+    return callback
+
+
+def test_neither_an_error_nor_a_second_logger_leaves_tracking_on():
+    network, tracked = Net(), []
+    optimizer = AdamWCustom(parameters=network.parameters())
+    hook = network.register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(network, optimizer, 1, callbacks=[OptimizerLogger(1)])
+    hook.remove()
+    assert not optimizer.track_norms
+    loggers = [OptimizerLogger(2), OptimizerLogger(3)]
+    fit(network, optimizer, 5, callbacks=[*loggers, noting_tracked_steps(optimizer, tracked)])
+    assert tracked[1:] == [True, True, True, False]
+
+
 @pytest.mark.parametrize("clip", [None, type("Own", (paddle.nn.ClipGradByValue,), {})(1e-3)])
 def test_the_logger_tracks_the_steps_that_it_logs_and_shows_the_extreme_layers(clip, capsys):
     network, twin, logger, tracked = Net(), Net(), OptimizerLogger(log_freq=3), []
     optimizer, twins = (
         AdamWCustom(parameters=each.named_parameters(), grad_clip=clip) for each in (network, twin)
     )
-    network.first.weight.register_hook(lambda _: tracked.append(optimizer.track_norms))
-    fit(network, optimizer, 3, callbacks=[logger])
+    fit(network, optimizer, 3, callbacks=[logger, noting_tracked_steps(optimizer, tracked)])
     assert [*tracked, optimizer.track_norms] == [False, False, True, False]
 
     fit(twin, twins, 2)

@@ -25,6 +25,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 from paddle_opt_ext import (
     AdamWCustom,
     GradScaler,
+    Lamb,
     PerChannelInt8,
     QuantizedWeight,
     install,
@@ -76,6 +77,16 @@ def test_only_tracked_steps_and_parameters_with_a_gradient_are_reported(cls):
             assert pickle.loads(pickle.dumps(report)) == report
         else:
             assert report.norms is report.grad_norm is None
+
+
+def test_a_name_that_two_models_use_hides_no_parameter():
+    first, second = params = [parameter(weight) for weight in WEIGHTS]
+    optimizer = tracking(Lamb(0.1, parameters=[("weight", first)]))
+    optimizer.add_param_group({"params": [("weight", second)]})
+    step_with(optimizer, params, GRADS)
+    report, name = optimizer.last_step, f"weight ({second.name})"
+    assert list(report.norms) == list(report.trust_ratios) == ["weight", name]
+    assert list(report.norms[name]) == norms_of(GRADS[1], WEIGHTS[1], values(second))
 
 
 def test_a_step_without_gradients_has_no_norms():
