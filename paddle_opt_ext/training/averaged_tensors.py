@@ -3,14 +3,48 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
+from paddle.nn import Layer
 
 from ..backends.average import COPIED_DTYPES, average_dtype
 from ..common.request import FLOAT_DTYPES
-from ..paddle_api import compat
+from ..optimizers.base import core_of
+from ..paddle_api import compat, layers
+from ..paddle_api.optimizers import AnyOptimizer
+from ..state.quantization import QuantizedWeight, WeightCodec
+
+ByPath = dict[str, Tensor]  # a shared tensor is listed once, under its first path in the model
+
+
+class QuantizedPaths:
+    """Where the model has the codes and the scale of each of the optimizer's quantized weights."""
+
+    def __init__(self, model: Layer, optimizer: AnyOptimizer | None) -> None:
+        self._found: list[tuple[str, str, WeightCodec]] = []
+        core = None if optimizer is None else core_of(optimizer)
+        if core is None or not core.inventory.config.quantized:
+            return
+        paths = {id(each): path for path, each in reversed(layers.held_tensors(model).items())}
+        for each in core.inventory.config.quantized.values():
+            if id(each.weight) in paths and id(each.scale) in paths:
+                self._found.append((paths[id(each.weight)], paths[id(each.scale)], each.codec))
+
+    def among(self, tensors: ByPath) -> dict[str, QuantizedWeight]:
+        """Returns by path the quantized weights that those tensors, or those averages, make up."""
+        return {
+            codes: QuantizedWeight(tensors[codes], tensors[scale], codec)
+            for codes, scale, codec in self._found
+            if codes in tensors and scale in tensors
+        }
+
+    def with_partners(self, paths: set[str]) -> set[str]:
+        """Adds to a quantized weight's codes its scale, and the reverse."""
+        pairs = [{codes, scale} for codes, scale, _ in self._found]
+        return paths.union(*(pair for pair in pairs if pair & paths))
 
 
 def checked_whole(path: str, tensor: Tensor) -> Tensor:
@@ -35,6 +69,21 @@ def check_is_not_trained(path: str, codes: Tensor) -> None:
         )
 
 
+def checked_averages(state: Any, path_of_key: dict[str, str], weights: ByPath) -> ByPath:
+    """Returns the averages of a saved state, or raises if they are not of those weights."""
+    has_count = isinstance(state, Mapping) and "updates" in state
+    if not has_count or not isinstance(saved := state.get("averages"), Mapping):
+        raise ValueError("an EMA's checkpoint is a dict with 'averages' and 'updates'")
+    keys = {*saved, *state.get("frozen", ())}
+    if keys != path_of_key.keys():
+        raise ValueError(f"the checkpoint is another model's: {difference(path_of_key, keys)}")
+    return {
+        path: checked_entry(key, saved[key], weights[path])
+        for key, path in path_of_key.items()
+        if key in saved
+    }
+
+
 def checked_entry(key: str, saved: object, tensor: Tensor) -> Tensor:
     """Returns a checkpoint's entry as a tensor, or raises if it is no average of `tensor`."""
     if isinstance(saved, np.ndarray):
@@ -48,22 +97,23 @@ def checked_entry(key: str, saved: object, tensor: Tensor) -> Tensor:
     return saved
 
 
-def room_for(tensor: Tensor, place: compat.Place, earlier: Tensor | None = None) -> Tensor:
+def room_for(path: str, tensor: Tensor, place: compat.Place, earlier: Tensor | None) -> Tensor:
     """Returns a tensor for its average: the earlier one, if that still fits."""
-    shape, dtype = list(tensor.shape), average_dtype(tensor)
+    shape, dtype = list(checked_whole(path, tensor).shape), average_dtype(tensor)
     fits = earlier is not None and (list(earlier.shape), average_dtype(earlier)) == (shape, dtype)
     if earlier is not None and fits and (0 in shape or earlier.place._equals(place)):
         return earlier
     return compat.zeros(shape, dtype, place)
 
 
-def host_copy(tensor: Tensor) -> Tensor:
+def host_copy(path: str, tensor: Tensor) -> Tensor:
     """Returns its values in the dtype of an average, without using its device's memory."""
-    return compat.cast(compat.copied(tensor, compat.host_place()), average_dtype(tensor))
+    copy = compat.copied(checked_whole(path, tensor), compat.host_place())
+    return compat.cast(copy, average_dtype(tensor))
 
 
-def has_values_of(average: Tensor, tensor: Tensor) -> bool:
-    return np.array_equal(compat.to_numpy(average), host_copy(tensor).numpy(), equal_nan=True)
+def is_copy(average: Tensor, path: str, tensor: Tensor) -> bool:
+    return np.array_equal(compat.to_numpy(average), host_copy(path, tensor).numpy(), equal_nan=True)
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,12 @@ from ..checkpoint.legacy.pickles import upgraded_ema
 from ..common import checks
 from ..common.interrupts import Unbroken, holding_back_interrupts
 from ..common.request import Refused
-from ..optimizers.base import core_of
 from ..paddle_api import compat, layers
 from ..paddle_api.lending import Loan, refuse_if_lent
 from ..paddle_api.optimizers import AnyOptimizer
-from ..state.quantization import QuantizedWeight, WeightCodec
 from . import averaged_tensors as tensors
 from . import masters
-
-ByPath = dict[str, Tensor]  # a shared tensor is listed once, under its first path in the model
+from .averaged_tensors import ByPath, QuantizedPaths
 
 
 class EMA:
@@ -66,9 +63,9 @@ class EMA:
         self._has_started = self._is_applied = self._is_captured = False
         self._averages: ByPath = {}
         self._dequantized: ByPath = {}  # the averages of quantized weights' values
-        # Loaded averages of frozen weights, on the host. The next update drops those that equal
-        # their weights, which may be loaded later than they are.
-        self._unsettled: ByPath = {}
+        # Loaded averages of frozen weights. They wait on the host, and the next update drops those
+        # that are mere copies, since the weights may be loaded later than they are.
+        self._maybe_copies: set[str] = set()
         self._checksum: int | None = None  # of the averages as handed out before the start
         self._follow_model()
 
@@ -79,18 +76,18 @@ class EMA:
         # Rounded first, so that d and 1 − d add up to 1 in float32 and idle weights do not drift.
         decay = float(np.float32(checks.fraction("decay", decay)))
         is_capturing = self._averager.is_capturing()
-        if is_capturing and (callable(self.decay) or self._unsettled or not self._has_started):
+        if is_capturing and (callable(self.decay) or self._maybe_copies or not self._has_started):
             raise RuntimeError(_NOT_CAPTURABLE)
         with holding_back_interrupts():
             self._follow_model()
             weights = self._weights()
-            going_on = self._settled(weights) if self._has_started else {}
+            going_on = self._going_on(weights)
             starting = self._starting(weights, going_on)
             if is_capturing and starting:
                 raise RuntimeError(_NOT_CAPTURABLE)
             dequantized = self._move(starting, weights, 0.0) | self._move(going_on, weights, decay)
             self._averages, self._dequantized = going_on | starting, dequantized
-            self._unsettled, self._has_started = {}, True
+            self._maybe_copies, self._has_started = set(), True
             self._is_captured |= is_capturing
             self.updates += 1
 
@@ -123,70 +120,61 @@ class EMA:
         self._follow_model()
         if not self._has_started:
             weights = self._weights()
-            self._averages, self._unsettled, self._checksum = self._starting(weights, {}), {}, None
+            self._averages, self._checksum = self._starting(weights, {}), None
             self._dequantized = self._move(self._averages, weights, 0.0)
         self._derive()
-        averages, held = self._unsettled | self._averages, layers.held_tensors(self._model)
-        frozen = {key: path for key, path in self._path_of_key.items() if path not in averages}
-        copies = {}
-        for path in set(frozen.values()) if include_frozen else ():
-            copies[path] = tensors.host_copy(tensors.checked_whole(path, held[path]))
-        state: dict[str, Any] = {"averages": self._by_key(averages | copies)}
-        state["updates"] = self.updates
+        held = layers.held_tensors(self._model)
+        frozen = {
+            key: path for key, path in self._path_of_key.items() if path not in self._averages
+        }
+        copied = set(frozen.values()) if include_frozen else set()
+        averages = self._averages | {path: tensors.host_copy(path, held[path]) for path in copied}
+        state: dict[str, Any] = {"averages": self._by_key(averages), "updates": self.updates}
         if frozen:
             state["frozen"] = list(frozen)
         if self._dequantized:
             state["dequantized"] = dict(self._dequantized)
         if not self._has_started:
-            self._unsettled = copies  # since a load may fill them in place
-            state["unstarted"] = self._checksum = tensors.checksum(state["averages"].values())
+            self._averages, self._maybe_copies = averages, copied  # a load may fill them in place
+            state["unstarted"] = self._checksum = self._checksum_of(averages)
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads what `state_dict` returned. If any part does not fit, nothing is loaded."""
         self._refuse_while_applied("set_state_dict()")
-        is_complete = isinstance(state_dict, Mapping) and "updates" in state_dict
-        if not is_complete or not isinstance(state_dict.get("averages"), Mapping):
-            raise ValueError("an EMA's checkpoint is a dict with 'averages' and 'updates'")
-        updates = checks.whole_number("updates", state_dict["updates"], low=0)
         self._follow_model()
-        weights, path_of_key = self._weights(), self._path_of_key
-        saved, were_frozen = state_dict["averages"], state_dict.get("frozen", ())
-        if path_of_key.keys() != {*saved, *were_frozen}:
-            difference = tensors.difference(path_of_key, {*saved, *were_frozen})
-            raise ValueError(f"the checkpoint is another model's: {difference}")
-        entries = {
-            path: tensors.checked_entry(key, saved[key], weights[path])
-            for key, path in path_of_key.items()
-            if key in saved
-        }
-        mark = state_dict.get("unstarted")
-        is_unstarted = mark is not None and mark == tensors.checksum(self._by_key(entries).values())
+        weights, place = self._weights(), self._averager.place
+        entries = tensors.checked_averages(state_dict, self._path_of_key, weights)
+        updates = checks.whole_number("updates", state_dict["updates"], low=0)
+        mark, by_value = state_dict.get("unstarted"), state_dict.get("dequantized", {})
+        is_unstarted = mark is not None and mark == self._checksum_of(entries)
         if is_unstarted:
             entries = {}
 
-        frozen = layers.frozen_paths(self._model) | {path_of_key[key] for key in were_frozen}
-        by_value = state_dict.get("dequantized", {})
-        moving = self._with_partners(p for p in entries if p not in frozen or p in by_value)
-        differing = self._differing({p: entries[p] for p in entries.keys() - moving}, weights)
-        unsettled = {path: tensors.host_copy(entries[path]) for path in differing}
-        averages = self._room_for([path for path in entries if path in moving], weights)
-        if self._is_captured and (unsettled or averages.keys() != self._averages.keys()):
-            raise ValueError(
-                "the checkpoint averages other tensors than the update that a CUDA graph has "
-                "captured: load it into a new EMA, and capture that"
-            )
+        frozen = layers.frozen_paths(self._model)
+        frozen |= {self._path_of_key[key] for key in state_dict.get("frozen", ())}
+        moving = self._quantized().with_partners((entries.keys() - frozen) | by_value.keys())
+        entries = self._without_copies(entries, entries.keys() - moving, weights)
+        maybe_copies = entries.keys() - moving
+        if self._is_captured and (maybe_copies or entries.keys() != self._averages.keys()):
+            raise ValueError(_CAPTURED_OTHERS)
+
+        averages = {}
+        for path in entries:
+            home = place if path in moving else compat.host_place()
+            averages[path] = tensors.room_for(path, weights[path], home, self._averages.get(path))
         dequantized = {}
-        for path, twin in self._quantized(averages).items():
+        for path, twin in self._quantized().among(averages).items():
             if path in by_value:
                 entry = tensors.checked_entry(path, by_value[path], twin.dequantized())
-                dequantized[path] = compat.copied(entry, self._averager.place)
+                dequantized[path] = compat.copied(entry, place)
 
         with holding_back_interrupts():
             for path, average in averages.items():
                 tensors.fill(average, entries[path])
-            self._averages, self._unsettled, self._dequantized = averages, unsettled, dequantized
-            self.updates, self._has_started, self._checksum = updates, not is_unstarted, None
+            self._averages, self._dequantized = averages, dequantized
+            self._maybe_copies, self._checksum = maybe_copies, None
+            self.updates, self._has_started = updates, not is_unstarted
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_applied("a copy of the EMA and its model")
@@ -202,7 +190,7 @@ class EMA:
     @contextlib.contextmanager
     def _lending_model(self) -> Iterator[None]:
         weights, averages = self._replacements("applied()")
-        frozen = [weights[path] for path in self._frozen(weights, averages)]
+        frozen = [weights[path] for path in weights.keys() - averages.keys()]
         with Loan(self._model, frozen), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_is_applied", False)
             self._is_applied = True
@@ -216,7 +204,7 @@ class EMA:
         self._follow_model()
         layers.await_weights(self._model)
         weights = self._weights()
-        averages = self._unsettled | self._averages if self._has_started else {}
+        averages = self._averages if self._has_started else {}
         for path, average in averages.items():
             if list(tensors.checked_whole(path, weights[path]).shape) != list(average.shape):
                 raise ValueError(f"{path} has changed its shape since the average began")
@@ -234,8 +222,7 @@ class EMA:
         """Until the average has started, takes the model as it is now."""
         if not self._has_started and self._checksum is not None:
             # Someone may have filled them in place, as `dist.load_state_dict` does.
-            handed_out = self._by_key(self._unsettled | self._averages).values()
-            self._has_started = self._checksum != tensors.checksum(handed_out)
+            self._has_started = self._checksum != self._checksum_of(self._averages)
         if self._has_started:
             return
         held, path_of_key = layers.held_tensors(self._model), layers.paths_by_key(self._model)
@@ -263,40 +250,41 @@ class EMA:
     def _by_key(self, by_path: ByPath) -> dict[str, Tensor]:
         return {key: by_path[path] for key, path in self._path_of_key.items() if path in by_path}
 
-    def _frozen(self, weights: ByPath, averages: ByPath) -> set[str]:
-        """Returns the paths of those that have no average, and need none."""
-        others = weights.keys() - averages.keys()
+    def _checksum_of(self, averages: ByPath) -> int:
+        return tensors.checksum(self._by_key(averages).values())
+
+    def _quantized(self) -> QuantizedPaths:
+        return QuantizedPaths(self._model, self._optimizer)
+
+    def _going_on(self, weights: ByPath) -> ByPath:
+        """Returns the averages that have begun, where the pass needs them."""
         if not self._has_started:
-            others &= layers.frozen_paths(self._model)
-        return {path for path in others if not layers.has_been_trained(weights[path])}
+            return {}
+        if not self._maybe_copies:
+            return self._averages
+        kept = self._without_copies(self._averages, self._maybe_copies, weights)
+        return {path: compat.moved(each, self._averager.place) for path, each in kept.items()}
 
     def _starting(self, weights: ByPath, going_on: ByPath) -> ByPath:
         """Returns room for the averages that begin now: at first, or when a weight thaws."""
-        if len(going_on) == len(weights):
+        others = weights.keys() - going_on.keys()
+        wanted = {path for path in others if layers.has_been_trained(weights[path])}
+        if not self._has_started:  # buffers and statistics too
+            wanted |= others - layers.frozen_paths(self._model)
+        if not wanted:
             return {}
-        wanted = weights.keys() - going_on.keys() - self._frozen(weights, going_on)
-        wanted = self._with_partners(wanted) - going_on.keys() if wanted else wanted
-        return self._room_for([path for path in weights if path in wanted], weights)
+        wanted = others & self._quantized().with_partners(wanted)
+        return {
+            path: tensors.room_for(path, weight, self._averager.place, self._averages.get(path))
+            for path, weight in weights.items()
+            if path in wanted
+        }
 
-    def _settled(self, weights: ByPath) -> ByPath:
-        """Returns the averages, with those of the unsettled ones that differ from their weights."""
-        if not self._unsettled:
-            return self._averages
-        place, differing = self._averager.place, self._differing(self._unsettled, weights)
-        return self._averages | {p: compat.copied(self._unsettled[p], place) for p in differing}
-
-    def _differing(self, averages: ByPath, weights: ByPath) -> list[str]:
-        paths = self._with_partners(
-            path
-            for path, average in averages.items()
-            if not tensors.has_values_of(average, tensors.checked_whole(path, weights[path]))
-        )
-        return [path for path in averages if path in paths]
-
-    def _room_for(self, paths: list[str], weights: ByPath) -> ByPath:
-        place, earlier = self._averager.place, self._averages
-        whole = {path: tensors.checked_whole(path, weights[path]) for path in paths}
-        return {path: tensors.room_for(whole[path], place, earlier.get(path)) for path in paths}
+    def _without_copies(self, averages: ByPath, doubtful: set[str], weights: ByPath) -> ByPath:
+        """Returns the averages, less the doubtful ones that equal their weights."""
+        differing = {p for p in doubtful if not tensors.is_copy(averages[p], p, weights[p])}
+        copies = doubtful - self._quantized().with_partners(differing)
+        return {path: average for path, average in averages.items() if path not in copies}
 
     # The pass.
 
@@ -308,8 +296,8 @@ class EMA:
         sources = [weights[path] for path in averages]
         if not self._is_applied:  # else it has not started, and has lent the model nothing
             refuse_if_lent("another EMA of the model", sources)
-        dequantized = {}
-        for path, twin in self._quantized(averages).items():
+        dequantized, quantized = {}, self._quantized()
+        for path, twin in quantized.among(averages).items():
             earlier = self._dequantized.get(path) if decay else None
             if earlier is None:
                 earlier = compat.copied(twin.dequantized(), self._averager.place)
@@ -318,7 +306,7 @@ class EMA:
             if weight.element_size() == 1 and path not in dequantized:
                 tensors.check_is_not_trained(path, weight)
         paths, targets = [*averages, *dequantized], [*averages.values(), *dequantized.values()]
-        live = self._quantized(weights)
+        live = quantized.among(weights)
         sources += [live[path].dequantized() for path in dequantized]
         found = masters.masters_of(self._optimizer, sources)
         try:
@@ -340,7 +328,7 @@ class EMA:
 
     def _derive(self) -> None:
         """Computes the vectors of spectral norms, and the codes and scales of quantized weights."""
-        held, averages = layers.held_tensors(self._model), self._unsettled | self._averages
+        held, averages = layers.held_tensors(self._model), self._averages
         average_of = {id(held[path]): averages[path] for path in averages if path in held}
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for weight, u, v, as_matrix in layers.spectral_norms(self._model):
@@ -349,41 +337,15 @@ class EMA:
                     matrix = as_matrix(compat.cast(matrix, average_dtype(matrix)))
                     for vector, values in zip((u, v), singular_vectors(matrix)):
                         tensors.fill(average_of[id(vector)], values)
-            for path, twin in self._quantized(self._averages).items():
+            for path, twin in self._quantized().among(averages).items():
                 if path in self._dequantized:
                     twin.store(self._dequantized[path])
 
-    def _quantized_paths(self) -> list[tuple[str, str, WeightCodec]]:
-        """Returns the paths of the codes and the scale of each quantized weight, and its codec."""
-        core = None if self._optimizer is None else core_of(self._optimizer)
-        if core is None or not core.inventory.config.quantized:
-            return []
-        paths = {
-            id(each): path for path, each in reversed(layers.held_tensors(self._model).items())
-        }
-        return [
-            (paths[id(each.weight)], paths[id(each.scale)], each.codec)
-            for each in core.inventory.config.quantized.values()
-            if id(each.weight) in paths and id(each.scale) in paths
-        ]
 
-    def _quantized(self, among: ByPath) -> dict[str, QuantizedWeight]:
-        """Returns by path the quantized weights that those tensors, or those averages, make up."""
-        return {
-            codes: QuantizedWeight(among[codes], among[scale], codec)
-            for codes, scale, codec in self._quantized_paths()
-            if codes in among and scale in among
-        }
-
-    def _with_partners(self, paths: Iterable[str]) -> set[str]:
-        """Adds to a quantized weight's codes its scale, and the reverse."""
-        found = set(paths)
-        for codes, scale, _ in self._quantized_paths():
-            if codes in found or scale in found:
-                found |= {codes, scale}
-        return found
-
-
+_CAPTURED_OTHERS = (
+    "the checkpoint averages other tensors than the update that a CUDA graph has captured: load it "
+    "into a new EMA, and capture that"
+)
 _NOT_CAPTURABLE = (
     "a CUDA graph would replay this update's decay for ever: give the decay as a number, and take "
     "one ordinary update before capturing, also after a load or a thaw"

@@ -134,7 +134,7 @@ def upgraded_ema(state: dict[str, Any]) -> dict[str, Any]:
         state = state | {"_has_started": True, "_checksum": None, "_dequantized": {}}
         state["_home"] = state["_averager"]._home
     if "_paths" in state:  # it has a list, with an average for every tensor
-        state = state | {"_unsettled": {}, "_is_captured": False}
+        state = state | {"_maybe_copies": set(), "_is_captured": False}
         state["_averages"] = dict(zip(state.pop("_paths"), state["_averages"]))
         state.pop("_rows_of_bytes", None)
     return state
