@@ -40,7 +40,7 @@ class Loan:
         by_id = {id(tensor): tensor for saved in self._layers for tensor in saved.tensors}
         tensors = [each for each in by_id.values() if each.is_dense() and each._is_initialized()]
         places = dict.fromkeys(map(id, frozen), compat.host_place())
-        self._tensors = [_SavedTensor(each, places.get(id(each), each.place)) for each in tensors]
+        self._tensors = {id(t): _SavedTensor(t, places.get(id(t), t.place)) for t in tensors}
         self._ranges = sorted(map(compat.addresses_of, tensors))
 
     def __enter__(self) -> None:
@@ -52,11 +52,15 @@ class Loan:
         """Makes the model what it was."""
         for layer in self._layers:
             layer.restore()
-        for tensor in self._tensors:
+        for tensor in self._tensors.values():
             tensor.restore()
         _loans.remove(self)
         if not _loans:
             _guards.close()
+
+    def as_it_was(self, tensor: Tensor) -> Tensor:
+        saved = self._tensors.get(id(tensor))
+        return tensor if saved is None else saved.values
 
     def covers(self, tensor: Tensor) -> bool:
         """Returns whether it lies in the model's memory, as a sharding wrapper's slices do too."""
@@ -81,12 +85,12 @@ class _SavedTensor:
     def __init__(self, tensor: Tensor, place: compat.Place) -> None:
         self._tensor = tensor
         self._memory = compat.sharing(tensor.get_tensor())
-        self._values = compat.copied(tensor, place)
+        self.values = compat.copied(tensor, place)
 
     def restore(self) -> None:
         # `Layer.to` gives a tensor other memory, which a wrapper's buffers would not follow.
         self._tensor.get_tensor()._share_data_with(self._memory.get_tensor())
-        compat.overwrite(self._memory, self._values)
+        compat.overwrite(self._memory, self.values)
 
 
 class _SavedLayer:

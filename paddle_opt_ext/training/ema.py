@@ -44,6 +44,8 @@ class EMA:
     ...     outputs = model(paddle.ones([1, 4]))
     """
 
+    _lent: ByPath | None = None  # inside `applied`, the model's tensors as they were
+
     def __init__(
         self,
         model: Layer,
@@ -60,7 +62,7 @@ class EMA:
         self.decay = decay if callable(decay) else checks.fraction("decay", decay)
         self.updates = 0
         self._model, self._optimizer = model, optimizer
-        self._has_started = self._is_applied = self._is_captured = False
+        self._has_started = self._is_captured = False
         self._averages: ByPath = {}
         self._dequantized: ByPath = {}  # the averages of quantized weights' values
         # Loaded averages of frozen weights. They wait on the host, and the next update drops those
@@ -123,7 +125,7 @@ class EMA:
             self._averages, self._checksum = self._starting(weights, {}), None
             self._dequantized = self._move(self._averages, weights, 0.0)
         self._derive()
-        held = layers.held_tensors(self._model)
+        held = self._lent or layers.held_tensors(self._model)  # the block may have merged LoRA
         frozen = {
             key: path for key, path in self._path_of_key.items() if path not in self._averages
         }
@@ -191,9 +193,10 @@ class EMA:
     def _lending_model(self) -> Iterator[None]:
         weights, averages = self._replacements("applied()")
         frozen = [weights[path] for path in weights.keys() - averages.keys()]
-        with Loan(self._model, frozen), contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_is_applied", False)
-            self._is_applied = True
+        loan = Loan(self._model, frozen)
+        with loan, contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_lent", None)
+            self._lent = {path: loan.as_it_was(weight) for path, weight in weights.items()}
             for path, average in averages.items():
                 tensors.fill(weights[path], average)
             yield
@@ -213,7 +216,7 @@ class EMA:
         return weights, averages
 
     def _refuse_while_applied(self, action: str) -> None:
-        if self._is_applied:
+        if self._lent:
             raise RuntimeError(f"{action} cannot run inside applied(): the model has the averages")
 
     # Which tensors have an average.
@@ -294,7 +297,7 @@ class EMA:
             return {}
         layers.await_weights(self._model)
         sources = [weights[path] for path in averages]
-        if not self._is_applied:  # else it has not started, and has lent the model nothing
+        if not self._lent:  # else it has not started, and has lent the model nothing
             refuse_if_lent("another EMA of the model", sources)
         dequantized, quantized = {}, self._quantized()
         for path, twin in quantized.among(averages).items():

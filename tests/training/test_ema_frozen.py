@@ -240,6 +240,17 @@ def test_merging_the_adapters_inside_applied_is_undone(write, device):
     np.testing.assert_array_equal(model.base.weight.numpy(), before)
 
 
+def test_a_state_taken_after_a_merge_inside_applied_has_the_unmerged_base(device):
+    """Some LoRA layers merge in `eval()`. With the adapters' averages, it would count twice."""
+    model = Lora()
+    model.learn(ema := EMA(model, 0.5))
+    expected = snapshot(ema.state_dict()["averages"])
+    with ema.applied():
+        WRITES["set_value"](model.base.weight, model.down @ model.up)
+        state = ema.state_dict()
+    assert snapshot(state["averages"]) == expected
+
+
 @pytest.mark.device
 def test_applied_keeps_frozen_weights_off_the_device():
     model = Lora()
