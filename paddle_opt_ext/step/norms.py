@@ -67,9 +67,13 @@ class Tracker:
         self._notes: list[tuple[Sequence[Slot], Tensor]] = []
         self._planned_for: object = None
 
+    @property
+    def sees_parameters(self) -> bool:
+        """Whether a step is handed the parameters, and not a wrapper's fused buffers."""
+        return not (self._inventory.adapter.fuses_tensors or self._inventory.registry.stand_ins)
+
     def begin(self, is_on: bool) -> None:
-        inventory = self._inventory
-        if is_on and (inventory.adapter.fuses_tensors or inventory.registry.stand_ins):
+        if is_on and not self.sees_parameters:
             raise Unsupported(
                 "track_norms cannot work on a fused buffer, which has lost its layers. Turn off "
                 "tensor fusion, or the offloading of group-sharded stage 2."

@@ -248,7 +248,8 @@ class Engine:
 
     @property
     def will_track(self) -> bool:
-        return self.tracks_once or bool(self._attributes.get("track_norms"))
+        grants_wish = self.tracks_once and self._tracker.sees_parameters
+        return grants_wish or bool(self._attributes.get("track_norms"))
 
     def begin_tracking(self) -> None:
         tracks, self.tracks_once = self.will_track, False

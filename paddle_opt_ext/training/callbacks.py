@@ -88,7 +88,8 @@ class OptimizerLogger(paddle.callbacks.Callback):
             scalars = {f"optimizer/{key}": record[key] for key in ("grad_norm", "skipped_steps")}
             scalars |= {f"update_ratio/{name}": ratio for name, ratio in ratios.items()}
             for tag, value in scalars.items():
-                self.visualdl.add_scalar(tag, value, self.steps)
+                if value is not None:
+                    self.visualdl.add_scalar(tag, value, self.steps)
 
     def write(self, record: dict[str, Any]) -> None:
         parts = [f"step {record['step']}", f"skipped {record['skipped_steps']}"]

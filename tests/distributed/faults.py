@@ -18,7 +18,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_s
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedScaler
 from paddle.distributed.fsdp.fully_shard import fully_shard
 
-from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, install, step_in_backward
+from paddle_opt_ext import AdamWCustom, GradScaler, Lamb, OptimizerLogger, install, step_in_backward
 from paddle_opt_ext.distributed.wrappers import Stage3
 from paddle_opt_ext.optimizers.base import own_core
 from paddle_opt_ext.rules.layers import LayerInfo
@@ -242,7 +242,14 @@ def fusion_refuses(setup, folder):
         with pytest.raises(ValueError, match=cause):
             trained(setup, [0], rule, **options)
 
-    run = trained(setup, [0])
+    run, logger = trained(setup, [0]), OptimizerLogger(log_freq=1)
+    (model := paddle.Model(run.model)).prepare(run.optimizer)
+    logger.set_model(model)
+    logger.on_train_begin()
+    logger.on_train_batch_begin(0)
+    run.step(0)
+    logger.on_train_batch_end(0)
+    assert logger.history[0]["grad_norm"] > 0 and logger.history[0]["highest_ratio"] is None
     run.optimizer.track_norms = True
     with pytest.raises(ValueError, match="track_norms cannot work on a fused buffer"):
         run.step(1)
