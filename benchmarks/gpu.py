@@ -36,6 +36,7 @@ class Row(NamedTuple):
     options: dict = {}  # noqa: RUF012
     peers: tuple = ()  # (module, class, keywords)
     offloaded: bool = False
+    tracked: bool = False
 
 
 BF16 = "bfloat16 bfloat16"
@@ -46,6 +47,7 @@ EIGHT_BITS = (("flashoptim", "FlashAdamW", {}), ("bitsandbytes.optim", "AdamW8bi
 ROWS = {
     "AdamW": Row(28, peers=(FUSED,)),
     "with a global clip": Row(32, options={"clip": ("global", 1.0)}, peers=(FUSED,)),
+    "with track_norms": Row(32, tracked=True),
     "with an L2 term": Row(28, options={"l2": 0.01}),
     "float16 weights, float32 gradients": Row(32, dtypes="float16 float32"),
     "caution": Row(
@@ -98,6 +100,7 @@ class Step(driver.Runner):
         self.pins = row.offloaded and device.on_gpu
         tensors = [cases.Tensor(tuple(s), partition(s), *row.dtypes.split()) for s in shapes]
         super().__init__(cases.Case("", tensors, cases.Options(**row.options)), row.rule, device)
+        self.batch.tracks = row.tracked
 
     def make_buffers(self, case, specs):
         def make(role, dtype, shape):
