@@ -108,14 +108,13 @@ struct SumRowsAndColumns {
         if (warp().rank == 0) of_rows[row + i * spread] = static_cast<Real>(total);
       }
     };
-    const int spread = height / kRowsTogether;
+    // The odd rows come first, so that nothing of theirs waits in a register during the others.
+    const int spread = height / kRowsTogether, odd = height % kRowsTogether;
     OPTEXT_UNROLL_BY(1)
-    for (int row = 0; row < spread; ++row) {
+    for (int row = 0; row < odd; ++row) add_rows(std::integral_constant<int, 1>{}, row, 0);
+    OPTEXT_UNROLL_BY(1)
+    for (int row = odd; row < odd + spread; ++row) {
       add_rows(std::integral_constant<int, kRowsTogether>{}, row, spread);
-    }
-    OPTEXT_UNROLL_BY(1)
-    for (int row = spread * kRowsTogether; row < height; ++row) {
-      add_rows(std::integral_constant<int, 1>{}, row, 0);
     }
   }
 };
