@@ -138,7 +138,7 @@ class AsStock(Launched):
         groups = groups_of(self)
         if groups.is_plain and not groups.were_given:  # stock would fail, and name no cause
             raise Unsupported("stock Paddle adds a group only if `parameters` was a list of groups")
-        cause = "a group was added, but the launcher needs all groups from the start"
+        cause = "a group was added after construction; the launcher needs all groups from the start"
         hand_back(self, Unsupported(cause))
         if not hasattr(self, "add_param_group"):  # which the program may go on calling
             self.__dict__["add_param_group"] = self._add_param_group

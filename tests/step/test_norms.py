@@ -19,6 +19,7 @@ from helpers import (
     scaler_on_cpu,
     step_with,
     values,
+    wrap,
 )
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 
@@ -165,9 +166,9 @@ def test_a_sparse_gradient_is_held_against_the_whole_weight(lazy_mode, backend):
 
 
 def test_a_quantized_weight_goes_by_its_master():
-    codes, scale = PerChannelInt8().quantize(paddle.to_tensor(WEIGHTS[0]))
+    codes, scale = map(wrap, PerChannelInt8().quantize(paddle.to_tensor(WEIGHTS[0])))
     quantized = QuantizedWeight(codes, scale)
-    codes.stop_gradient, before = False, values(quantized.dequantized())
+    before = values(quantized.dequantized())
     optimizer = tracking(AdamWCustom(0.1, parameters=[codes], quantization_config=[quantized]))
     step_with(optimizer, [codes], GRADS)
     after = values(optimizer.state_dict()["master_weights"][codes.name])
